@@ -1,0 +1,107 @@
+"""References and builders that several test files share."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import tvm
+from tvm import relax
+
+import tvm_fp8 as fp8
+
+FORMATS = ["float8_e4m3fn", "float8_e5m2"]
+HOPPER = {"kind": "cuda", "arch": "sm_90a"}
+
+needs_hopper = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
+)
+
+
+def torch_quantize(x, name="float8_e4m3fn", scaling="row"):
+    """The codes and scales that `quantize` must give, from PyTorch's own cast on the CPU."""
+    dtype = getattr(torch, name)
+    matrix = x.detach().cpu().float().reshape(-1, x.shape[-1])
+    largest = matrix.abs().amax(1, keepdim=True) if scaling == "row" else matrix.abs().max().reshape(1, 1)
+    limit = torch.full_like(largest, torch.finfo(dtype).max)
+    scale = (largest / limit).clamp(min=2.0**-126)
+    return (matrix / scale).clamp(-limit, limit).to(dtype).reshape(x.shape), scale
+
+
+def fake_quantize(x, name="float8_e4m3fn", scaling="row"):
+    data, scale = torch_quantize(x, name, scaling)
+    return (data.float().reshape(-1, x.shape[-1]) * scale).reshape(x.shape)
+
+
+def unscaled(values, device, name="float8_e4m3fn"):
+    """A quantized tensor that holds exactly these values."""
+    data = torch.as_tensor(values).float().to(getattr(torch, name)).to(device)
+    return fp8.QuantizedTensor(data, torch.ones(len(data), 1, device=device), name)
+
+
+def as_float64(x):
+    if not isinstance(x, fp8.QuantizedTensor):
+        return x.double()
+    return (x.data.double().reshape(-1, x.shape[-1]) * x.scale.double()).reshape(x.shape)
+
+
+def assert_linear(got, x, w, bias=None, fast=False):
+    """Compares each element with float64, within what the accumulator and the output type can cost."""
+    truncates = got.is_cuda and isinstance(x, fp8.QuantizedTensor)  # Hopper's FP8 sums keep about 14 bits
+    x, w = as_float64(x), as_float64(w)
+    offset = 0 if bias is None else bias.double()
+    expected, magnitudes = x @ w.T + offset, x.abs() @ w.abs().T + abs(offset)
+    summing = (2**-8 if fast else 2**-10) if truncates else 2**-19
+    rounding = torch.finfo(got.dtype)
+    allowed = (
+        magnitudes * summing + expected.abs() * rounding.eps * 0.51 + rounding.smallest_normal * rounding.eps
+    )
+    assert got.shape == expected.shape
+    wrong = ~((got.double() - expected).abs() <= allowed)
+    assert not wrong.any(), (
+        f"{int(wrong.sum())} of {wrong.numel()} are wrong, first at {wrong.nonzero()[0].tolist()}"
+    )
+
+
+def assert_same_floats(got, expected):
+    """The same bits, the sign of zero included, with every NaN as good as another."""
+    got, expected = (np.asarray(array).astype(np.float64) for array in (got, expected))
+    np.testing.assert_array_equal(got, expected)
+    numbers = ~np.isnan(expected)
+    np.testing.assert_array_equal(np.signbit(got[numbers]), np.signbit(expected[numbers]))
+
+
+def tvm_device(target):
+    return tvm.cuda() if target == "cuda" else tvm.cpu()
+
+
+def run_tir(executable, target, inputs, shape, dtype):
+    out = tvm.runtime.empty(shape, dtype, tvm_device(target))
+    executable(*(tvm.runtime.tensor(array, tvm_device(target)) for array in inputs), out)
+    return out.numpy()
+
+
+def run_relax(executable, target, *inputs):
+    main = relax.VirtualMachine(executable, tvm_device(target))["main"]
+    return main(*(tvm.runtime.tensor(array, tvm_device(target)) for array in inputs)).numpy()
+
+
+def relax_module(params, body):
+    builder = relax.BlockBuilder()
+    with builder.function("main", params):
+        with builder.dataflow():
+            output = builder.emit_output(body(*params))
+        builder.emit_func_output(output)
+    return builder.get()
+
+
+def variable(name, shape, dtype="float32"):
+    return relax.Var(name, relax.TensorType(shape, dtype))
+
+
+def python(code, *args, without=()):
+    """Runs a new interpreter, in which the packages `without` cannot be imported."""
+    blocked = f"import sys; sys.modules.update(dict.fromkeys({list(without)!r}))\n"
+    command = [sys.executable, "-c", blocked + code, *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
