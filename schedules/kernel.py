@@ -1,0 +1,133 @@
+"""What all schedules share: their operands, and the entry function that picks one by M."""
+
+import gc
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import ir, tirx
+
+from ..formats import COMPILED_FORMATS
+from ..lowering import casts
+from ..ops import MAX_EXTENT, Linear, Operator
+from ..scaling import Scaling
+
+
+class Operands:
+    """An operator's tensors by name, as matrices, with FP8 as uint8 codes, and its run-time M."""
+
+    def __init__(self, op: Operator, params: Mapping[str, ir.Var]) -> None:
+        self.m = tirx.Var("m", "int32")
+        self.rows = math.prod(params["x"].shape[:-1], start=tirx.const(1, "int64"))
+        self.buffers: dict[str, ir.Var] = {}
+        self.declarations: list[tirx.Stmt] = []
+        self._dtypes = {}
+        for name, (shape, dtype) in op.operands(self.rows).items():
+            stored = "uint8" if dtype in COMPILED_FORMATS else dtype
+            size = math.prod(shape, start=tirx.const(1, "int64"))
+            self.buffers[name] = parameter((size,), stored, name)
+            self.declarations.append(tirx.DeclBuffer(self.buffers[name], data=params[name].data))
+            self._dtypes[name] = dtype
+
+    def __getitem__(self, name: str) -> ir.Var:
+        """The flat buffer. Index it with `offset`."""
+        return self.buffers[name]
+
+    def load(self, name: str, index: Any) -> ir.Expr:
+        """One element, or a vector of them, as float32."""
+        stored, fmt = self[name][index], COMPILED_FORMATS.get(self._dtypes[name])
+        return casts.decode(stored, fmt) if fmt else casts.convert("float32", stored)
+
+
+def offset(row: Any, width: Any, column: Any = 0) -> ir.Expr:
+    """A flat index in 64 bits, since a matrix may pass 2^31 elements."""
+    row, width, column = (
+        tirx.const(part, "int64") if isinstance(part, int) else part.astype("int64")
+        for part in (row, width, column)
+    )
+    return row * width + column
+
+
+def scale_index(scaling: Scaling | None, row: Any) -> Any:
+    return row if scaling == "row" else 0
+
+
+def scaled(op: Linear, operands: Operands, total: ir.Expr, row: Any, column: Any) -> ir.Expr:
+    """An element of a linear layer's output, from its sum of products."""
+    if op.x_scaling:
+        total = total * operands["x_scale"][scale_index(op.x_scaling, row)]
+    if op.w_scaling:
+        total = total * operands["w_scale"][scale_index(op.w_scaling, column)]
+    if op.bias_dtype:
+        total = total + operands.load("bias", column)
+    if op.out_dtype == "bfloat16":  # TVM's rounding carries a NaN's payload over into its sign
+        total = tirx.Select(
+            tirx.isnan(total), casts.reinterpret("float32", tirx.const(0x7FC00000, "uint32")), total
+        )
+    return total.astype(op.out_dtype)
+
+
+def ceil_div(size: Any, step: Any) -> Any:
+    return (size + (step - 1)) // step
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One schedule of an operator. The first variant whose conditions hold is the one that runs."""
+
+    schedule: str
+    instruction: str
+    # Gives a function with no parameters that closes over the operands.
+    build: Callable[[Operands], tirx.PrimFunc]
+    max_m: int = MAX_EXTENT
+    cost: Callable[[Any], Any] | None = None  # of M; it runs only if no later variant costs less
+    declined: str = ""
+    dependent_launch: bool = False
+
+    def conditions(self, m: Any, later: Sequence["Variant"]) -> list[Any]:
+        """For an integer M these are booleans, and for a symbolic one expressions."""
+        cheapest = [self.cost(m) <= other.cost(m) for other in later if self.cost and other.cost]
+        return [m <= self.max_m, *cheapest]
+
+
+def parameter(shape: Sequence[Any], dtype: str, name: str) -> ir.Var:
+    return tirx.decl_buffer(shape, dtype, name, data_alignment=1, layout=None)
+
+
+def entry_function(op: Operator, variants: Sequence[Variant]) -> tirx.PrimFunc:
+    """A function of the operator's operands, as matrices, that runs the variant for its M."""
+    shapes = op.operands(tirx.Var("rows", "int64"))
+    params = {name: parameter(shape, dtype, name) for name, (shape, dtype) in shapes.items()}
+    return function_of(op, variants, params, list(params.values()), "main")
+
+
+def function_of(
+    op: Operator,
+    variants: Sequence[Variant],
+    params: Mapping[str, ir.Var],
+    signature: list[ir.Var],
+    symbol: str,
+) -> tirx.PrimFunc:
+    """`entry_function` for a caller that dictates the signature. `params` finds the operands in it."""
+    operands = Operands(op, params)
+    body = variants[-1].build(operands).body
+    for index in reversed(range(len(variants) - 1)):
+        runs = tirx.all(*variants[index].conditions(operands.rows, variants[index + 1 :]))
+        body = tirx.IfThenElse(runs, variants[index].build(operands).body, body)
+    # TVMScript's parser leaves its callers' frames, with their tensors, in a reference cycle.
+    gc.collect()
+    if isinstance(op, Linear) or op.scaling == "row":  # a tensor's one scale is written even with no rows
+        has_output = (operands.m > 0) if not isinstance(op, Linear) or op.n else tirx.const(False)
+        body = tirx.IfThenElse(has_output, body, None)
+    too_many_rows = [ir.StringImm(f"a kernel takes at most {MAX_EXTENT} rows")]
+    statements = [
+        tirx.AssertStmt(operands.rows <= MAX_EXTENT, ir.StringImm("ValueError"), too_many_rows),
+        tirx.Bind(operands.m, operands.rows.astype("int32")),
+        *operands.declarations,
+        body,
+    ]
+    attrs: dict[str, Any] = {"global_symbol": symbol, "tirx.is_scheduled": True}
+    if any(variant.dependent_launch for variant in variants):
+        attrs["tirx.kernel_launch_params"] = ["tirx.use_programtic_dependent_launch"]  # TVM's spelling
+    return tirx.PrimFunc(signature, tirx.SeqStmt(statements)).with_attr(attrs)

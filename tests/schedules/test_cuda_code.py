@@ -1,0 +1,91 @@
+"""Every kernel family through the real CUDA compiler, with no GPU."""
+
+import dataclasses
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from tvm_fp8.lowering import nvrtc
+from tvm_fp8.lowering.pipeline import build, cuda_sources
+from tvm_fp8.lowering.targets import resolve_target
+from tvm_fp8.ops import Linear, Quantize
+from tvm_fp8.schedules import selection
+from tvm_fp8.schedules.kernel import entry_function
+
+ROWWISE = Linear(4096, 4096, "float8_e4m3fn", "row", "float8_e4m3fn", "row", None, "bfloat16")
+
+
+def changed(**fields):
+    return dataclasses.replace(ROWWISE, **fields)
+
+
+def machine_code(op, arch, folder):
+    target = resolve_target({"kind": "cuda", "arch": arch})
+    (source,) = cuda_sources(build(entry_function(op, selection.variants(op, target)), target).mod)
+    cubin = nvrtc.compile_cuda(source, arch)
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", cubin.ptxas_report)) == {"0"}
+    assert not re.search("warning|Performance Loss", cubin.ptxas_report), cubin.ptxas_report
+    (folder / "kernels.cubin").write_bytes(cubin.code)
+    tool = shutil.which("nvdisasm", path=nvrtc.include_folders()[0].parent / "bin") or "nvdisasm"
+    listing = subprocess.run(
+        [tool, "-c", folder / "kernels.cubin"], capture_output=True, text=True, check=True
+    )
+    return re.split(r"\.section\s+\.text\.", listing.stdout)[1:]
+
+
+@pytest.mark.parametrize(
+    ("op", "instruction"),
+    [
+        (ROWWISE, "QGMMA"),
+        (changed(n=6144), "QGMMA"),
+        (changed(n=28672), "QGMMA"),
+        (changed(k=14336), "QGMMA"),
+        (changed(accumulate="fast", bias_dtype="float16", out_dtype="float16"), "QGMMA"),
+        (
+            changed(x_dtype="float8_e5m2", x_scaling="tensor", bias_dtype="float32", out_dtype="float32"),
+            "QGMMA",
+        ),
+        (changed(n=50257, k=768), "QGMMA"),
+        (changed(x_dtype="bfloat16", x_scaling=None), "HGMMA"),
+        (changed(x_dtype="float16", x_scaling=None, w_dtype="float8_e5m2"), "HGMMA"),
+        (changed(x_dtype="float32", x_scaling=None), "HGMMA"),
+    ],
+    ids=str,
+)
+def test_hopper_kernels_use_wgmma_and_tma_with_no_spills(op, instruction, tmp_path):
+    kernels = machine_code(op, "sm_90a", tmp_path)
+    assert len(kernels) >= 2
+    for kernel in kernels:
+        assert instruction in kernel and "UTMALDG" in kernel
+        before_the_wait, _ = kernel.split("ACQBULK", 1)
+        assert not re.search(r"\b(LDG|STG|UTMALDG)", before_the_wait)
+        assert "CONSTANT" not in kernel  # loads that the compiler may move ahead of that wait
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90a", "sm_120"])
+def test_the_general_kernels_compile_for_each_architecture(arch, tmp_path):
+    assert "FFMA" in machine_code(changed(k=100), arch, tmp_path)[0]
+    assert "LDG.E.128" in machine_code(Quantize(4096, "bfloat16", "float8_e4m3fn", "row"), arch, tmp_path)[0]
+    assert len(machine_code(Quantize(7, "float32", "float8_e5m2", "tensor"), arch, tmp_path)) == 3
+
+
+@pytest.mark.parametrize(
+    ("op", "arch", "reason"),
+    [
+        (changed(k=712), "sm_90a", "multiple of 16 bytes"),
+        (changed(n=50257), "sm_90a", "N=50257"),
+        (ROWWISE, "sm_89", "Hopper"),
+    ],
+)
+def test_a_slower_schedule_says_why(op, arch, reason):
+    (choice,) = selection.choices(op, resolve_target({"kind": "cuda", "arch": arch}), m=4096)
+    assert reason in choice.declined
+
+
+def test_small_and_large_m_get_different_kernels():
+    target = resolve_target({"kind": "cuda", "arch": "sm_90a"})
+    (small,), (large,) = (selection.choices(ROWWISE, target, m) for m in (1, 4096))
+    assert small.schedule.startswith("hopper_swapped") and large.schedule.startswith("hopper_wide")
+    assert not small.declined and not large.declined

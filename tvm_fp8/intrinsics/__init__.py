@@ -1,0 +1,1 @@
+"""GPU instructions and their fragment layouts, as TIRx building blocks."""
