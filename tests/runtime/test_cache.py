@@ -1,0 +1,63 @@
+import concurrent.futures
+
+import numpy as np
+import pytest
+from support import python, run_tir
+from tvm import te
+
+import tvm_fp8 as fp8
+from tvm_fp8.lowering.targets import resolve_target
+from tvm_fp8.runtime.cache import load_or_build
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TVM_FP8_CACHE_DIR", str(tmp_path / "a $(cache) 'here'"))
+    return tmp_path / "a $(cache) 'here'"
+
+
+def builds_needed(target="llvm", description="double"):
+    """Gets a doubling kernel through the cache, checks it, and says whether it had to be built."""
+    builds = []
+
+    def build():
+        x = te.placeholder((2,))
+        builds.append(fp8.compile([x, te.compute((2,), lambda i: x[i] * 2)], target))
+        return builds[-1]
+
+    kernel = load_or_build(description, resolve_target(target), build)["main"]
+    assert run_tir(kernel, target, [np.array([1, 2], np.float32)], (2,), "float32").tolist() == [2, 4]
+    return len(builds)
+
+
+def test_a_kernel_is_built_once(folder, target):
+    assert [builds_needed(target), builds_needed(target), builds_needed(target, "another")] == [1, 0, 1]
+    assert [path.suffix for path in folder.iterdir()] == [".so", ".so"]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda content: content[:5000], lambda content: b"", lambda c: c[:99] + b"?" + c[100:]]
+)
+def test_a_damaged_library_is_built_again(folder, damage):
+    builds_needed()
+    (library,) = folder.iterdir()
+    library.write_bytes(damage(library.read_bytes()))
+    assert [builds_needed(), builds_needed()] == [1, 0]
+
+
+def test_a_cache_that_cannot_be_written_warns_and_still_works(folder):
+    folder.write_text("a file in the way")
+    with pytest.warns(RuntimeWarning, match="TVM_FP8_CACHE_DIR"):
+        assert builds_needed() == 1
+
+
+def test_processes_share_one_cache(folder):
+    code = (
+        "import numpy as np, tvm_fp8; print(tvm_fp8.quantize(np.full((1, 9), 896, np.float32)).scale[0, 0])"
+    )
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda _: python(code, without=["torch"]), range(3)))
+    assert [(result.stdout, result.returncode) for result in results] == [("2.0\n", 0)] * 3
+    assert len(list(folder.iterdir())) == 1
+    no_compiler = "import tvm; tvm.compile = None\n"
+    assert python(no_compiler + code, without=["torch"]).stdout == "2.0\n"

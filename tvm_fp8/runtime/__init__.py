@@ -1,0 +1,1 @@
+"""Compiled kernels on NumPy, PyTorch and TVM tensors."""

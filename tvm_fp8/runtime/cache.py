@@ -1,0 +1,91 @@
+"""Compiled libraries on disk, shared by every process of a user.
+
+A library appears by an atomic rename, so processes need no lock: at worst two build the same one.
+Each file ends with its own checksum, because loading a damaged library can crash the process.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+import warnings
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+import tvm
+from tvm.runtime import Executable, Module
+from tvm.target import Target
+
+from ..lowering import nvrtc
+from ..lowering.targets import is_cuda
+from ..schedules.selection import sm_count
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tvm_fp8"
+    return Path(os.environ.get("TVM_FP8_CACHE_DIR") or default)
+
+
+@functools.cache
+def _compiler_fingerprint() -> str:
+    package = Path(__file__).parents[1]
+    digest = hashlib.sha256((version("apache-tvm") + version("apache-tvm-ffi")).encode())
+    for source in sorted([*package.glob("*.py"), *package.glob("*/*.py")]):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()
+
+
+def _is_intact(path: Path) -> bool:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() == content[-_CHECKSUM_BYTES:]
+
+
+def _store(executable: Executable, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".building-") as folder:
+        draft = Path(folder, path.name)
+        executable.export_library(str(draft))
+        with draft.open("r+b") as file:
+            file.write(hashlib.sha256(file.read()).digest())
+        draft.replace(path)
+
+
+def load_or_build(description: str, target: Target, build: Callable[[], Executable]) -> Module:
+    """The library that `description` identifies. `build` runs only if the cache does not hold it."""
+    device = f"{target} {sm_count() if is_cuda(target) else ''}"
+    key = hashlib.sha256(f"{_compiler_fingerprint()} {device} {description}".encode()).hexdigest()
+    path = cache_folder().absolute() / f"{key[:40]}.so"
+    if _is_intact(path):
+        # A library built with no driver holds CUDA source, which TVM compiles as it loads.
+        compiler = (
+            nvrtc.as_tvm_compiler(target.attrs["arch"]) if is_cuda(target) else contextlib.nullcontext()
+        )
+        try:
+            with compiler:
+                return tvm.runtime.load_module(str(path))
+        except (RuntimeError, ValueError) as error:
+            _warn(path, error)
+            return build().jit()
+    executable = build()
+    try:
+        _store(executable, path)
+    except (OSError, RuntimeError, ValueError) as error:
+        _warn(path, error)
+    return executable.jit()
+
+
+def _warn(path: Path, error: Exception) -> None:
+    cause = getattr(error, "strerror", None) or str(error).splitlines()[0]
+    warnings.warn(
+        f"kernels cannot be cached in {path.parent} ({cause}), so each process compiles its own. "
+        "Caching needs a C compiler, and TVM_FP8_CACHE_DIR to name a writable folder.",
+        RuntimeWarning,
+        stacklevel=1,
+    )

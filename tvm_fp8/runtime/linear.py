@@ -1,0 +1,86 @@
+"""`linear`: x @ w.T + bias, with FP8 weights."""
+
+from typing import Any, get_args
+
+import numpy as np
+
+from ..ops import FLOAT_DTYPES, Accumulate, Linear
+from .kernels import matrix_shape, run
+from .quantized import QuantizedTensor
+from .tensors import Tensor, require_same_device, wrap
+
+
+def _dtype_name(dtype: object) -> str:
+    """Of a string, a NumPy type or a torch dtype."""
+    return np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+
+
+def plan_linear(
+    x: Any,
+    w: QuantizedTensor,
+    bias: Any = None,
+    out_dtype: Any = "float32",
+    accumulate: Accumulate = "float32",
+) -> tuple[Linear, int, dict[str, Tensor]]:
+    """Checks the arguments of `linear`, and gives its operator, M and input tensors."""
+    if not isinstance(w, QuantizedTensor):
+        raise TypeError(f"w must be a QuantizedTensor, not {type(w).__name__}: pass quantize(w)")
+    if len(w.shape) != 2:
+        raise ValueError(f"w must have the shape (N, K), not {w.shape}")
+    if _dtype_name(out_dtype) not in FLOAT_DTYPES:
+        raise ValueError(f"out_dtype must be one of {', '.join(FLOAT_DTYPES)}, not {out_dtype!r}")
+    if accumulate not in get_args(Accumulate):
+        raise ValueError(f"accumulate must be 'float32' or 'fast', not {accumulate!r}")
+
+    if isinstance(x, QuantizedTensor):
+        inputs = {"x": wrap(x.data, "x"), "x_scale": wrap(x.scale, "x.scale")}
+    else:
+        inputs = {"x": wrap(x, "x")}
+        if inputs["x"].dtype.startswith("float8"):
+            raise TypeError("x is FP8 with no scale: pass QuantizedTensor(x, scale, format, scaling)")
+        inputs["x"].require_dtype(FLOAT_DTYPES)
+    inputs |= {"w": wrap(w.data, "w"), "w_scale": wrap(w.scale, "w.scale")}
+    (m, x_columns), (n, k) = matrix_shape(inputs["x"]), w.shape
+    if x_columns != k:
+        raise ValueError(
+            f"x has the shape {inputs['x'].shape} and w has {w.shape}: their last dimensions must "
+            "be equal, since w is (N, K) as in torch.nn.Linear"
+        )
+    if bias is not None:
+        inputs["bias"] = wrap(bias, "bias")
+        inputs["bias"].require_dtype(FLOAT_DTYPES)
+        if inputs["bias"].shape != (n,):
+            raise ValueError(f"bias must have the shape ({n},) to match w, not {inputs['bias'].shape}")
+    require_same_device(*inputs.values())
+
+    op = Linear(
+        n=n,
+        k=k,
+        x_dtype=inputs["x"].dtype,
+        x_scaling=x.scaling if isinstance(x, QuantizedTensor) else None,
+        w_dtype=w.format.name,
+        w_scaling=w.scaling,
+        bias_dtype=None if bias is None else inputs["bias"].dtype,
+        out_dtype=_dtype_name(out_dtype),
+        accumulate=accumulate,
+    )
+    return op, m, inputs
+
+
+def linear(
+    x: Any,
+    w: QuantizedTensor,
+    bias: Any = None,
+    out_dtype: Any = "float32",
+    accumulate: Accumulate = "float32",
+) -> Any:
+    """`x @ w.T + bias`, in a tensor of the same kind as `x`, on the same device.
+
+    `x` has the shape (..., K) and is a QuantizedTensor, or a plain tensor for weight-only FP8.
+    `w` has the shape (N, K). On Hopper, `accumulate="fast"` leaves the whole sum to the tensor
+    cores, which keep about 14 bits; the default moves it to float32 every 128 products.
+    """
+    op, m, inputs = plan_linear(x, w, bias, out_dtype, accumulate)
+    out = inputs["x"].new((*inputs["x"].shape[:-1], op.n), op.out_dtype)
+    run(op, m, inputs | {"out": out})
+    return out.value
