@@ -1,0 +1,136 @@
+import numpy as np
+import pytest
+import torch
+import tvm
+import tvm_ffi
+from support import fake_quantize, relax_module, run_relax, variable
+from tvm import relax, tirx
+from tvm.relax import op as R
+
+import tvm_fp8 as fp8
+
+RANDOM = np.random.default_rng(0)
+W, BIAS = RANDOM.standard_normal((48, 64), np.float32), RANDOM.standard_normal(48, np.float32)
+
+
+def sequence(dtype="float32"):
+    return variable("x", (tirx.Var("batch", "int64"), tirx.Var("length", "int64"), 64), dtype)
+
+
+def layer(layout="NK", dtype="float32"):
+    def body(x):
+        weight = (
+            R.permute_dims(relax.const(W.astype(dtype))) if layout == "NK" else relax.const(W.T.astype(dtype))
+        )
+        return R.add(relax.const(BIAS.astype(dtype)), R.matmul(x, weight))
+
+    return relax_module([sequence(dtype)], body)
+
+
+def emulated(x, recipe):
+    name = fp8.get_format(recipe.format).name
+    x, w, bias = (torch.from_numpy(array.astype(x.dtype).astype(np.float32)) for array in (x, W, BIAS))
+    x = fake_quantize(x, name, recipe.activations) if recipe.activations else x
+    return (x.double() @ fake_quantize(w, name, recipe.weights).double().T + bias).numpy()
+
+
+@pytest.mark.parametrize(
+    ("layout", "dtype", "recipe"),
+    [
+        ("NK", "float32", fp8.Recipe()),
+        ("KN", "float32", fp8.Recipe(weights="tensor", activations="tensor")),
+        ("KN", "float32", fp8.Recipe(activations=None)),
+        ("NK", "float16", fp8.Recipe(format="e5m2")),
+        ("NK", "bfloat16", fp8.Recipe(activations=None)),
+    ],
+)
+def test_a_layer_agrees_with_a_torch_emulation_and_runs_in_our_kernels_alone(layout, dtype, recipe, target):
+    executable = fp8.compile(fp8.quantize_module(layer(layout, dtype), recipe)[0], target)
+    assert {choice.kernel.split()[0] for choice in fp8.explain(executable)} <= {"linear", "quantize"}
+    for shape in [(1, 1, 64), (3, 50, 64)]:
+        x = RANDOM.standard_normal(shape).astype(dtype)
+        got = run_relax(executable, target, x)
+        assert got.dtype.name == dtype
+        rounding = {"float32": 0, "float16": 2**-11, "bfloat16": 2**-8}[dtype]
+        summing = 1e-2 if target == "cuda" and recipe.activations else 1e-4
+        np.testing.assert_allclose(got.astype(np.float32), emulated(x, recipe), rtol=rounding, atol=summing)
+
+
+def test_the_report_gives_sizes_and_the_error_and_the_module_is_not_changed():
+    mod = layer()
+    before = tvm_ffi.structural_hash(mod)
+    report = fp8.quantize_module(mod)[1]
+    (entry,) = report.layers
+    assert (entry.quantized, entry.shape, entry.bytes_before, entry.bytes_after) == (
+        True,
+        (48, 64),
+        12288,
+        3264,
+    )
+    exact = torch.from_numpy(W)
+    assert entry.error == pytest.approx(float((fake_quantize(exact) - exact).norm() / exact.norm()), rel=1e-4)
+    assert report.bytes_saved == 9024 and "1 of 1 matmuls quantized" in str(report)
+    assert tvm_ffi.structural_hash(mod) == before
+
+
+def named_weights(body, **weights):
+    params = [variable(name, value.shape, value.dtype.name) for name, value in weights.items()]
+    mod = relax_module([variable("x", (4, 64)), *params], body)
+    values = [tvm.runtime.tensor(value) for value in weights.values()]
+    mod["main"] = mod["main"].with_attr({"num_input": 1, "params": values})
+    return mod
+
+
+def test_weights_given_as_parameters_are_replaced_and_a_shared_one_is_stored_once():
+    mod = named_weights(lambda x, w: R.add(R.linear(x, w), R.linear(R.negative(x), w)), w=W)
+    quantized, report = fp8.quantize_module(mod)
+    quantized, values = relax.frontend.detach_params(quantized)
+    assert [str(value.dtype) for value in values["main"]] == ["float8_e4m3fn", "float32"]
+    assert [(entry.name, entry.bytes_before) for entry in report.layers] == [("w", 12288), ("w", 0)]
+    inputs = [np.ones((4, 64), np.float32), *(value.numpy() for value in values["main"])]
+    assert not run_relax(fp8.compile(quantized, "llvm"), "llvm", *inputs).any()
+
+
+@pytest.mark.parametrize(
+    ("mod", "reason"),
+    [
+        (named_weights(lambda x, w: R.linear(x, R.exp(w)), w=W), "computed at run time"),
+        (named_weights(lambda x, w: R.matmul(x, w), w=W.T[None].copy()), "not a matrix"),
+        (named_weights(lambda x, w: R.add(R.linear(x, w), R.sum(w)), w=W), "shares the weight"),
+        (named_weights(lambda x, w: R.linear(R.astype(x, "int8"), w), w=W.astype(np.int8)), "only float32"),
+        (relax_module([variable("x", (4, 64)), variable("w", (64, 8))], R.matmul), "BindParams"),
+        (relax_module([variable("x", (4, 64))], lambda x: R.einsum([x, x], "ik,jk->ij")), "einsum"),
+        (fp8.quantize_module(layer())[0], "FP8 already"),
+    ],
+)
+def test_each_matmul_that_is_left_alone_says_why(mod, reason):
+    (entry,) = fp8.quantize_module(mod)[1].layers
+    assert not entry.quantized and reason in entry.note
+
+
+def test_layers_are_excluded_by_pattern():
+    mod = named_weights(lambda x, up, down: R.matmul(R.linear(x, up), down), up=W, down=W)
+    report = fp8.quantize_module(mod, fp8.Recipe(exclude="d*"))[1]
+    assert [(entry.name, entry.quantized) for entry in report.layers] == [("up", True), ("down", False)]
+    with pytest.raises(ValueError, match=r"'head' matches no layer.*'up'"):
+        fp8.quantize_module(mod, fp8.Recipe(exclude=["head"]))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (
+            lambda: fp8.quantize_module(named_weights(R.linear, w=W * np.nan)),
+            ValueError,
+            "weight of w holds NaN",
+        ),
+        (lambda: fp8.quantize_module(layer()["main"]), TypeError, "takes an IRModule"),
+        (lambda: fp8.quantize_module(tvm.IRModule()), ValueError, "no Relax function"),
+        (lambda: fp8.quantize_module(layer(), "rowwise"), TypeError, "must be a Recipe"),
+        (lambda: fp8.Recipe(activations="token"), ValueError, "scaling must be"),
+        (lambda: fp8.Recipe(exclude=[3]), TypeError, "name patterns"),
+    ],
+)
+def test_bad_input_is_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

@@ -1,0 +1,73 @@
+"""`compile` for TE, TIR and Relax, and `explain`, which says what schedules came of it."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from tvm import ir, relax, te, tirx
+from tvm.runtime import Executable
+
+from .lowering.pipeline import build
+from .lowering.targets import TargetLike, is_cuda, resolve_target
+from .relax.lower import lower, schedule_functions
+from .runtime.kernels import target_of
+from .runtime.linear import linear, plan_linear
+from .runtime.quantized import plan_quantize, quantize
+from .runtime.tensors import wrap
+from .runtime.threads import use_all_cores
+from .schedules import selection
+from .schedules.selection import Choice
+
+# Kept apart from the executables, which are TVM's own objects.
+_choices: weakref.WeakKeyDictionary[Any, Callable[[], list[Choice]]] = weakref.WeakKeyDictionary()
+
+
+def remember_choices(subject: object, choices: Callable[[], list[Choice]]) -> None:
+    _choices[subject] = choices
+
+
+def _as_module(program: Any) -> ir.IRModule:
+    if isinstance(program, list | tuple) and program and all(isinstance(t, te.Tensor) for t in program):
+        program = te.create_prim_func(list(program))
+    if isinstance(program, tirx.PrimFunc | relax.Function):
+        has_symbol = "global_symbol" in program.attrs
+        return ir.IRModule.from_expr(program if has_symbol else program.with_attr("global_symbol", "main"))
+    if not isinstance(program, ir.IRModule):
+        raise TypeError(
+            "compile takes a PrimFunc, an IRModule, or a list of TE tensors with the inputs first, "
+            f"not {type(program).__name__}"
+        )
+    return program
+
+
+def compile(program: Any, target: TargetLike = None) -> Executable:
+    """`tvm.compile`, with exact FP8, our kernels, and a schedule for each function that has none.
+
+    A bare "llvm" or "cuda" means this machine's CPU or GPU, and None the GPU if there is one.
+    """
+    mod, resolved = _as_module(program), resolve_target(target)
+    has_relax = any(isinstance(func, relax.Function) for func in mod.functions.values())
+    mod, choices = lower(mod, resolved) if has_relax else schedule_functions(mod, resolved)
+    executable = build(mod, resolved)
+    remember_choices(executable, lambda: choices)
+    if not is_cuda(resolved):
+        use_all_cores()
+    return executable
+
+
+def explain(subject: Any, *args: Any, **kwargs: Any) -> list[Choice]:
+    """The schedule and instruction of each kernel, and why a faster one was declined.
+
+    `subject` is a result of `compile`, `compile_model` or `load_model`. It may also be `linear`
+    or `quantize`, followed by the arguments of a call, which is not run.
+    """
+    if subject is linear:
+        op, m, inputs = plan_linear(*args, **kwargs)
+        return selection.choices(op, target_of(inputs["x"].device), m)
+    if subject is quantize:
+        quantize_op, m = plan_quantize(*args, **kwargs)
+        device = wrap(args[0] if args else kwargs["x"], "x").device
+        return selection.choices(quantize_op, target_of(device), m)
+    if subject not in _choices:
+        raise TypeError("explain takes what tvm_fp8 compiled, or linear or quantize and its arguments")
+    return list(_choices[subject]())

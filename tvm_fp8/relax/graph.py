@@ -1,0 +1,66 @@
+"""Reading Relax expressions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tvm import ir, relax, tirx
+from tvm.runtime import Tensor
+
+Bindings = Mapping[ir.Var, ir.Expr]
+
+
+def bindings_of(func: relax.Function) -> dict[ir.Var, ir.Expr]:
+    return {binding.var: binding.value for block in func.body.blocks for binding in block.bindings}
+
+
+def op_name(expr: ir.Expr) -> str:
+    is_op = isinstance(expr, ir.Call) and isinstance(expr.op, ir.Op)
+    return expr.op.name.removeprefix("relax.") if is_op else ""
+
+
+def producer(expr: ir.Expr, name: str, bindings: Bindings) -> Any:
+    """The call that computes `expr` if it is to the operator `name`, and otherwise None."""
+    while isinstance(expr, ir.Var) and expr in bindings:
+        expr = bindings[expr]
+    return expr if op_name(expr) == name else None
+
+
+def dtype_of(expr: ir.Expr) -> str:
+    return str(expr.ty.dtype) if isinstance(expr.ty, relax.TensorType) else ""
+
+
+def shape_of(expr: ir.Expr) -> list[int | ir.Expr] | None:
+    """With an int for each dimension that is known. None if the shape is not."""
+    if not isinstance(expr.ty, relax.TensorType) or not isinstance(expr.ty.shape, relax.ShapeExpr):
+        return None
+    return [int(size) if isinstance(size, tirx.IntImm) else size for size in expr.ty.shape.values]
+
+
+def last_size(expr: ir.Expr) -> int | None:
+    shape = shape_of(expr)
+    return shape[-1] if shape and isinstance(shape[-1], int) else None
+
+
+def static_shape_of(expr: ir.Expr) -> list[int] | None:
+    shape = shape_of(expr)
+    return shape if shape is not None and all(isinstance(size, int) for size in shape) else None
+
+
+def constant_value(expr: ir.Expr) -> Tensor | None:
+    """The tensor of a constant, and None for anything else."""
+    return expr.value if isinstance(expr, ir.GenericConst) and dtype_of(expr) else None
+
+
+def transposed(expr: ir.Expr, bindings: Bindings) -> ir.Expr | None:
+    """The matrix that `expr` is the transpose of."""
+    call = producer(expr, "permute_dims", bindings)
+    if call is None or call.ty.ndim != 2:
+        return None
+    return call.args[0] if call.attrs.axes is None or int(call.attrs.axes[0]) % 2 == 1 else None
+
+
+def before_widening(expr: ir.Expr, bindings: Bindings) -> ir.Expr:
+    """`expr`, or the 16-bit tensor that it is an exact float32 copy of."""
+    call = producer(expr, "astype", bindings)
+    is_widening = call is not None and dtype_of(expr) == "float32"
+    return call.args[0] if is_widening and dtype_of(call.args[0]) in ("float16", "bfloat16") else expr
