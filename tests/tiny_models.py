@@ -1,0 +1,46 @@
+"""Real architectures, small, with seeded weights."""
+
+import copy
+
+import torch
+import transformers
+from support import fake_quantize
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers.pytorch_utils import Conv1D
+
+WORDS = ["[PAD]", "[UNK]", "the", "a", "of", "is", "to", "and", "in", "that", "for", "object", "value"]
+
+
+def tiny(architecture):
+    torch.manual_seed(0)
+    shared = {"vocab_size": 99, "initializer_range": 0.1, "bos_token_id": 0, "eos_token_id": 0}
+    layers = {"hidden_size": 64, "intermediate_size": 112, "num_hidden_layers": 2, "num_attention_heads": 4}
+    layers |= shared | {"max_position_embeddings": 48}
+    if architecture == "gpt2":
+        config = transformers.GPT2Config(n_embd=64, n_layer=2, n_head=4, n_positions=48, **shared)
+        return transformers.GPT2LMHeadModel(config).eval()
+    if architecture == "bert":
+        return transformers.BertModel(transformers.BertConfig(**layers)).eval()
+    config = transformers.LlamaConfig(num_key_value_heads=2, **layers)
+    return transformers.LlamaForCausalLM(config).to(torch.bfloat16).eval()
+
+
+def saved_with_tokenizer(architecture, folder):
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]").save_pretrained(
+        folder
+    )
+    tiny(architecture).save_pretrained(folder)
+    return folder
+
+
+def with_fake_quantized_weights(model):
+    """The same model in plain PyTorch, with the values that FP8 weights hold."""
+    model = copy.deepcopy(model).float()
+    for name, layer in model.named_modules():
+        if isinstance(layer, Conv1D):
+            layer.weight.data = fake_quantize(layer.weight.T).T
+        elif isinstance(layer, torch.nn.Linear) and name != "lm_head":
+            layer.weight.data = fake_quantize(layer.weight)
+    return model

@@ -1,0 +1,30 @@
+"""Exact and fast FP8 for stock Apache TVM. The names in `__all__` are the whole public interface."""
+
+from . import _versions  # noqa: F401  (must run before TVM is imported)
+
+# isort: split
+from .codec import decode, encode
+from .formats import Format, get_format
+from .frontends.compile_model import compile_model
+from .frontends.model import load_model
+from .programs import compile, explain
+from .relax.quantize import quantize_module
+from .relax.recipe import Recipe
+from .runtime.linear import linear
+from .runtime.quantized import QuantizedTensor, quantize
+
+__all__ = [
+    "Format",
+    "QuantizedTensor",
+    "Recipe",
+    "compile",
+    "compile_model",
+    "decode",
+    "encode",
+    "explain",
+    "get_format",
+    "linear",
+    "load_model",
+    "quantize",
+    "quantize_module",
+]

@@ -1,0 +1,1 @@
+"""Whole models: from PyTorch and Hugging Face, and to and from disk."""

@@ -1,0 +1,112 @@
+"""A compiled model."""
+
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+from tvm.runtime import Executable
+
+from ..lowering.pipeline import build
+from ..lowering.targets import NO_GPU, TargetLike, describe, has_gpu, is_cuda, resolve_target
+from ..programs import remember_choices
+from ..relax.lower import lower
+from ..relax.report import Report
+from ..runtime.cache import load_or_build
+from ..runtime.tensors import Tensor, wrap
+from ..runtime.threads import use_all_cores
+from ..schedules.selection import Choice
+from . import saved
+from .program import Program
+
+
+def runnable_target(target: TargetLike) -> tvm.target.Target:
+    """A model runs where it is compiled, so its target must be this machine's CPU or GPU."""
+    resolved = resolve_target(target)
+    if is_cuda(resolved) and not has_gpu():
+        raise RuntimeError(NO_GPU)
+    if is_cuda(resolved) and resolved.attrs["arch"] != resolve_target("cuda").attrs["arch"]:
+        raise ValueError(
+            f"this GPU is {describe(resolve_target('cuda'))}, not {describe(resolved)}: use 'cuda'"
+        )
+    return resolved
+
+
+class Model:
+    """Call it with the original's inputs, by position or by name, to get its main output as float32.
+
+    The output is of the same kind as the first input, and on the same device.
+    """
+
+    def __init__(self, program: Program, target: TargetLike) -> None:
+        self._program, self._target = program, runnable_target(target)
+        self._device = tvm.cuda() if is_cuda(self._target) else tvm.cpu()
+        choices: list[Choice] = []
+
+        def compile_graph() -> Executable:
+            mod, choices[:] = lower(program.graph, self._target)
+            return build(mod, self._target)
+
+        library = load_or_build(tvm.ir.save_json(program.graph), self._target, compile_graph)
+        target, graph = self._target, program.graph
+        remember_choices(self, lambda: choices or lower(graph, target)[1])
+        # On a CPU the pool would keep a buffer for every size that it has seen, with nothing to gain.
+        allocator = "pooled" if is_cuda(self._target) else "naive"
+        self._main = relax.VirtualMachine(library, self._device, memory_cfg=allocator)["main"]
+        self._weights = [self._on_device(weight) for weight in program.weights.values()]
+        self._running = threading.Lock()
+
+    @property
+    def report(self) -> Report:
+        return self._program.report
+
+    def save(self, folder: str | os.PathLike) -> None:
+        """Writes a folder that `load_model` opens on any target, with no torch."""
+        saved.save(self._program, Path(folder))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        names = [spec.name for spec in self._program.inputs]
+        if len(args) > len(names) or not set(kwargs) <= set(names[len(args) :]):
+            raise TypeError(
+                f"the model takes {', '.join(names)}, each once; it got {len(args)} and {list(kwargs)}"
+            )
+        given = dict(zip(names, args, strict=False)) | kwargs
+        tensors = {name: _as_tensor(given[name], name) for name in names if given.get(name) is not None}
+        arrays = self._program.checked_inputs({name: tensor.numpy() for name, tensor in tensors.items()})
+        use_all_cores()
+        with self._running:
+            output = self._main(*map(self._on_device, arrays), *self._weights)
+            self._device.sync()
+        return tensors[names[0]].adopt(output)
+
+    def _on_device(self, array: np.ndarray) -> tvm.runtime.Tensor:
+        is_aligned = array.ctypes.data % 64 == 0  # as compiled code assumes
+        if is_aligned and not is_cuda(self._target):
+            return wrap(array, "array").argument(array.shape)
+        return tvm.runtime.tensor(array, self._device)
+
+    def __repr__(self) -> str:
+        return f"Model({', '.join(spec.name for spec in self._program.inputs)}; {describe(self._target)})"
+
+
+def _as_tensor(value: Any, name: str) -> Tensor:
+    if isinstance(value, list | tuple):
+        try:
+            value = np.array(value)
+        except ValueError as error:
+            raise ValueError(
+                f"{name} has rows of different lengths: pad them, and pass an attention_mask"
+            ) from error
+    return wrap(value, name)
+
+
+def load_model(folder: str | os.PathLike, target: TargetLike = None) -> Model:
+    """Opens what `Model.save` wrote, on `target`: by default the GPU if there is one.
+
+    The first load on a machine compiles the model. Later ones find it in the kernel cache.
+    """
+    resolved = runnable_target(target)
+    return Model(saved.load(Path(folder)), resolved)
