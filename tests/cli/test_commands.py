@@ -1,0 +1,108 @@
+import json
+
+import pytest
+import torch
+from support import python
+from tiny_models import saved_with_tokenizer
+
+import tvm_fp8 as fp8
+from tvm_fp8.cli import main
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(*args):
+        monkeypatch.setattr("sys.argv", ["tvm-fp8", *map(str, args)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, capsys.readouterr().out
+
+    return run
+
+
+def in_a_new_process(*args, without):
+    return python("import runpy; runpy.run_module('tvm_fp8', run_name='__main__')", *args, without=without)
+
+
+def test_the_demo_needs_no_torch(target):
+    result = in_a_new_process("demo", "--target", target, without=["torch", "transformers"])
+    assert result.returncode == 0, result.stderr
+    for expected in ("4 of 6 matmuls quantized", "50.3 MB in float32, 12.6 MB in FP8", "Speedup", "Schedule"):
+        assert expected in result.stdout
+
+
+def test_the_demo_as_json(run):
+    code, out = run("demo", "--json", "--target", "llvm")
+    assert code == 0 and all(0.005 < each["error"] < 0.06 for each in json.loads(out)["runs"])
+
+
+def test_info_says_what_is_missing_and_how_to_get_it(run):
+    found = json.loads(in_a_new_process("info", "--json", without=["torch", "cuda"]).stdout)
+    assert found["cpu"]["available"] and not found["cuda_compiler"]["available"]
+    assert "tvm-fp8[cuda]" in found["cuda_compiler"]["detail"]
+    assert ("no NVIDIA GPU" in run("info")[1]) != torch.cuda.is_available()
+
+
+def test_bench_times_us_beside_the_peers(run, target):
+    code, out = run("bench", "--shape", "16,256,512", "--target", target, "--json")
+    (result,) = json.loads(out)["results"]
+    assert code == 0 and result["shape"] == [16, 256, 512]
+    for name, ratio in result["ratios"].items():
+        peer, ours = (result["microseconds"][part] for part in name.split("/"))
+        assert ratio == pytest.approx(peer / ours)
+
+
+def test_bench_prints_a_table(run):
+    assert "Geometric mean" in run("bench", "--shape", "1,256,512", "--target", "llvm")[1]
+
+
+def test_compile_a_language_model_from_a_folder(run, tmp_path):
+    source, text = saved_with_tokenizer("gpt2", tmp_path / "source"), tmp_path / "text.txt"
+    text.write_text("the value of a name is in that object\n" * 12, "utf-8-sig", newline="\r\n")
+    options = "--text", text, "--exclude", "*.h.0.*", "--activations", "none", "--target", "llvm", "--json"
+    code, out = run("compile", source, "-o", tmp_path / "out", *options)
+    result = json.loads(out)
+    assert code == 0 and sum(layer["quantized"] for layer in result["layers"]) == 4
+    assert result["comparison"]["tokens"] == 108 and 0 < abs(result["comparison"]["perplexity_change"]) < 0.05
+    assert fp8.load_model(tmp_path / "out", "llvm")([[1, 2]]).shape == (1, 2, 99)
+    assert (tmp_path / "out/tokenizer.json").is_file()
+
+
+def test_compile_an_encoder(run, tmp_path):
+    code, out = run("compile", saved_with_tokenizer("bert", tmp_path / "in"), "-o", tmp_path / "out")
+    assert code == 0 and "12 of 16 matmuls quantized" in out and "embeddings of 64 passages: 0.99" in out
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["compile", "./nowhere", "-o", "out"], "no config.json"),
+        (["compile", "./nowhere", "-o", "latin.txt"], "latin.txt is a file"),
+        (["compile", "./nowhere", "-o", "out", "--text", "latin.txt"], "latin.txt is not UTF-8"),
+        (["compile", "./nowhere", "-o", "out", "--text", "empty.txt"], "too little text"),
+        (["compile", "./nowhere", "-o", "out", "--text", "absent.txt"], "absent.txt"),
+        (["compile", "./nowhere", "-o", "out", "--format", "e9m9"], "unknown format"),
+        (["bench", "--shape", "1,2"], "three positive numbers"),
+        (["bench", "--shape", "9999999,9999999,1"], "do not fit"),
+        (["demo", "--target", "tpu"], "not a target"),
+    ],
+)
+def test_mistakes_get_one_line_and_write_nothing(run, args, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "latin.txt").write_text("déjà vu, once more", "latin-1")
+    (tmp_path / "empty.txt").write_text("\n \n")
+    code, _ = run(*args)
+    assert code.startswith("error: ") and message in code and "\n" not in code
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.hub
+def test_distilgpt2_keeps_its_perplexity(run, tmp_path):
+    code, out = run("compile", "distilbert/distilgpt2", "-o", tmp_path, "--json")
+    assert code == 0 and abs(json.loads(out)["comparison"]["perplexity_change"]) < 0.015
+
+
+@pytest.mark.hub
+def test_minilm_keeps_its_embeddings(run, tmp_path):
+    code, out = run("compile", "sentence-transformers/all-MiniLM-L6-v2", "-o", tmp_path, "--json")
+    assert code == 0 and json.loads(out)["comparison"]["cosine_min"] >= 0.99

@@ -1,0 +1,28 @@
+"""The `tvm-fp8` command."""
+
+import sys
+
+import typer
+
+from .bench import bench
+from .compile import compile_command
+from .demo import demo
+from .info import info
+
+app = typer.Typer(
+    help="Exact and fast FP8 for Apache TVM.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(demo)
+app.command("compile")(compile_command)
+app.command()(bench)
+app.command()(info)
+
+
+def main() -> None:
+    try:
+        app(prog_name="tvm-fp8")
+    except (ValueError, TypeError, OSError, ImportError, RuntimeError, MemoryError) as error:
+        sys.exit(f"error: {error}")

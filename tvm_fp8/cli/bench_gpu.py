@@ -1,0 +1,81 @@
+"""Times GPU calls in turns, as CUDA graph replays over operands that together overflow L2."""
+
+import statistics
+from collections.abc import Callable, Mapping
+
+import torch
+
+from ..runtime.linear import linear
+from ..runtime.quantized import quantize
+
+_OPERAND_BYTES, _ROUNDS = 200_000_000, 9
+
+
+def operand_sets(m: int, n: int, k: int) -> int:
+    return max(2, min(64, -(-_OPERAND_BYTES // (m * k + n * k))))
+
+
+def race(calls: Mapping[str, Callable[[int], object]], sets: int) -> dict[str, float]:
+    """The median microseconds of each `call(i)`, where i picks one of the sets of operands."""
+    length, graphs = max(sets, 8), {}
+    for name, call in calls.items():
+        call(0)
+        graphs[name] = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graphs[name]):
+            for index in range(length):
+                call(index % sets)
+    names = list(graphs)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(_ROUNDS + 1):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            graphs[name].replay()
+            start.record()
+            graphs[name].replay()
+            end.record()
+            end.synchronize()
+            times[name].append(1e3 * start.elapsed_time(end) / length)
+    return {name: statistics.median(each[1:]) for name, each in times.items()}
+
+
+def _check(got: torch.Tensor, x: torch.Tensor, w: torch.Tensor) -> None:
+    expected = x.float() @ w.T
+    # One bfloat16 rounding of each element, and the tensor core's truncation of its sum.
+    allowed = expected.abs() * 2**-8 + expected.abs().mean() * 2**-8
+    if not ((got.float() - expected).abs() <= allowed).all():
+        raise RuntimeError(f"linear gives a wrong result for x {tuple(x.shape)} and w {tuple(w.shape)}")
+
+
+def time_gpu(m: int, n: int, k: int) -> dict[str, float | None]:
+    if not torch.cuda.is_available():
+        raise RuntimeError("this build of torch has no CUDA: install one that does")
+    sets, bf16 = operand_sets(m, n, k), torch.bfloat16
+    torch.manual_seed(0)
+    x_wide, w_wide = (
+        [torch.randn(rows, k, device="cuda", dtype=bf16) for _ in range(sets)] for rows in (m, n)
+    )
+    x, w = ([quantize(matrix) for matrix in matrices] for matrices in (x_wide, w_wide))
+    one = torch.ones((), device="cuda")
+
+    calls: dict[str, Callable[[int], torch.Tensor]] = {
+        "rowwise": lambda i: linear(x[i], w[i], out_dtype=bf16),
+        "weight_only": lambda i: linear(x_wide[i], w[i], out_dtype=bf16),
+    }
+    _check(calls["rowwise"](0), x[0].dequantize(), w[0].dequantize())
+    _check(calls["weight_only"](0), x_wide[0], w[0].dequantize())
+    peers: dict[str, Callable[[int], torch.Tensor]] = {
+        "torch_rowwise": lambda i: torch._scaled_mm(
+            x[i].data, w[i].data.T, x[i].scale, w[i].scale.T, out_dtype=bf16
+        ),
+        "cublaslt_tensor": lambda i: torch._scaled_mm(x[i].data, w[i].data.T, one, one, out_dtype=bf16),
+        "cublas_bf16": lambda i: x_wide[i] @ w_wide[i].T,
+    }
+    names = [*calls, *peers]
+    for name, peer in peers.items():
+        try:
+            peer(0)
+        except (RuntimeError, ValueError):  # it refuses this shape or this card
+            continue
+        calls[name] = peer
+    times = race(calls, sets)
+    return {name: times.get(name) for name in names}

@@ -1,0 +1,78 @@
+"""`tvm-fp8 info`."""
+
+import importlib.metadata
+import os
+
+import tvm
+from tvm.support import cc
+
+from ..lowering import nvrtc
+from ..lowering.targets import NO_GPU, describe, has_gpu, resolve_target
+from ..runtime.cache import cache_folder
+from ..runtime.threads import cpu_threads
+from ..schedules.cpu_vectors import vectors_of
+from .output import AsJson, show, show_json, table
+
+
+def _cpu() -> str:
+    target = resolve_target("llvm")
+    return f"{describe(target)}, {vectors_of(target).name}, {cpu_threads()} threads"
+
+
+def _gpu() -> str:
+    if not has_gpu():
+        raise RuntimeError(NO_GPU)
+    target = resolve_target("cuda")
+    kernels = (
+        "wgmma kernels" if target.attrs["arch"] == "sm_90a" else "no tensor-core kernels: those need Hopper"
+    )
+    return f"{tvm.cuda().device_name}, {describe(target)}, {kernels}"
+
+
+def _cuda_compiler() -> str:
+    return f"NVRTC {nvrtc.nvrtc_version()}, headers in {nvrtc.include_folders()[0]}"
+
+
+def _models() -> str:
+    try:
+        return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers"))
+    except importlib.metadata.PackageNotFoundError as error:
+        raise RuntimeError(f"{error.name} is not installed: pip install 'tvm-fp8[torch]'") from error
+
+
+def _kernel_cache() -> str:
+    folder = cache_folder().absolute()
+    if cc.get_cc() is None:
+        raise RuntimeError("linking needs a C compiler: install gcc or clang")
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise RuntimeError(f"{folder} cannot be written: set TVM_FP8_CACHE_DIR")
+    return str(folder)
+
+
+def info(as_json: AsJson = False) -> None:
+    """Say what this machine can run, and what is missing."""
+    checks = {
+        "tvm": lambda: ", ".join(
+            f"{n} {importlib.metadata.version(n)}" for n in ("apache-tvm", "apache-tvm-ffi")
+        ),
+        "cpu": _cpu,
+        "gpu": _gpu,
+        "cuda_compiler": _cuda_compiler,
+        "model_import": _models,
+        "kernel_cache": _kernel_cache,
+    }
+    found = {}
+    for name, check in checks.items():
+        try:
+            found[name] = {"available": True, "detail": check()}
+        except (RuntimeError, ValueError) as error:
+            found[name] = {"available": False, "detail": str(error)}
+    if as_json:
+        show_json(found)
+    else:
+        rows = (
+            (n.replace("_", " "), "yes" if f["available"] else "missing", f["detail"])
+            for n, f in found.items()
+        )
+        show(table(("", "", ""), rows))
