@@ -28,7 +28,7 @@ def variant(op: Quantize) -> Variant:
         return tirx.PrimFunc([], tirx.SeqStmt(body))
 
     return Variant(
-        f"cuda_quantize, {threads} threads to a row, {lanes} values to a load",
+        f"cuda_quantize, {threads} threads x {lanes} values",
         "cvt.rn.satfinite",
         build,
         declined="" if lanes > 1 else f"16-byte loads need K to be a multiple of {wide}",

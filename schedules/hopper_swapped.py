@@ -80,7 +80,7 @@ def configs(op: Linear) -> Iterator[Config]:
 def variant(op: Linear, config: Config) -> Variant:
     return Variant(
         f"hopper_swapped {config.tokens}x{config.rows}, {config.stages(op)} stages, K split {config.split}",
-        wgmma.instruction(config.tokens, *_multiplied_dtypes(op)),
+        wgmma.short_name(wgmma.instruction(config.tokens, *_multiplied_dtypes(op))),
         lambda operands: _kernel(op, config, operands),
         dependent_launch=True,
     )
@@ -111,6 +111,9 @@ def _multiply_widened(
         codes = ptx.register("uint16")
         emit("ld.shared.b16", codes, w_tiles.ptr_to([stage, row, swizzled(row, column)]))
         fragments.append(wgmma.widen_pair(codes, op.w_dtype, _multiplied_dtypes(op)[0]))
+    # A smaller term is often zero, which an infinite weight would turn into NaN.
+    needs_clamp = op.x_dtype == "float32" and op.w_dtype == "float8_e5m2"
+    finite = [wgmma.clamp_bfloat16_pair(pair) for pair in fragments] if needs_clamp else fragments
     emit("wgmma.fence.sync.aligned")
     panels, tokens = _panels(op), int(x_tiles.shape[2])
     name = wgmma.instruction(tokens, *_multiplied_dtypes(op))
@@ -119,7 +122,8 @@ def _multiply_widened(
         start = (stage * panels + panel) * tokens * SWIZZLE_BYTES + step * wgmma.STEP_BYTES
         first = (panel % 2 * wgmma.STEPS + step) * 4
         x_step = wgmma.descriptor(x_tiles.ptr_to([0, 0, 0, 0]), start)
-        wgmma.multiply(name, sums, fragments[first : first + 4], x_step, count > 0 or not _promotes(op))
+        weights = (fragments if panel < 2 else finite)[first : first + 4]
+        wgmma.multiply(name, sums, weights, x_step, count > 0 or not _promotes(op))
     emit("wgmma.commit_group.sync.aligned")
 
 

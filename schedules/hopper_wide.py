@@ -58,7 +58,7 @@ def configs(op: Linear) -> Iterator[Config]:
 def variant(op: Linear, config: Config, sm_count: int) -> Variant:
     return Variant(
         f"hopper_wide {TILE_M}x{config.tile_n}, {config.stages} stages",
-        wgmma.instruction(config.product_n(op), op.x_dtype, op.w_dtype),
+        wgmma.short_name(wgmma.instruction(config.product_n(op), op.x_dtype, op.w_dtype)),
         lambda operands: _kernel(op, config, sm_count, operands),
         dependent_launch=True,
     )

@@ -51,6 +51,7 @@ def machine_code(op, arch, folder):
         (changed(x_dtype="bfloat16", x_scaling=None), "HGMMA"),
         (changed(x_dtype="float16", x_scaling=None, w_dtype="float8_e5m2"), "HGMMA"),
         (changed(x_dtype="float32", x_scaling=None), "HGMMA"),
+        (changed(x_dtype="float32", x_scaling=None, w_dtype="float8_e5m2"), "HGMMA"),
     ],
     ids=str,
 )

@@ -23,6 +23,10 @@ def instruction(columns: int, a_dtype: str, b_dtype: str) -> str:
     return f"wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{PTX_TYPES[a_dtype]}.{PTX_TYPES[b_dtype]}"
 
 
+def short_name(name: str) -> str:
+    return name.replace("mma_async.sync.aligned.", "")
+
+
 def descriptor(tile: ir.Expr, byte_offset: Any = 0) -> ir.Expr:
     """Describes the tile at `byte_offset` from a shared-memory pointer."""
     address = T.cuda.cvta_generic_to_shared(tile)
@@ -71,3 +75,11 @@ def widen_pair(codes: ir.Expr, source_dtype: str, dtype: str) -> ir.Expr:
         emit("cvt.f32.f16", value, T.Cast("uint16", half))
     emit("prmt.b32", packed, *(T.reinterpret("uint32", value) for value in floats), T.uint32(0x7632))
     return packed
+
+
+def clamp_bfloat16_pair(pair: ir.Expr) -> ir.Expr:
+    """Makes two bfloat16 values finite."""
+    clamped = register("uint32")
+    emit("min.bf16x2", clamped, pair, T.uint32(0x7F7F7F7F))
+    emit("max.bf16x2", clamped, clamped, T.uint32(0xFF7FFF7F))
+    return clamped
