@@ -37,8 +37,9 @@ def _dots(op: Linear, vectors: Vectors, tokens: int, rows: int, operands: Operan
     @T.prim_func(check_well_formed=False)
     def kernel() -> None:
         x = scratch(offset(m, k, 1))
-        for index in range(offset(m, k)):
-            x[index] = operands.load("x", index)
+        for i in range(m):
+            for column in range(k):
+                x[offset(i, k, column)] = operands.load("x", i, column)
 
         for task in T.parallel(ceil_div(n, rows)):
             for group in range(ceil_div(m, tokens)):
@@ -52,7 +53,7 @@ def _dots(op: Linear, vectors: Vectors, tokens: int, rows: int, operands: Operan
                         sums[i, j] = vectors.splat(T.float32(0))
                 for step in range(k // lanes):
                     for j in T.unroll(rows):
-                        weights[0] = operands.load("w", vectors.at(offset(row(j), k, step * lanes)))
+                        weights[0] = operands.load("w", row(j), step * lanes, lanes)
                         for i in T.unroll(tokens):
                             sums[i, j] = (
                                 x[vectors.at(offset(token(i), k, step * lanes))] * weights[0] + sums[i, j]
@@ -66,7 +67,7 @@ def _dots(op: Linear, vectors: Vectors, tokens: int, rows: int, operands: Operan
                     for j in range(T.min(rows, n - task * rows)):
                         total = T.meta_var(i * rows + j)
                         for column in range(k // lanes * lanes, k):
-                            weight = T.meta_var(operands.load("w", offset(row(j), k, column)))
+                            weight = T.meta_var(operands.load("w", row(j), column))
                             totals[total] = x[offset(token(i), k, column)] * weight + totals[total]
                         result = T.meta_var(scaled(op, operands, totals[total], token(i), row(j)))
                         operands["out"][offset(token(i), n, row(j))] = result
@@ -84,13 +85,13 @@ def _panels(op: Linear, vectors: Vectors, rows: int, operands: Operands) -> tirx
     def widen(panel: ir.Var, name: str, first_row: ir.Expr, start: ir.Expr, depth: ir.Expr) -> None:
         count, extent = T.meta_var((rows, n) if name == "w" else (tokens, m))
         for j in range(count):
-            source = T.meta_var(offset(T.min(first_row + j, extent - 1), k, start))
+            source = T.meta_var(T.min(first_row + j, extent - 1))
             for step in range(depth // lanes):
                 panel[vectors.at(j * pitch + step * lanes)] = operands.load(
-                    name, vectors.at(source + step * lanes)
+                    name, source, start + step * lanes, lanes
                 )
             for column in range(depth // lanes * lanes, depth):
-                panel[j * pitch + column] = operands.load(name, source + column)
+                panel[j * pitch + column] = operands.load(name, source, start + column)
 
     @T.inline
     def multiply(

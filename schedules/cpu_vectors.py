@@ -7,7 +7,7 @@ from tvm import ir, tirx
 from tvm.script import tirx as T
 from tvm.target import Target, codegen
 
-from ..lowering.casts import ON_THE_STACK
+from ..lowering.lanes import ON_THE_STACK
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A linear layer for any GPU and any shape, in float32 on the CUDA cores. Right, but not fast."""
+"""A linear layer for any GPU, shape, format and scaling, in float32 on the CUDA cores. It is not fast."""
 
 from tvm import tirx
 from tvm.script import tirx as T
@@ -40,9 +40,9 @@ def _kernel(op: Linear, operands: Operands) -> tirx.PrimFunc:
                 x_tile[inner, across] = T.float32(0)
                 w_tile[inner, across] = T.float32(0)
                 if top + inner < m and depth < k:
-                    x_tile[inner, across] = operands.load("x", offset(top + inner, k, depth))
+                    x_tile[inner, across] = operands.load("x", top + inner, depth)
                 if left + inner < n and depth < k:
-                    w_tile[inner, across] = operands.load("w", offset(left + inner, k, depth))
+                    w_tile[inner, across] = operands.load("w", left + inner, depth)
             T.cuda.cta_sync()
             for d in T.unroll(_SIDE):
                 for i in T.unroll(_EACH):

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from ..formats import NATIVE
 from ..intrinsics import tma
 from ..intrinsics.wgmma import ROWS, TILE_K
 from ..ops import Linear
@@ -18,6 +19,11 @@ _SWAPPED_NS = {64: 500, 128: 870}
 
 
 def decline(op: Linear) -> str:
+    for encoding in op.encodings.values():
+        if encoding.format not in NATIVE:
+            return f"the tensor cores have no instruction for {encoding.format.name}"
+        if not encoding.scales_the_sum:
+            return "the wgmma kernels take one scale for each row or tensor"
     if op.k % tma.ROW_ALIGNMENT:
         return f"TMA needs rows of a multiple of 16 bytes, which K={op.k} does not give"
     return "" if op.n and op.k else "there is nothing to multiply"

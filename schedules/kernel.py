@@ -8,36 +8,55 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from ..formats import COMPILED_FORMATS
-from ..lowering import casts
-from ..ops import MAX_EXTENT, Linear, Operator
+from ..lowering.casts import decode
+from ..lowering.lanes import convert, reinterpret, splat
+from ..ops import MAX_EXTENT, Linear, Operator, scale_value
 from ..scaling import Scaling
 
 
 class Operands:
-    """An operator's tensors by name, as matrices, with FP8 as uint8 codes, and its run-time M."""
+    """An operator's tensors by name, as matrices, with quantized ones as codes, and its run-time M."""
 
     def __init__(self, op: Operator, params: Mapping[str, ir.Var]) -> None:
         self.m = tirx.Var("m", "int32")
         self.rows = math.prod(params["x"].shape[:-1], start=tirx.const(1, "int64"))
         self.buffers: dict[str, ir.Var] = {}
         self.declarations: list[tirx.Stmt] = []
-        self._dtypes = {}
+        self._k, self._encodings = op.k, op.encodings
         for name, (shape, dtype) in op.operands(self.rows).items():
-            stored = "uint8" if dtype in COMPILED_FORMATS else dtype
+            stored = self._encodings[name].format.storage if name in self._encodings else dtype
             size = math.prod(shape, start=tirx.const(1, "int64"))
             self.buffers[name] = parameter((size,), stored, name)
             self.declarations.append(tirx.DeclBuffer(self.buffers[name], data=params[name].data))
-            self._dtypes[name] = dtype
 
     def __getitem__(self, name: str) -> ir.Var:
         """The flat buffer. Index it with `offset`."""
         return self.buffers[name]
 
-    def load(self, name: str, index: Any) -> ir.Expr:
-        """One element, or a vector of them, as float32."""
-        stored, fmt = self[name][index], COMPILED_FORMATS.get(self._dtypes[name])
-        return casts.decode(stored, fmt) if fmt else casts.convert("float32", stored)
+    def load(self, name: str, row: Any, column: Any, lanes: int = 1) -> ir.Expr:
+        """Elements of x or w as float32, with any scale that `scaled` does not apply to the sum.
+
+        A vector must start at a multiple of its lanes.
+        """
+        stored = self[name][_consecutive(offset(row, self._k, column), lanes)]
+        encoding = self._encodings.get(name)
+        if encoding is None:
+            return convert("float32", stored)
+        value = decode(stored, encoding.format)
+        return value if encoding.scales_the_sum else value * self._scales(name, row, column, value)
+
+    def _scales(self, name: str, row: Any, column: Any, like: ir.Expr) -> ir.Expr:
+        encoding, lanes = self._encodings[name], like.ty.dtype.lanes
+        down, across = encoding.block_of(row, column)
+        start, width = offset(down, encoding.grid(1, self._k)[1]), encoding.block[1]
+        if width is None or width % lanes == 0:
+            return splat(scale_value(self[f"{name}_scale"][start + across], encoding), like)
+        blocks = _consecutive(offset(0, 0, column), lanes) // width
+        return scale_value(self[f"{name}_scale"][splat(start, like) + blocks], encoding)
+
+
+def _consecutive(start: ir.Expr, lanes: int) -> ir.Expr:
+    return tirx.Ramp(start, tirx.const(1, "int64"), lanes) if lanes > 1 else start
 
 
 def offset(row: Any, width: Any, column: Any = 0) -> ir.Expr:
@@ -55,15 +74,15 @@ def scale_index(scaling: Scaling | None, row: Any) -> Any:
 
 def scaled(op: Linear, operands: Operands, total: ir.Expr, row: Any, column: Any) -> ir.Expr:
     """An element of a linear layer's output, from its sum of products."""
-    if op.x_scaling:
-        total = total * operands["x_scale"][scale_index(op.x_scaling, row)]
-    if op.w_scaling:
-        total = total * operands["w_scale"][scale_index(op.w_scaling, column)]
+    for name, index in (("x", row), ("w", column)):
+        encoding = op.encodings.get(name)
+        if encoding and encoding.scales_the_sum:
+            total = total * operands[f"{name}_scale"][scale_index(encoding.scaling, index)]
     if op.bias_dtype:
-        total = total + operands.load("bias", column)
+        total = total + operands["bias"][column].astype("float32")
     if op.out_dtype == "bfloat16":  # TVM's rounding carries a NaN's payload over into its sign
         total = tirx.Select(
-            tirx.isnan(total), casts.reinterpret("float32", tirx.const(0x7FC00000, "uint32")), total
+            tirx.isnan(total), reinterpret("float32", tirx.const(0x7FC00000, "uint32")), total
         )
     return total.astype(op.out_dtype)
 
@@ -117,7 +136,9 @@ def function_of(
         body = tirx.IfThenElse(runs, variants[index].build(operands).body, body)
     # TVMScript's parser leaves its callers' frames, with their tensors, in a reference cycle.
     gc.collect()
-    if isinstance(op, Linear) or op.scaling == "row":  # a tensor's one scale is written even with no rows
+    if (
+        isinstance(op, Linear) or op.encoding.scaling != "tensor"
+    ):  # a tensor's one scale is written even with no rows
         has_output = (operands.m > 0) if not isinstance(op, Linear) or op.n else tirx.const(False)
         body = tirx.IfThenElse(has_output, body, None)
     too_many_rows = [ir.StringImm(f"a kernel takes at most {MAX_EXTENT} rows")]

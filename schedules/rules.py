@@ -6,8 +6,11 @@ from tvm.s_tir import dlight
 from tvm.s_tir.dlight.base import ScheduleRule
 from tvm.target import Target
 
+from ..lowering.datatypes import format_of
+from ..lowering.pipeline import uses_small_floats
 from ..lowering.targets import is_cuda
 from .cpu_loops import CpuLoops
+from .cuda_elementwise import CudaElementwise
 from .selection import Choice
 
 
@@ -23,11 +26,22 @@ def _is_scheduled(func: tirx.PrimFunc) -> bool:
     )
 
 
-def _rules(target: Target) -> list[ScheduleRule]:
+def _reduces_small_floats(func: tirx.PrimFunc) -> bool:
+    blocks: list[s_tir.SBlock] = []
+    tvm_ffi.structural_walk(func.body, (s_tir.SBlock, blocks.append))
+    return any(format_of(write.source.dtype) for block in blocks if block.init for write in block.writes)
+
+
+def _rules(func: tirx.PrimFunc, target: Target) -> dict[str, ScheduleRule]:
     if not is_cuda(target):
-        return [CpuLoops()]
+        return {"cpu_loops": CpuLoops()}
     gpu = dlight.gpu
-    return [gpu.Matmul(), gpu.GEMV(), gpu.Reduction(), gpu.GeneralReduction(), gpu.Fallback()]
+    # Where each step rounds, the order decides the result, and only the fallback keeps it.
+    reordering = (
+        [] if _reduces_small_floats(func) else [gpu.Matmul, gpu.GEMV, gpu.Reduction, gpu.GeneralReduction]
+    )
+    stock = {f"dlight {rule.__name__}": rule() for rule in (*reordering, gpu.Fallback)}
+    return {"cuda_elementwise": CudaElementwise()} | stock if uses_small_floats(func) else stock
 
 
 def _uses_tensor_cores(func: tirx.PrimFunc) -> bool:
@@ -43,8 +57,7 @@ def apply_rules(func: tirx.PrimFunc, target: Target, name: str = "main") -> tupl
     if is_cuda(target):  # dlight reads "sm_90a" as a card with no tensor cores
         target = Target({**target.export(), "arch": target.attrs["arch"].rstrip("af")})
     failed = []
-    for rule in _rules(target):
-        rule_name = "cpu_loops" if isinstance(rule, CpuLoops) else f"dlight {type(rule).__name__}"
+    for rule_name, rule in _rules(func, target).items():
         try:
             schedule = rule.apply(func, target, False)
         except (s_tir.ScheduleError, AssertionError, ValueError, TypeError, RuntimeError):

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 import tvm
-from tvm import relax
+from tvm import relax, s_tir, te
 
 import tvm_fp8 as fp8
+from tvm_fp8.lowering.datatypes import format_of
+from tvm_fp8.scaling import Encoding
 
 FORMATS = ["float8_e4m3fn", "float8_e5m2"]
 HOPPER = {"kind": "cuda", "arch": "sm_90a"}
@@ -17,6 +19,10 @@ HOPPER = {"kind": "cuda", "arch": "sm_90a"}
 needs_hopper = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
 )
+
+
+def encoding(name="e4m3", scaling="row"):
+    return Encoding(fp8.get_format(name), scaling)
 
 
 def torch_quantize(x, name="float8_e4m3fn", scaling="row"):
@@ -80,6 +86,35 @@ def run_tir(executable, target, inputs, shape, dtype):
     out = tvm.runtime.empty(shape, dtype, tvm_device(target))
     executable(*(tvm.runtime.tensor(array, tvm_device(target)) for array in inputs), out)
     return out.numpy()
+
+
+def compile_elementwise(functions, target, dtypes, size, lanes=1):
+    """One output for each function of the inputs. With `lanes`, each loop is vectorized by hand."""
+    inputs = [te.placeholder((size,), dtype) for dtype in dtypes]
+    outputs = [
+        te.compute((size,), lambda i: function(*(x[i].asobject() for x in inputs)), f"out{index}")  # noqa: B023
+        for index, function in enumerate(functions)
+    ]
+    schedule = s_tir.Schedule(te.create_prim_func([*inputs, *outputs]))
+    for index in range(len(outputs) if lanes > 1 else 0):
+        outer, inner = schedule.split(
+            schedule.get_loops(schedule.get_sblock(f"out{index}"))[0], [None, lanes]
+        )
+        schedule.vectorize(inner)
+        if target != "llvm":
+            schedule.bind(outer, "blockIdx.x")
+    return fp8.compile(schedule.mod, target), [output.dtype for output in outputs]
+
+
+def elementwise(functions, target, *inputs, lanes=1):
+    """Each input is an array, or a format and its codes. Small floats come back as codes."""
+    dtypes = [fp8.register(each[0]) if isinstance(each, tuple) else each.dtype.name for each in inputs]
+    arrays = [each[1] if isinstance(each, tuple) else each for each in inputs]
+    executable, types = compile_elementwise(functions, target, dtypes, len(arrays[0]), lanes)
+    stored = [format_of(ty).storage if format_of(ty) else str(ty) for ty in types]
+    outputs = [tvm.runtime.empty(arrays[0].shape, dtype, tvm_device(target)) for dtype in stored]
+    executable(*(tvm.runtime.tensor(array, tvm_device(target)) for array in arrays), *outputs)
+    return [output.numpy() for output in outputs]
 
 
 def run_relax(executable, target, *inputs):

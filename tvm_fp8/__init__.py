@@ -7,6 +7,8 @@ from .codec import decode, encode
 from .formats import Format, get_format
 from .frontends.compile_model import compile_model
 from .frontends.model import load_model
+from .lowering.constructors import apply, const, max, min, sum
+from .lowering.datatypes import register
 from .programs import compile, explain
 from .relax.quantize import quantize_module
 from .relax.recipe import Recipe
@@ -17,14 +19,20 @@ __all__ = [
     "Format",
     "QuantizedTensor",
     "Recipe",
+    "apply",
     "compile",
     "compile_model",
+    "const",
     "decode",
     "encode",
     "explain",
     "get_format",
     "linear",
     "load_model",
+    "max",
+    "min",
     "quantize",
     "quantize_module",
+    "register",
+    "sum",
 ]

@@ -1,23 +1,22 @@
 """What a kernel computes, as frozen data. The number of rows, M, is never part of it."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 from tvm import ir, te, tirx
 
-from .formats import COMPILED_FORMATS
-from .lowering.casts import constant, reinterpret
-from .scaling import MIN_SCALE, Scaling, scale_grid
+from .formats import E8M0
+from .lowering.casts import decode
+from .lowering.lanes import constant, float_bits, reinterpret
+from .scaling import MIN_SCALE, Encoding, Scaling
 
 Accumulate = Literal["float32", "fast"]
 
 FLOAT_DTYPES = ("float32", "float16", "bfloat16")
 
-# Kernels count rows and columns in int32, with room to round up to a tile.
-MAX_EXTENT = 2**31 - 1024
-
-MIN_SCALE_BITS = int(np.float32(MIN_SCALE).view(np.uint32))
+# Kernels count rows, columns and blocks in int32, with room to round up to a tile.
+MAX_EXTENT = 2**31 - 2**16
 
 
 class Operand(NamedTuple):
@@ -26,87 +25,121 @@ class Operand(NamedTuple):
 
 
 def item_bytes(dtype: str) -> int:
-    return 1 if dtype in COMPILED_FORMATS else {"float32": 4, "float16": 2, "bfloat16": 2}[dtype]
+    return ir.PrimType(dtype).dtype.bits // 8
 
 
-def _short(dtype: str) -> str:
-    return dtype.removeprefix("float8_").removesuffix("fn")
+def _operands(name: str, held_as: Encoding | str, rows: Any, columns: int) -> dict[str, Operand]:
+    if isinstance(held_as, str):
+        return {name: Operand((rows, columns), held_as)}
+    scale = Operand(held_as.grid(rows, columns), held_as.scale_dtype)
+    return {name: Operand((rows, columns), held_as.data_dtype), f"{name}_scale": scale}
 
 
 @dataclass(frozen=True)
 class Quantize:
-    """scale = max(max|x| / format.max, MIN_SCALE) over each block, and data = encode(x / scale)."""
+    """A scale for each block, from its largest magnitude, and data = encode(x / scale)."""
 
     k: int
     x_dtype: str
-    format: str
-    scaling: Scaling
+    encoding: Encoding
+
+    @property
+    def encodings(self) -> dict[str, Encoding]:
+        return {"data": self.encoding}
 
     def operands(self, m: Any) -> dict[str, Operand]:
-        return {
-            "x": Operand((m, self.k), self.x_dtype),
-            "data": Operand((m, self.k), self.format),
-            "scale": Operand(scale_grid(m, self.scaling), "float32"),
-        }
+        return _operands("x", self.x_dtype, m, self.k) | _operands("data", self.encoding, m, self.k)
+
+    def magnitude_bits(self, value: ir.Expr) -> ir.Expr:
+        """|value| as an integer. The maximum of these keeps a NaN, which a float maximum may drop.
+
+        A negative value, in a format with no sign, counts as NaN, so that it cannot pass unseen.
+        """
+        bits, all_but_sign = reinterpret("uint32", value), constant(0x7FFFFFFF, "uint32", value)
+        if self.encoding.format.signed:
+            return bits & all_but_sign
+        return tirx.Select(bits > constant(0x80000000, "uint32", value), all_but_sign, bits & all_but_sign)
+
+    def stored_scale(self, largest_bits: ir.Expr) -> ir.Expr:
+        """The scale of a block whose largest `magnitude_bits` is given. It never falls as they rise."""
+        limit = self.encoding.format.max
+        if self.encoding.scaling == "mx":  # 2 ^ (floor(log2(largest)) - the format's top exponent)
+            exponent = (largest_bits >> 23).astype("int32")
+            code = tirx.min(tirx.max(exponent - (math.frexp(limit)[1] - 1), 0), E8M0.max_code)
+            return tirx.Select(exponent > 254, E8M0.nan_code, code).astype("uint8")
+        scale = reinterpret("uint32", reinterpret("float32", largest_bits) / tirx.const(limit, "float32"))
+        floored = tirx.max(
+            scale & tirx.const(0x7FFFFFFF, "uint32"), tirx.const(float_bits(MIN_SCALE), "uint32")
+        )
+        return reinterpret("float32", floored)
 
     def __str__(self) -> str:
-        return f"quantize K={self.k}, {self.x_dtype} to {_short(self.format)} by {self.scaling}"
+        return f"quantize K={self.k}, {self.x_dtype} to {self.encoding}"
 
 
 @dataclass(frozen=True)
 class Linear:
-    """out = (x @ w.T) * x_scale * w_scale.T + bias. An operand with no scaling has no scale."""
+    """out = x @ w.T + bias. Each operand is quantized, or plain floats of the dtype given."""
 
     n: int
     k: int
-    x_dtype: str
-    x_scaling: Scaling | None
-    w_dtype: str
-    w_scaling: Scaling | None
+    x: Encoding | str
+    w: Encoding | str
     bias_dtype: str | None
     out_dtype: str
     accumulate: Accumulate = "float32"
 
     @property
+    def encodings(self) -> dict[str, Encoding]:
+        return {
+            name: held_as for name, held_as in (("x", self.x), ("w", self.w)) if not isinstance(held_as, str)
+        }
+
+    @property
     def is_weight_only(self) -> bool:
-        return self.x_dtype not in COMPILED_FORMATS
+        return isinstance(self.x, str)
+
+    @property
+    def x_dtype(self) -> str:
+        return self.x if isinstance(self.x, str) else self.x.data_dtype
+
+    @property
+    def w_dtype(self) -> str:
+        return self.w if isinstance(self.w, str) else self.w.data_dtype
+
+    @property
+    def x_scaling(self) -> Scaling | None:
+        return None if isinstance(self.x, str) else self.x.scaling
+
+    @property
+    def w_scaling(self) -> Scaling | None:
+        return None if isinstance(self.w, str) else self.w.scaling
 
     def operands(self, m: Any) -> dict[str, Operand]:
-        operands = {"x": Operand((m, self.k), self.x_dtype)}
-        if self.x_scaling:
-            operands["x_scale"] = Operand(scale_grid(m, self.x_scaling), "float32")
-        operands["w"] = Operand((self.n, self.k), self.w_dtype)
-        if self.w_scaling:
-            operands["w_scale"] = Operand(scale_grid(self.n, self.w_scaling), "float32")
+        operands = _operands("x", self.x, m, self.k) | _operands("w", self.w, self.n, self.k)
         if self.bias_dtype:
             operands["bias"] = Operand((self.n,), self.bias_dtype)
         return operands | {"out": Operand((m, self.n), self.out_dtype)}
 
     def __str__(self) -> str:
-        return f"linear N={self.n} K={self.k}, {_short(self.x_dtype)} by {_short(self.w_dtype)}"
+        return f"linear N={self.n} K={self.k}, {self.x} x {self.w}"
 
 
 Operator = Quantize | Linear
 
 
-def magnitude_bits(value: ir.Expr) -> ir.Expr:
-    """|value| as an integer. The maximum of these keeps a NaN, which a float maximum may drop."""
-    return reinterpret("uint32", value) & constant(0x7FFFFFFF, "uint32", value)
+def scale_value(stored: ir.Expr, encoding: Encoding) -> ir.Expr:
+    return decode(stored, E8M0) if encoding.scaling == "mx" else stored
 
 
-def scale_for(largest_bits: ir.Expr, op: Quantize) -> ir.Expr:
-    """The bits of the scale of a block whose largest `magnitude_bits` is given."""
-    scale = reinterpret("float32", largest_bits) / tirx.const(COMPILED_FORMATS[op.format].max, "float32")
-    return tirx.max(magnitude_bits(scale), tirx.const(MIN_SCALE_BITS, "uint32"))
-
-
-def dequantize(k: int, format: str, scaling: Scaling) -> tirx.PrimFunc:
-    """data * scale as float32, unscheduled."""
+def dequantize(k: int, encoding: Encoding) -> tirx.PrimFunc:
+    """data * scale as float32, unscheduled. The data comes as codes."""
     m = tirx.Var("m", "int64")
-    data = te.placeholder((m, tirx.const(k, "int64")), format, "data")
-    scale = te.placeholder(scale_grid(m, scaling), "float32", "scale")
+    data = te.placeholder((m, tirx.const(k, "int64")), encoding.format.storage, "data")
+    scale = te.placeholder(encoding.grid(m, k), encoding.scale_dtype, "scale")
 
     def value(row: ir.Expr, column: ir.Expr) -> ir.Expr:
-        return data[row, column].astype("float32") * scale[row if scaling == "row" else 0, 0]
+        stored = scale(*encoding.block_of(row, column))
+        return decode(data(row, column), encoding.format) * scale_value(stored, encoding)
 
     return te.create_prim_func([data, scale, te.compute(data.shape, value, "value")])

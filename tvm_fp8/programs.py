@@ -6,10 +6,12 @@ from typing import Any
 
 from tvm import ir, relax, te, tirx
 from tvm.runtime import Executable
+from tvm.target import Target
 
-from .lowering.pipeline import build
+from .lowering.pipeline import build, uses_small_floats
 from .lowering.targets import TargetLike, is_cuda, resolve_target
 from .relax.lower import lower, schedule_functions
+from .runtime.executable import CheckedExecutable
 from .runtime.kernels import target_of
 from .runtime.linear import linear, plan_linear
 from .runtime.quantized import plan_quantize, quantize
@@ -41,14 +43,23 @@ def _as_module(program: Any) -> ir.IRModule:
 
 
 def compile(program: Any, target: TargetLike = None) -> Executable:
-    """`tvm.compile`, with exact FP8, our kernels, and a schedule for each function that has none.
+    """`tvm.compile`, with exact small floats, our kernels, and a schedule for each function that has none.
 
     A bare "llvm" or "cuda" means this machine's CPU or GPU, and None the GPU if there is one.
+    TIR with no small floats is compiled for a CPU just as `tvm.compile` would.
     """
     mod, resolved = _as_module(program), resolve_target(target)
-    has_relax = any(isinstance(func, relax.Function) for func in mod.functions.values())
-    mod, choices = lower(mod, resolved) if has_relax else schedule_functions(mod, resolved)
-    executable = build(mod, resolved)
+    if any(isinstance(func, relax.Function) for func in mod.functions.values()):
+        lowered, choices = lower(mod, resolved)
+        executable = build(lowered, resolved)
+    elif is_cuda(resolved) or any(map(uses_small_floats, mod.functions.values())):
+        scheduled, choices = schedule_functions(mod, resolved)
+        executable = CheckedExecutable(build(scheduled, resolved).mod, mod)
+    else:
+        choices = [Choice(name.name_hint, "any size", "its own", "as written") for name in mod.functions]
+        executable = CheckedExecutable(
+            build(mod, resolved if target in (None, "cpu") else Target(target)).mod, mod
+        )
     remember_choices(executable, lambda: choices)
     if not is_cuda(resolved):
         use_all_cores()

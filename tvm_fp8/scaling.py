@@ -3,21 +3,46 @@
 A tensor of any rank counts as the matrix whose rows run along its last axis.
 """
 
+import dataclasses
+import json
 import math
+import numbers
 from collections.abc import Sequence
-from typing import Literal, get_args
+from dataclasses import dataclass
+from typing import Any, Literal
 
-Scaling = Literal["tensor", "row"]
+from .formats import BUILT_IN, NATIVE, Format, is_built_in
+
+Scaling = Literal["tensor", "row", "mx"] | tuple[int, int]
 
 # The least normal float32. It keeps the scale of a zero block finite and safe to divide by.
 MIN_SCALE = 2.0**-126
 
+# Rows and columns, with None for all of them.
+_NAMED_BLOCKS: dict[str, tuple[int | None, int | None]] = {
+    "tensor": (None, None),
+    "row": (1, None),
+    "mx": (1, 32),
+}
+_MAX_BLOCK = 2**15
 
-def check_scaling(scaling: object) -> Scaling:
-    for known in get_args(Scaling):
-        if isinstance(scaling, str) and scaling == known:
-            return known
-    raise ValueError(f"scaling must be 'tensor' or 'row', not {scaling!r}")
+
+def check_scaling(scaling: Any) -> Scaling:
+    is_pair = isinstance(scaling, tuple | list) and len(scaling) == 2
+    if is_pair and all(
+        isinstance(size, numbers.Integral) and 0 < int(size) <= _MAX_BLOCK for size in scaling
+    ):
+        return int(scaling[0]), int(scaling[1])
+    if not isinstance(scaling, str) or scaling not in _NAMED_BLOCKS:
+        raise ValueError(
+            f"scaling must be 'tensor', 'row', 'mx' or a block such as (1, 128), of up to {_MAX_BLOCK} "
+            f"each way, not {scaling!r}"
+        )
+    return scaling  # type: ignore[return-value]
+
+
+def scaling_name(scaling: Scaling) -> str:
+    return scaling if isinstance(scaling, str) else "{}x{}".format(*scaling)
 
 
 def as_matrix(shape: Sequence[int]) -> tuple[int, int]:
@@ -25,6 +50,58 @@ def as_matrix(shape: Sequence[int]) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1]
 
 
-def scale_grid(rows: int, scaling: Scaling) -> tuple[int, int]:
-    """The shape of the scales of a matrix with this many rows, which may be symbolic."""
-    return (rows if scaling == "row" else 1, 1)
+@dataclass(frozen=True)
+class Encoding:
+    """How a quantized tensor holds its values. Sizes and positions may be symbolic."""
+
+    format: Format
+    scaling: Scaling
+
+    @property
+    def block(self) -> tuple[int | None, int | None]:
+        return _NAMED_BLOCKS[self.scaling] if isinstance(self.scaling, str) else self.scaling
+
+    def grid(self, rows: Any, columns: Any) -> tuple[Any, Any]:
+        """The shape of the scales. Blocks at the edges may be ragged."""
+        down, across = (
+            1 if side is None else size if side == 1 else (size + (side - 1)) // side
+            for size, side in zip((rows, columns), self.block, strict=True)
+        )
+        return down, across
+
+    def block_of(self, row: Any, column: Any) -> tuple[Any, Any]:
+        down, across = (
+            0 if side is None else at // side for at, side in zip((row, column), self.block, strict=True)
+        )
+        return down, across
+
+    @property
+    def data_dtype(self) -> str:
+        """As kernels take it. Not every library has a name for every format, so most go as codes."""
+        return self.format.name if self.format in NATIVE else self.format.storage
+
+    @property
+    def scale_dtype(self) -> str:
+        """As kernels take it: "mx" has the codes of e8m0."""
+        return "uint8" if self.scaling == "mx" else "float32"
+
+    @property
+    def scales_the_sum(self) -> bool:
+        """Whether products may be summed before they are scaled: one scale spans K, and none overflows."""
+        return self.block[1] is None and self.format.max < 2**16 and self.format.min_subnormal > 2**-32
+
+    def to_json(self) -> str:
+        """Complete, so that a saved model needs no format to be registered."""
+        fmt = self.format.name if is_built_in(self.format) else dataclasses.asdict(self.format)
+        return json.dumps({"format": fmt, "scaling": self.scaling})
+
+    @staticmethod
+    def from_json(text: str) -> "Encoding":
+        fmt, scaling = (json.loads(text)[key] for key in ("format", "scaling"))
+        return Encoding(BUILT_IN[fmt] if isinstance(fmt, str) else Format(**fmt), check_scaling(scaling))
+
+    def __str__(self) -> str:
+        name = (
+            "e4m3" if self.format == NATIVE[0] else "e5m2" if self.format == NATIVE[1] else self.format.name
+        )
+        return f"{name} by {scaling_name(self.scaling)}"

@@ -6,7 +6,7 @@ from support import python
 from tiny_models import saved_with_tokenizer
 
 import tvm_fp8 as fp8
-from tvm_fp8.cli import main
+from tvm_fp8.cli import bench_casts, main
 
 
 @pytest.fixture
@@ -56,10 +56,37 @@ def test_bench_prints_a_table(run):
     assert "Geometric mean" in run("bench", "--shape", "1,256,512", "--target", "llvm")[1]
 
 
+def test_bench_times_casts(run, target, monkeypatch):
+    monkeypatch.setattr(bench_casts, "COUNT", 4096)
+    code, out = run("bench", "--casts", "--target", target)
+    assert code == 0 and out.count("float8_e4m3fn") == 6
+
+
+def test_formats_lists_the_limits(run):
+    rows = {row["name"]: row for row in json.loads(run("formats", "--json")[1])}
+    assert len(rows) == 14 and (rows["float8_e4m3fn"]["max"], rows["tf32"]["max_exact_integer"]) == (
+        448,
+        2048,
+    )
+    assert "57344" in run("formats")[1]
+
+
 def test_compile_a_language_model_from_a_folder(run, tmp_path):
     source, text = saved_with_tokenizer("gpt2", tmp_path / "source"), tmp_path / "text.txt"
     text.write_text("the value of a name is in that object\n" * 12, "utf-8-sig", newline="\r\n")
-    options = "--text", text, "--exclude", "*.h.0.*", "--activations", "none", "--target", "llvm", "--json"
+    options = (
+        "--text",
+        text,
+        "--exclude",
+        "*.h.0.*",
+        "--activations",
+        "none",
+        "--weights",
+        "16x32",
+        "--target",
+        "llvm",
+        "--json",
+    )
     code, out = run("compile", source, "-o", tmp_path / "out", *options)
     result = json.loads(out)
     assert code == 0 and sum(layer["quantized"] for layer in result["layers"]) == 4

@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 import tvm
+from references import POSIT8
 from support import python, relax_module, variable
 from tiny_models import tiny
 from tvm import relax
@@ -58,6 +59,14 @@ assert fp8.explain(model)
     np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), model(IDS))
     weights = safetensors.torch.load_file(next((tmp_path / "new/llama").glob("*.safetensors")))
     assert {torch.float8_e4m3fn, torch.bfloat16} <= {tensor.dtype for tensor in weights.values()}
+
+
+def test_a_users_format_is_saved_with_the_model(tmp_path):
+    recipe, x = fp8.Recipe(format=POSIT8, weights="mx", activations=(1, 8)), torch.randn(3, 40)
+    model = fp8.compile_model(torch.nn.Linear(40, 5), recipe, "llvm", example_inputs=x, progress=False)
+    model.save(tmp_path)
+    code = f"import sys, tvm_fp8; print(tvm_fp8.load_model(sys.argv[1], 'llvm')({x.tolist()}).tolist())"
+    assert python(code, tmp_path, without=["torch"]).stdout == f"{model(x).tolist()}\n"
 
 
 def test_saving_over_a_model_replaces_its_files_and_keeps_the_users(model, folder):

@@ -1,12 +1,11 @@
 import pytest
 import torch
-import tvm_ffi
-from support import HOPPER, python
+from support import python
 from tvm import te
 from tvm.target import codegen
 
 import tvm_fp8 as fp8
-from tvm_fp8.lowering import nvrtc
+from tvm_fp8.lowering import cuda_compiler
 from tvm_fp8.lowering.pipeline import cuda_sources
 from tvm_fp8.lowering.targets import resolve_target
 
@@ -47,20 +46,14 @@ def test_a_missing_gpu_is_named():
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90a", "sm_120"])
 def test_casts_go_through_the_cuda_compiler(arch):
     (source,) = cuda_sources(fp8.compile(cast(), {"kind": "cuda", "arch": arch}).mod)
-    assert nvrtc.compile_cuda(source, arch).code.startswith(b"\x7fELF")
+    assert cuda_compiler.compile_cuda(source, arch).code.startswith(b"\x7fELF")
 
 
 def test_invalid_cuda_is_reported_with_the_compilers_log():
     with pytest.raises(RuntimeError, match='"nonsense" is undefined'):
-        nvrtc.compile_cuda("__global__ void f() { nonsense; }", "sm_90a")
-
-
-def test_tvms_own_cuda_compiler_is_put_back():
-    stock = tvm_ffi.get_global_func("tvm_callback_cuda_compile")
-    fp8.compile(cast(), HOPPER)
-    assert tvm_ffi.get_global_func("tvm_callback_cuda_compile").same_as(stock)
+        cuda_compiler.compile_cuda("__global__ void f() { nonsense; }", "sm_90a")
 
 
 def test_a_missing_extra_is_named():
-    code = "from tvm_fp8.lowering import nvrtc; nvrtc.compile_cuda('', 'sm_90a')"
+    code = "from tvm_fp8.lowering import cuda_compiler; cuda_compiler.compile_cuda('', 'sm_90a')"
     assert "pip install 'tvm-fp8[cuda]'" in python(code, without=["cuda", "torch"]).stderr

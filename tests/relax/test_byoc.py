@@ -11,7 +11,7 @@ from tvm_fp8.lowering.pipeline import cuda_sources
 
 RANDOM = np.random.default_rng(0)
 X, W = (RANDOM.standard_normal(shape, np.float32) for shape in ((64, 64), (64, 64)))
-CODES = RANDOM.integers(-4, 5, (64, 64)).astype("float8_e4m3fn")
+WEIGHT_ONLY = fp8.Recipe(activations=None)
 
 
 def quantized():
@@ -44,37 +44,18 @@ def test_mistakes_in_a_pipeline_are_named():
         relax.transform.RunCodegen({"tvm_fp8": {"target": "llvm"}})(partitioned(bind_constants=True))
 
 
-def product(x):
-    return R.matmul(x, R.permute_dims(relax.const(CODES)), out_dtype="float32")
-
-
-@pytest.mark.parametrize(
-    ("scale_shape", "bias_shape"), [((64,), (64, 1)), ((64,), (64, 64)), ((64, 1), (64,)), ((64,), ())]
-)
-def test_factors_that_broadcast_another_way_are_not_taken_for_a_scale_or_a_bias(scale_shape, bias_shape):
-    scale, bias = (RANDOM.standard_normal(shape).astype(np.float32) for shape in (scale_shape, bias_shape))
-    mod = relax_module(
-        [variable("x", (64, 64))], lambda x: product(x) * relax.const(scale) + relax.const(bias)
-    )
-    expected = X @ CODES.astype(np.float32).T * scale + bias
-    np.testing.assert_allclose(run_relax(fp8.compile(mod, "llvm"), "llvm", X), expected, atol=1e-3)
+@pytest.mark.parametrize("bias_shape", [(64, 1), (64, 64), ()])
+def test_a_term_that_broadcasts_another_way_is_not_taken_for_a_bias(bias_shape):
+    bias = RANDOM.standard_normal(bias_shape).astype(np.float32)
+    mod = relax_module([variable("x", (64, 64))], lambda x: R.linear(x, relax.const(W)) + relax.const(bias))
+    got = run_relax(fp8.compile(fp8.quantize_module(mod, WEIGHT_ONLY)[0], "llvm"), "llvm", X)
+    np.testing.assert_allclose(got, X @ fp8.quantize(W).dequantize().T + bias, atol=1e-4)
 
 
 def test_a_product_that_is_also_used_elsewhere_is_still_right():
-    builder, x, two = relax.BlockBuilder(), variable("x", (64, 64)), np.full(64, 2, np.float32)
-    with builder.function("main", [x]):
-        with builder.dataflow():
-            y = builder.emit(product(x))
-            output = builder.emit_output(y * relax.const(two) - y)
-        builder.emit_func_output(output)
-    got = run_relax(fp8.compile(builder.get(), "llvm"), "llvm", X)
-    np.testing.assert_allclose(got, X @ CODES.astype(np.float32).T, atol=1e-3)
-
-
-def test_a_quantization_with_another_range_is_not_taken_for_ours():
     def body(x):
-        scale = R.maximum(R.max(R.abs(x), -1, keepdims=True) / relax.const(224.0), relax.const(2.0**-126))
-        return R.astype(x / scale, "float8_e4m3fn")
+        y = relax.BlockBuilder.current().emit(R.linear(x, relax.const(W)))
+        return (y + relax.const(W[0])) - y
 
-    got = run_relax(fp8.compile(relax_module([variable("x", (64, 64))], body), "llvm"), "llvm", X)
-    assert (np.abs(got.astype(np.float32)).max(1) == 224).all()
+    mod = fp8.quantize_module(relax_module([variable("x", (64, 64))], body), WEIGHT_ONLY)[0]
+    np.testing.assert_allclose(run_relax(fp8.compile(mod, "llvm"), "llvm", X), W[[0] * 64], atol=1e-4)

@@ -3,6 +3,7 @@ import pytest
 import torch
 import tvm
 import tvm_ffi
+from references import E5M6, NF4, UE5M3, name_of
 from support import fake_quantize, relax_module, run_relax, variable
 from tvm import relax, tirx
 from tvm.relax import op as R
@@ -56,6 +57,27 @@ def test_a_layer_agrees_with_a_torch_emulation_and_runs_in_our_kernels_alone(lay
         np.testing.assert_allclose(got.astype(np.float32), emulated(x, recipe), rtol=rounding, atol=summing)
 
 
+@pytest.mark.parametrize(
+    ("fmt", "weights", "activations"),
+    [("e4m3", (32, 48), (1, 16)), ("e2m1fn", "mx", "mx"), (NF4, (1, 64), None), (E5M6, "row", (7, 64))],
+    ids=name_of,
+)
+def test_any_format_and_scaling_gives_what_quantize_does(fmt, weights, activations, target):
+    mod, report = fp8.quantize_module(
+        layer(), fp8.Recipe(format=fmt, weights=weights, activations=activations)
+    )
+    x, w = RANDOM.standard_normal((3, 11, 64), np.float32), fp8.quantize(W, fmt, weights)
+    values = fp8.quantize(x, fmt, activations).dequantize() if activations else x
+    expected = values.astype(np.float64) @ w.dequantize().T + BIAS
+    np.testing.assert_allclose(run_relax(fp8.compile(mod, target), target, x), expected, atol=1e-4)
+    assert report.layers[0].bytes_after == w.data.nbytes + w.scale.nbytes
+
+
+def test_tvms_own_pipeline_refuses_a_quantized_module():
+    with pytest.raises(ValueError, match=r"use tvm_fp8\.compile"):
+        tvm.compile(fp8.quantize_module(layer())[0], "llvm")
+
+
 def test_the_report_gives_sizes_and_the_error_and_the_module_is_not_changed():
     mod = layer()
     before = tvm_ffi.structural_hash(mod)
@@ -100,7 +122,7 @@ def test_weights_given_as_parameters_are_replaced_and_a_shared_one_is_stored_onc
         (named_weights(lambda x, w: R.linear(R.astype(x, "int8"), w), w=W.astype(np.int8)), "only float32"),
         (relax_module([variable("x", (4, 64)), variable("w", (64, 8))], R.matmul), "BindParams"),
         (relax_module([variable("x", (4, 64))], lambda x: R.einsum([x, x], "ik,jk->ij")), "einsum"),
-        (fp8.quantize_module(layer())[0], "FP8 already"),
+        (fp8.quantize_module(layer())[0], "quantized already"),
     ],
 )
 def test_each_matmul_that_is_left_alone_says_why(mod, reason):
@@ -123,6 +145,12 @@ def test_layers_are_excluded_by_pattern():
             lambda: fp8.quantize_module(named_weights(R.linear, w=W * np.nan)),
             ValueError,
             "weight of w holds NaN",
+        ),
+        (lambda: fp8.quantize_module(layer(), fp8.Recipe(format=UE5M3)), ValueError, "a negative value"),
+        (
+            lambda: fp8.quantize_module(named_weights(R.linear, w=W * np.inf), fp8.Recipe(weights="mx")),
+            ValueError,
+            "NaN or infinity",
         ),
         (lambda: fp8.quantize_module(layer()["main"]), TypeError, "takes an IRModule"),
         (lambda: fp8.quantize_module(tvm.IRModule()), ValueError, "no Relax function"),

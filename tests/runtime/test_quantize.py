@@ -92,7 +92,7 @@ ONES, CODES = np.ones((2, 4), np.float32), np.ones((2, 4), "float8_e4m3fn")
         (lambda: fp8.quantize(np.ones(4)), TypeError, "x is float64: convert it to float32"),
         (lambda: fp8.quantize([1.0]), TypeError, "NumPy, PyTorch or TVM tensor, not list"),
         (lambda: fp8.quantize(np.float32(1)), ValueError, "at least one dimension"),
-        (lambda: fp8.quantize(ONES, scaling="column"), ValueError, "'tensor' or 'row', not 'column'"),
+        (lambda: fp8.quantize(ONES, scaling="column"), ValueError, "scaling must be.*not 'column'"),
         (lambda: fp8.quantize(ONES, "int8"), ValueError, "unknown format"),
         (lambda: fp8.quantize(fp8.quantize(ONES)), TypeError, "already quantized"),
         (lambda: fp8.quantize(torch.ones(2, 4, device="meta")), ValueError, "device 'meta'"),

@@ -4,7 +4,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from support import assert_linear
+from support import assert_linear, encoding
 
 import tvm_fp8 as fp8
 from tvm_fp8.lowering.pipeline import build
@@ -14,7 +14,7 @@ from tvm_fp8.runtime.linear import plan_linear
 from tvm_fp8.schedules import selection
 from tvm_fp8.schedules.kernel import entry_function
 
-WEIGHT_ONLY = Linear(64, 64, "float32", None, "float8_e4m3fn", "row", None, "float32")
+WEIGHT_ONLY = Linear(64, 64, "float32", encoding(), None, "float32")
 
 
 def kernel(op, **target):

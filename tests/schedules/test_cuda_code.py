@@ -6,15 +6,17 @@ import shutil
 import subprocess
 
 import pytest
+from references import NF4
+from support import encoding
 
-from tvm_fp8.lowering import nvrtc
+from tvm_fp8.lowering import cuda_compiler
 from tvm_fp8.lowering.pipeline import build, cuda_sources
 from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.ops import Linear, Quantize
 from tvm_fp8.schedules import selection
 from tvm_fp8.schedules.kernel import entry_function
 
-ROWWISE = Linear(4096, 4096, "float8_e4m3fn", "row", "float8_e4m3fn", "row", None, "bfloat16")
+ROWWISE = Linear(4096, 4096, encoding(), encoding(), None, "bfloat16")
 
 
 def changed(**fields):
@@ -24,11 +26,11 @@ def changed(**fields):
 def machine_code(op, arch, folder):
     target = resolve_target({"kind": "cuda", "arch": arch})
     (source,) = cuda_sources(build(entry_function(op, selection.variants(op, target)), target).mod)
-    cubin = nvrtc.compile_cuda(source, arch)
+    cubin = cuda_compiler.compile_cuda(source, arch)
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", cubin.ptxas_report)) == {"0"}
     assert not re.search("warning|Performance Loss", cubin.ptxas_report), cubin.ptxas_report
     (folder / "kernels.cubin").write_bytes(cubin.code)
-    tool = shutil.which("nvdisasm", path=nvrtc.include_folders()[0].parent / "bin") or "nvdisasm"
+    tool = shutil.which("nvdisasm", path=cuda_compiler.include_folders()[0].parent / "bin") or "nvdisasm"
     listing = subprocess.run(
         [tool, "-c", folder / "kernels.cubin"], capture_output=True, text=True, check=True
     )
@@ -44,14 +46,14 @@ def machine_code(op, arch, folder):
         (changed(k=14336), "QGMMA"),
         (changed(accumulate="fast", bias_dtype="float16", out_dtype="float16"), "QGMMA"),
         (
-            changed(x_dtype="float8_e5m2", x_scaling="tensor", bias_dtype="float32", out_dtype="float32"),
+            changed(x=encoding("e5m2", "tensor"), bias_dtype="float32", out_dtype="float32"),
             "QGMMA",
         ),
         (changed(n=50257, k=768), "QGMMA"),
-        (changed(x_dtype="bfloat16", x_scaling=None), "HGMMA"),
-        (changed(x_dtype="float16", x_scaling=None, w_dtype="float8_e5m2"), "HGMMA"),
-        (changed(x_dtype="float32", x_scaling=None), "HGMMA"),
-        (changed(x_dtype="float32", x_scaling=None, w_dtype="float8_e5m2"), "HGMMA"),
+        (changed(x="bfloat16"), "HGMMA"),
+        (changed(x="float16", w=encoding("e5m2")), "HGMMA"),
+        (changed(x="float32"), "HGMMA"),
+        (changed(x="float32", w=encoding("e5m2")), "HGMMA"),
     ],
     ids=str,
 )
@@ -68,13 +70,23 @@ def test_hopper_kernels_use_wgmma_and_tma_with_no_spills(op, instruction, tmp_pa
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90a", "sm_120"])
 def test_the_general_kernels_compile_for_each_architecture(arch, tmp_path):
     assert "FFMA" in machine_code(changed(k=100), arch, tmp_path)[0]
-    assert "LDG.E.128" in machine_code(Quantize(4096, "bfloat16", "float8_e4m3fn", "row"), arch, tmp_path)[0]
-    assert len(machine_code(Quantize(7, "float32", "float8_e5m2", "tensor"), arch, tmp_path)) == 3
+    assert "LDG.E.128" in machine_code(Quantize(4096, "bfloat16", encoding()), arch, tmp_path)[0]
+    assert len(machine_code(Quantize(7, "float32", encoding("e5m2", "tensor")), arch, tmp_path)) == 3
+
+
+@pytest.mark.parametrize(
+    "held_as", [encoding("e4m3", (128, 128)), encoding("e2m1fn", "mx"), encoding(NF4, (1, 64))], ids=str
+)
+def test_other_formats_and_scalings_compile(held_as, tmp_path):
+    assert "FFMA" in machine_code(changed(x=held_as, w=held_as), "sm_90a", tmp_path)[0]
+    assert "LDG.E.128" in machine_code(Quantize(4096, "bfloat16", held_as), "sm_80", tmp_path)[0]
 
 
 @pytest.mark.parametrize(
     ("op", "arch", "reason"),
     [
+        (changed(w=encoding("e4m3fnuz")), "sm_90a", "no instruction for float8_e4m3fnuz"),
+        (changed(x=encoding("e4m3", (1, 128))), "sm_90a", "one scale for each row or tensor"),
         (changed(k=712), "sm_90a", "multiple of 16 bytes"),
         (changed(n=50257), "sm_90a", "N=50257"),
         (ROWWISE, "sm_89", "Hopper"),

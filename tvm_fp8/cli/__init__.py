@@ -7,6 +7,7 @@ import typer
 from .bench import bench
 from .compile import compile_command
 from .demo import demo
+from .formats import formats
 from .info import info
 
 app = typer.Typer(
@@ -18,6 +19,7 @@ app = typer.Typer(
 app.command()(demo)
 app.command("compile")(compile_command)
 app.command()(bench)
+app.command()(formats)
 app.command()(info)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 import tvm
 import typer
+from tvm.target import Target
 
 from ..frontends.compile_model import step
 from ..frontends.model import runnable_target
@@ -16,6 +17,7 @@ from ..lowering.targets import describe, is_cuda
 from ..runtime.linear import linear
 from ..runtime.quantized import quantize
 from ..runtime.threads import cpu_threads
+from . import bench_casts
 from .output import AsJson, TargetName, show, show_json, table
 
 Shape = tuple[int, int, int]
@@ -54,10 +56,37 @@ def _time_cpu(m: int, n: int, k: int) -> dict[str, float | None]:
     return {name: 1e6 * statistics.median(turn[name] for turn in turns) for name in calls}
 
 
+def _machine(target: Target) -> str:
+    if not is_cuda(target):
+        return f"{describe(target)}, {cpu_threads()} threads"
+    if importlib.util.find_spec("torch") is None:
+        raise ImportError("the GPU's peers are in torch: install the extra with pip install 'tvm-fp8[torch]'")
+    import torch
+
+    if not torch.cuda.is_available():
+        raise RuntimeError("this build of torch has no CUDA: install one that does")
+    return str(tvm.cuda().device_name)
+
+
+def _bench_casts(target: Target, machine: str, as_json: bool) -> None:
+    measure, peer = (bench_casts.time_gpu, "copy") if is_cuda(target) else (bench_casts.time_cpu, "ml_dtypes")
+    rows = []
+    for source, result in bench_casts.PAIRS:
+        with step(f"Timing {source} to {result}"):
+            ours, theirs = measure(source, result, target)
+        rows.append({"from": source, "to": result, "tvm_fp8": ours, peer: theirs, "ratio": theirs / ours})
+    if as_json:
+        show_json({"machine": machine, "results": rows})
+        return
+    cells = ([f"{cell:.2f}" if isinstance(cell, float) else cell for cell in row.values()] for row in rows)
+    show(f"{machine}. Median microseconds for {bench_casts.COUNT:,} values.", table(list(rows[0]), cells))
+
+
 def bench(
     shape: Annotated[
         list[str] | None, typer.Option(help="M,N,K in place of the default grid. Repeatable.")
     ] = None,
+    casts: Annotated[bool, typer.Option("--casts", help="Time e4m3 casts in place of linear.")] = False,
     target: TargetName = None,
     as_json: AsJson = False,
 ) -> None:
@@ -65,16 +94,17 @@ def bench(
     resolved = runnable_target(target)
     memory = tvm.cuda().total_global_memory if is_cuda(resolved) else psutil.virtual_memory().total
     shapes = [_parse_shape(text, memory) for text in shape or ()]
+    if casts and shapes:
+        raise ValueError("--shape is for linear, so it does not go with --casts")
+    machine = _machine(resolved)
+    if casts:
+        _bench_casts(resolved, machine, as_json)
+        return
     if is_cuda(resolved):
-        if importlib.util.find_spec("torch") is None:
-            raise ImportError(
-                "the GPU's peers are in torch: install the extra with pip install 'tvm-fp8[torch]'"
-            )
         from .bench_gpu import time_gpu
 
-        machine, measure, grid, ratios = tvm.cuda().device_name, time_gpu, _GPU_GRID, _GPU_RATIOS
+        measure, grid, ratios = time_gpu, _GPU_GRID, _GPU_RATIOS
     else:
-        machine = f"{describe(resolved)}, {cpu_threads()} threads"
         measure, grid, ratios = _time_cpu, _CPU_GRID, _CPU_RATIOS
 
     results = []

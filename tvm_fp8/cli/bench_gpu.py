@@ -47,8 +47,6 @@ def _check(got: torch.Tensor, x: torch.Tensor, w: torch.Tensor) -> None:
 
 
 def time_gpu(m: int, n: int, k: int) -> dict[str, float | None]:
-    if not torch.cuda.is_available():
-        raise RuntimeError("this build of torch has no CUDA: install one that does")
     sets, bf16 = operand_sets(m, n, k), torch.bfloat16
     torch.manual_seed(0)
     x_wide, w_wide = (

@@ -6,7 +6,7 @@ import os
 import tvm
 from tvm.support import cc
 
-from ..lowering import nvrtc
+from ..lowering.cuda_compiler import include_folders, nvrtc_version
 from ..lowering.targets import NO_GPU, describe, has_gpu, resolve_target
 from ..runtime.cache import cache_folder
 from ..runtime.threads import cpu_threads
@@ -30,7 +30,7 @@ def _gpu() -> str:
 
 
 def _cuda_compiler() -> str:
-    return f"NVRTC {nvrtc.nvrtc_version()}, headers in {nvrtc.include_folders()[0]}"
+    return f"NVRTC {nvrtc_version()}, headers in {include_folders()[0]}"
 
 
 def _models() -> str:

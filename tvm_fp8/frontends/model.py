@@ -16,7 +16,7 @@ from ..programs import remember_choices
 from ..relax.lower import lower
 from ..relax.report import Report
 from ..runtime.cache import load_or_build
-from ..runtime.tensors import Tensor, wrap
+from ..runtime.tensors import BUFFER_ALIGNMENT, Tensor, wrap
 from ..runtime.threads import use_all_cores
 from ..schedules.selection import Choice
 from . import saved
@@ -83,9 +83,9 @@ class Model:
         return tensors[names[0]].adopt(output)
 
     def _on_device(self, array: np.ndarray) -> tvm.runtime.Tensor:
-        is_aligned = array.ctypes.data % 64 == 0  # as compiled code assumes
-        if is_aligned and not is_cuda(self._target):
-            return wrap(array, "array").argument(array.shape)
+        tensor = wrap(array, "array")
+        if tensor.is_dense_at(BUFFER_ALIGNMENT) and not is_cuda(self._target):
+            return tensor.argument(array.shape, array.dtype.name)
         return tvm.runtime.tensor(array, self._device)
 
     def __repr__(self) -> str:

@@ -35,6 +35,20 @@ def warp_uniform(value: ir.Expr) -> ir.Expr:
     return result
 
 
+def exchange(value: ir.Expr, lane_mask: Any) -> ir.Expr:
+    """The uint32 value of the lane whose number differs from this one's by `lane_mask`."""
+    result = register("uint32")
+    emit(
+        "shfl_sync.bfly.b32",
+        result,
+        value,
+        T.Cast("uint32", lane_mask),
+        T.uint32(WARP - 1),
+        T.uint32(0xFFFFFFFF),
+    )
+    return result
+
+
 def load_float(buffer: ir.Var, index: Any) -> ir.Expr:
     """A global load, as float32, that stays behind `griddepcontrol.wait`.
 

@@ -1,5 +1,6 @@
 """Lowers a Relax module for the virtual machine, with our kernels for what they match."""
 
+import tvm_ffi
 from tvm import ir, relax, tirx, transform
 from tvm.relax.backend.cuda import pipeline as stock
 from tvm.target import Target
@@ -9,6 +10,7 @@ from ..schedules import selection
 from ..schedules.rules import apply_rules
 from ..schedules.selection import Choice
 from .byoc import BACKEND, match_function, patterns_for
+from .small_floats import retype_as_codes, widen_operators
 
 
 def schedule_functions(mod: ir.IRModule, target: Target) -> tuple[ir.IRModule, list[Choice]]:
@@ -20,6 +22,16 @@ def schedule_functions(mod: ir.IRModule, target: Target) -> tuple[ir.IRModule, l
     return scheduled, choices
 
 
+def _final_passes(mod: ir.IRModule, target: Target) -> list[transform.Pass]:
+    """TVM's memory planner lets one side of an If use what only the other allocates, which crashes."""
+    branches: list[relax.If] = []
+    for func in mod.functions.values():
+        if isinstance(func, relax.Function):
+            tvm_ffi.structural_walk(func, (relax.If, branches.append))
+    passes = stock.finalize_passes(target)
+    return [each for each in passes if not branches or each.info.name != "StaticPlanBlockMemory"]
+
+
 def lower(mod: ir.IRModule, target: Target) -> tuple[ir.IRModule, list[Choice]]:
     """FoldConstant is left out on purpose: it would evaluate FP8 casts with stock TVM."""
     passes = relax.transform
@@ -29,14 +41,12 @@ def lower(mod: ir.IRModule, target: Target) -> tuple[ir.IRModule, list[Choice]]:
     )
     fuse = [passes.LegalizeOps(), passes.AnnotateTIROpPattern(), passes.FuseOps(), passes.FuseTIR()]
     with target:
-        mod = transform.Sequential(
-            [passes.DecomposeOpsForInference(), passes.ConvertToDataflow(), partition]
-        )(mod)
+        prepare = [passes.DecomposeOpsForInference(), passes.ConvertToDataflow(), partition]
+        mod = transform.Sequential(prepare)(widen_operators(mod))
         ours = [func for func in mod.functions.values() if func.attrs.get("Codegen") == BACKEND]
-        ops = sorted({match_function(func)[0].op for func in ours}, key=repr)
-        mod = transform.Sequential([passes.RunCodegen(), *dispatch, *fuse])(mod)
+        ops = sorted({match_function(func).op for func in ours}, key=repr)
+        mod = transform.Sequential([*dispatch, *fuse])(passes.RunCodegen()(mod))
         mod, others = schedule_functions(mod, target)
-        mod = transform.Sequential([*stock.dataflow_lower_passes(target), *stock.finalize_passes(target)])(
-            mod
-        )
+        mod = retype_as_codes(mod)
+        mod = transform.Sequential([*stock.dataflow_lower_passes(target), *_final_passes(mod, target)])(mod)
     return mod, [choice for op in ops for choice in selection.choices(op, target)] + others

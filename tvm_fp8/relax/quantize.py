@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 import tvm
 from tvm import ir, relax
-from tvm.relax import op as R
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
-from ..formats import get_compiled_format
+from ..formats import get_format
 from ..ops import FLOAT_DTYPES
 from ..runtime.quantized import quantize
-from ..scaling import MIN_SCALE
-from . import graph
+from ..scaling import Encoding
+from . import graph, operators
 from .recipe import Recipe, check_recipe
 from .report import Layer, Report
 
-_OTHER_PRODUCTS = ("einsum", "nn.attention", "nn.attention_bias")
+_OTHER_PRODUCTS = dict.fromkeys(("einsum", "nn.attention", "nn.attention_bias"), "{} is not a linear layer")
+_OTHER_PRODUCTS[operators.LINEAR] = "the weight is quantized already"
 _PASSES_WEIGHT_ON = ("permute_dims", "astype")
 
 
@@ -37,7 +37,7 @@ def quantize_module(mod: ir.IRModule, recipe: Recipe | None = None) -> tuple[ir.
 
     A weight is a constant, or a parameter whose value is in its function's "params" attribute,
     as TVM's importers leave it with `keep_params_as_input=True`. Build the result with
-    `tvm_fp8.compile`, or with the BYOC patterns: TVM's own FP8 casts are not exact.
+    `tvm_fp8.compile`, or with the BYOC patterns.
     """
     return quantize_named(mod, check_recipe(recipe), Naming())
 
@@ -71,7 +71,9 @@ class _Rewriter(PyExprMutator):
     def __init__(self, mod: ir.IRModule, func: relax.Function, recipe: Recipe, naming: Naming) -> None:
         super().__init__(mod)
         self.func, self.recipe, self.naming = func, recipe, naming
-        self.format = get_compiled_format(recipe.format)
+        fmt = get_format(recipe.format)
+        self.w_encoding = Encoding(fmt, recipe.weights)
+        self.x_encoding = Encoding(fmt, recipe.activations) if recipe.activations else None
         self.bindings = graph.bindings_of(func)
         values = func.attrs.get("params", [])
         self.inputs = list(func.params)[: len(func.params) - len(values)]
@@ -107,7 +109,7 @@ class _Rewriter(PyExprMutator):
     def visit_var_binding_(self, binding: relax.VarBinding) -> None:
         name = graph.op_name(binding.value)
         if name in _OTHER_PRODUCTS:
-            self.layers.append(Layer(str(binding.var.name), False, f"{name} is not a linear layer"))
+            self.layers.append(Layer(str(binding.var.name), False, _OTHER_PRODUCTS[name].format(name)))
         result = self._linear(binding.var, binding.value) if name == "matmul" else None
         super().visit_var_binding_(binding if result is None else relax.VarBinding(binding.var, result))
 
@@ -131,7 +133,8 @@ class _Rewriter(PyExprMutator):
                 return False
         return True
 
-    def _why_not(self, name: str, x: ir.Expr, weight: ir.Expr, value: object) -> str:
+    def _why_not(self, name: str, call: ir.Call, weight: ir.Expr, value: object) -> str:
+        x = call.args[0]
         if graph.dtype_of(weight).startswith("float8"):
             return "the weight is FP8 already"
         if value is None and weight in self.inputs:
@@ -140,7 +143,7 @@ class _Rewriter(PyExprMutator):
             return "the second operand is computed at run time"
         if weight.ty.ndim != 2:
             return "the weight is not a matrix"
-        if graph.dtype_of(weight) not in FLOAT_DTYPES or graph.dtype_of(x) not in FLOAT_DTYPES:
+        if not {graph.dtype_of(each) for each in (x, weight, call)} <= set(FLOAT_DTYPES):
             return f"only {', '.join(FLOAT_DTYPES)} are quantized"
         if graph.last_size(x) is None:
             return "the shape of the activations is not known"
@@ -157,7 +160,7 @@ class _Rewriter(PyExprMutator):
         value: Any = self.values.get(weight, graph.constant_value(weight))
         sizes = graph.static_shape_of(weight) if value is not None and weight.ty.ndim == 2 else None
         shape = None if sizes is None else (sizes[0], sizes[1]) if is_n_by_k else (sizes[1], sizes[0])
-        if reason := self._why_not(name, call.args[0], weight, value):
+        if reason := self._why_not(name, call, weight, value):
             self.layers.append(Layer(name, False, reason, shape))
             return None
 
@@ -168,28 +171,29 @@ class _Rewriter(PyExprMutator):
         data, scale, error = self.stored[weight, is_n_by_k]
         self.layers.append(Layer(name, True, str(self.recipe), shape, before, after, error))
 
-        x, x_scale = self.visit_expr(call.args[0]), None
-        if self.recipe.activations:
-            x, x_scale = self._quantize_activations(x)
-        y = R.matmul(x, R.permute_dims(data), out_dtype="float32")
-        y = R.multiply(y if x_scale is None else R.multiply(y, x_scale), scale)
-        return self.builder_.normalize(
-            y if graph.dtype_of(call) == "float32" else R.astype(y, graph.dtype_of(call))
-        )
+        x = [self.visit_expr(graph.before_widening(call.args[0], self.bindings))]
+        if self.x_encoding:
+            pair = self.builder_.emit(operators.quantize(x[0], self.x_encoding))
+            x = [self.builder_.emit(relax.TupleGetItem(pair, index)) for index in (0, 1)]
+        layer = operators.linear([*x, data, scale], self.x_encoding, self.w_encoding, graph.dtype_of(call))
+        return self.builder_.normalize(layer)
 
     def _store(self, name: str, weight: ir.Expr, is_n_by_k: bool, array: np.ndarray) -> int:
         """Quantizes a weight, and gives its new size."""
         matrix = array if is_n_by_k else array.T
-        quantized = quantize(matrix, self.format, self.recipe.weights)
+        quantized = quantize(matrix, self.w_encoding.format, self.w_encoding.scaling)
         if not np.isfinite(quantized.scale).all():
-            raise ValueError(f"the weight of {name} holds NaN or infinity")
+            negative = (
+                "" if self.w_encoding.format.signed else ", or a negative value, which the format lacks"
+            )
+            raise ValueError(f"the weight of {name} holds NaN or infinity{negative}")
         exact = matrix.astype(np.float32, copy=False)
         squares = [
             np.einsum("ij,ij->", a, a, dtype=np.float64) for a in (quantized.dequantize() - exact, exact)
         ]
 
-        stored = []
-        for suffix, part in (("fp8", quantized.data), ("scale", quantized.scale.reshape(-1))):
+        stored, data = [], quantized.data.view(self.w_encoding.data_dtype)
+        for suffix, part in (("fp8", data), ("scale", quantized.scale.view(self.w_encoding.scale_dtype))):
             tensor = tvm.runtime.tensor(part)
             if isinstance(weight, ir.Var):
                 layout = "" if is_n_by_k else "_t"
@@ -203,12 +207,3 @@ class _Rewriter(PyExprMutator):
                 stored.append(relax.const(tensor))
         self.stored[weight, is_n_by_k] = stored[0], stored[1], float(np.sqrt(squares[0] / (squares[1] or 1)))
         return quantized.data.nbytes + quantized.scale.nbytes
-
-    def _quantize_activations(self, x: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
-        emit = self.builder_.emit
-        if graph.dtype_of(x) != "float32":
-            x = emit(R.astype(x, "float32"))
-        largest = R.max(R.abs(x), axis=-1 if self.recipe.activations == "row" else None, keepdims=True)
-        ratio = R.divide(largest, relax.const(self.format.max, "float32"))
-        scale = emit(R.maximum(ratio, relax.const(MIN_SCALE, "float32")))
-        return emit(R.astype(R.divide(x, scale), self.format.name)), scale

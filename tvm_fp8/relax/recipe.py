@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..formats import Format, get_compiled_format
-from ..scaling import Scaling, check_scaling
+from ..formats import Format, get_format
+from ..scaling import Scaling, check_scaling, scaling_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,18 +21,20 @@ class Recipe:
     exclude: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        get_compiled_format(self.format)
-        check_scaling(self.weights)
+        get_format(self.format)
+        object.__setattr__(self, "weights", check_scaling(self.weights))
         if self.activations is not None:
-            check_scaling(self.activations)
+            object.__setattr__(self, "activations", check_scaling(self.activations))
         patterns = (self.exclude,) if isinstance(self.exclude, str) else tuple(self.exclude)
         if not all(isinstance(pattern, str) for pattern in patterns):
             raise TypeError(f"exclude must hold name patterns as strings, not {self.exclude!r}")
         object.__setattr__(self, "exclude", patterns)
 
     def __str__(self) -> str:
-        activations = f"activations by {self.activations}" if self.activations else "weight-only"
-        return f"{get_compiled_format(self.format).name}, weights by {self.weights}, {activations}"
+        activations = (
+            f"activations by {scaling_name(self.activations)}" if self.activations else "weight-only"
+        )
+        return f"{get_format(self.format).name}, weights by {scaling_name(self.weights)}, {activations}"
 
 
 def check_recipe(recipe: Recipe | None) -> Recipe:

@@ -4,7 +4,6 @@ A library appears by an atomic rename, so processes need no lock: at worst two b
 Each file ends with its own checksum, because loading a damaged library can crash the process.
 """
 
-import contextlib
 import functools
 import hashlib
 import os
@@ -18,7 +17,6 @@ import tvm
 from tvm.runtime import Executable, Module
 from tvm.target import Target
 
-from ..lowering import nvrtc
 from ..lowering.targets import is_cuda
 from ..schedules.selection import sm_count
 
@@ -63,13 +61,8 @@ def load_or_build(description: str, target: Target, build: Callable[[], Executab
     key = hashlib.sha256(f"{_compiler_fingerprint()} {device} {description}".encode()).hexdigest()
     path = cache_folder().absolute() / f"{key[:40]}.so"
     if _is_intact(path):
-        # A library built with no driver holds CUDA source, which TVM compiles as it loads.
-        compiler = (
-            nvrtc.as_tvm_compiler(target.attrs["arch"]) if is_cuda(target) else contextlib.nullcontext()
-        )
         try:
-            with compiler:
-                return tvm.runtime.load_module(str(path))
+            return tvm.runtime.load_module(str(path))
         except (RuntimeError, ValueError) as error:
             _warn(path, error)
             return build().jit()

@@ -42,7 +42,7 @@ def _kernel(op: Operator, device: Device) -> Callable[..., None]:
 
 def run(op: Operator, m: int, tensors: Mapping[str, Tensor]) -> None:
     x = tensors["x"]
-    arguments = [tensors[name].argument(shape) for name, (shape, _) in op.operands(m).items()]
+    arguments = [tensors[name].argument(*operand) for name, operand in op.operands(m).items()]
     if x.device.kind == "cpu":
         use_all_cores()
     with x.on_its_device():

@@ -1,4 +1,4 @@
-"""`linear`: x @ w.T + bias, with FP8 weights."""
+"""`linear`: x @ w.T + bias, with quantized weights."""
 
 from typing import Any, get_args
 
@@ -56,10 +56,8 @@ def plan_linear(
     op = Linear(
         n=n,
         k=k,
-        x_dtype=inputs["x"].dtype,
-        x_scaling=x.scaling if isinstance(x, QuantizedTensor) else None,
-        w_dtype=w.format.name,
-        w_scaling=w.scaling,
+        x=x._encoding if isinstance(x, QuantizedTensor) else inputs["x"].dtype,
+        w=w._encoding,
         bias_dtype=None if bias is None else inputs["bias"].dtype,
         out_dtype=_dtype_name(out_dtype),
         accumulate=accumulate,

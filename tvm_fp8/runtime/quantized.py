@@ -1,4 +1,4 @@
-"""FP8 tensors that carry their scales, and `quantize`, which makes them."""
+"""Tensors of small floats that carry their scales, and `quantize`, which makes them."""
 
 import functools
 import math
@@ -6,40 +6,47 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import ops
-from ..formats import Format, get_compiled_format
+from ..formats import E8M0, Format, get_format
 from ..lowering.pipeline import build
-from ..scaling import Scaling, check_scaling, scale_grid
+from ..scaling import Encoding, Scaling, check_scaling
 from ..schedules.rules import apply_rules
 from .cache import load_or_build
 from .kernels import matrix_shape, run, target_of
-from .tensors import Device, require_same_device, wrap
+from .tensors import Device, Tensor, require_same_device, wrap
 from .threads import use_all_cores
 
 
-class QuantizedTensor:
-    """`value = data * scale`, with one float32 scale for the tensor or for each row.
+def _typed(tensor: Tensor, shape: tuple[int, ...], fmt: Format | None) -> Any:
+    """The tensor in this shape and in its library's dtype for the format. None stands for float32."""
+    dtype = tensor.dtype_for(fmt) if fmt else "float32"
+    tensor.require_dtype(list(dict.fromkeys([dtype, fmt.storage if fmt else dtype])))
+    return tensor.value if (tensor.shape, tensor.dtype) == (shape, dtype) else tensor.view(shape, dtype)
 
-    `data` has the format's dtype, or is its uint8 codes. Rows run along the last axis, and
-    `scale` has the shape (rows, 1) or (1, 1); axes of length 1 may be added or left out.
+
+class QuantizedTensor:
+    """`value = data * scale`, with one scale for each block.
+
+    `data` has the format's dtype, or is its codes. Rows run along the last axis, and `scale` is
+    the 2-D grid of the blocks: float32, or for "mx" e8m0 or its codes.
     """
 
     def __init__(
         self, data: Any, scale: Any, format: str | Format = "e4m3", scaling: Scaling = "row"
     ) -> None:
-        self._format, self._scaling = get_compiled_format(format), check_scaling(scaling)
+        self._encoding = Encoding(get_format(format), check_scaling(scaling))
         codes, scales = wrap(data, "data"), wrap(scale, "scale")
-        codes.require_dtype([self._format.name, "uint8"])
-        scales.require_dtype(["float32"])
+        self._data = _typed(codes, codes.shape, self.format)
         require_same_device(codes, scales)
-        grid = scale_grid(matrix_shape(codes)[0], scaling)
-        accepted = [grid, grid[:1], (*codes.shape[:-1], 1)] if scaling == "row" else [grid, (1,), ()]
-        if scales.shape not in accepted:
+        grid = self._encoding.grid(*matrix_shape(codes))
+        accepted: list[tuple[int, ...]] = [grid, grid[:1]] if self._encoding.block[1] is None else [grid]
+        if self._encoding.block[0] == 1:
+            accepted.append((*codes.shape[:-1], grid[1]))
+        if scales.shape not in accepted and (self.scaling, scales.shape) != ("tensor", ()):
             raise ValueError(
                 f"data of shape {codes.shape} with {scaling!r} scaling needs a scale of shape {grid}, "
                 f"not {scales.shape}"
             )
-        self._data = data if codes.dtype != "uint8" else codes.view(codes.shape, self._format.name)
-        self._scale = scale if scales.shape == grid else scales.view(grid, "float32")
+        self._scale = _typed(scales, grid, E8M0 if self.scaling == "mx" else None)
 
     @property
     def data(self) -> Any:
@@ -51,11 +58,11 @@ class QuantizedTensor:
 
     @property
     def format(self) -> Format:
-        return self._format
+        return self._encoding.format
 
     @property
     def scaling(self) -> Scaling:
-        return self._scaling
+        return self._encoding.scaling
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -66,47 +73,52 @@ class QuantizedTensor:
         data, scale = wrap(self._data, "data"), wrap(self._scale, "scale")
         shape, values = matrix_shape(data), data.new(data.shape, "float32")
         if math.prod(shape):
-            kernel = _dequantizer(shape[1], self._format.name, self._scaling, data.device)
+            kernel = _dequantizer(shape[1], self._encoding, data.device)
             use_all_cores()
             with data.on_its_device():
-                kernel(data.argument(shape), scale.argument(scale.shape), values.argument(shape))
+                kernel(
+                    data.argument(shape, self.format.storage),
+                    scale.argument(scale.shape, self._encoding.scale_dtype),
+                    values.argument(shape, "float32"),
+                )
         return values.value
 
     def __repr__(self) -> str:
-        return f"QuantizedTensor(shape={self.shape}, format={self._format.name!r}, scaling={self._scaling!r})"
+        return f"QuantizedTensor(shape={self.shape}, format={self.format.name!r}, scaling={self.scaling!r})"
 
 
 @functools.cache
-def _dequantizer(k: int, format: str, scaling: Scaling, device: Device) -> Callable[..., None]:
+def _dequantizer(k: int, encoding: Encoding, device: Device) -> Callable[..., None]:
     target = target_of(device)
 
     def compile_kernel() -> object:
-        return build(apply_rules(ops.dequantize(k, format, scaling), target)[0], target)
+        return build(apply_rules(ops.dequantize(k, encoding), target)[0], target)
 
-    return load_or_build(f"dequantize {k} {format} {scaling}", target, compile_kernel)["main"]
+    return load_or_build(f"dequantize {k} {encoding!r}", target, compile_kernel)["main"]
 
 
 def plan_quantize(
     x: Any, format: str | Format = "e4m3", scaling: Scaling = "row"
 ) -> tuple[ops.Quantize, int]:
     """Checks the arguments of `quantize`, and gives its operator and M."""
-    fmt, scaling = get_compiled_format(format), check_scaling(scaling)
+    encoding = Encoding(get_format(format), check_scaling(scaling))
     if isinstance(x, QuantizedTensor):
         raise TypeError("x is already quantized: to change its format, quantize x.dequantize()")
     values = wrap(x, "x")
     values.require_dtype(ops.FLOAT_DTYPES)
     m, k = matrix_shape(values)
-    return ops.Quantize(k, values.dtype, fmt.name, scaling), m
+    return ops.Quantize(k, values.dtype, encoding), m
 
 
 def quantize(x: Any, format: str | Format = "e4m3", scaling: Scaling = "row") -> QuantizedTensor:
-    """Scales each row of `x`, or all of it, to the format's range, and rounds to nearest even.
+    """Scales each block of `x` to the format's range, and rounds to nearest even.
 
     `x` is a float32, float16 or bfloat16 tensor of NumPy, PyTorch or TVM. The result holds
     tensors of the same kind on the same device.
     """
     op, m = plan_quantize(x, format, scaling)
-    values = wrap(x, "x")
-    data, scale = values.new(values.shape, op.format), values.new(scale_grid(m, scaling), "float32")
-    run(op, m, {"x": values, "data": data, "scale": scale})
-    return QuantizedTensor(data.value, scale.value, op.format, scaling)
+    values, fmt = wrap(x, "x"), op.encoding.format
+    data = values.new(values.shape, values.dtype_for(fmt))
+    scale = values.new(op.encoding.grid(m, op.k), op.encoding.scale_dtype)
+    run(op, m, {"x": values, "data": data, "data_scale": scale})
+    return QuantizedTensor(data.value, scale.value, fmt, scaling)

@@ -12,8 +12,12 @@ import numpy as np
 import tvm
 import tvm_ffi
 
+from ..formats import Format, is_built_in
+
 # What a GPU's vector loads and TMA need of a tensor's address.
 _ALIGNMENT = 16
+# What TVM's generated code assumes of a buffer that does not say otherwise.
+BUFFER_ALIGNMENT = 64
 
 
 class Device(NamedTuple):
@@ -43,13 +47,23 @@ class Tensor:
         if self.dtype not in allowed:
             raise TypeError(f"{self.name} is {self.dtype}: convert it to {' or '.join(allowed)}")
 
+    def is_dense_at(self, alignment: int) -> bool:
+        return bool(self.value.is_contiguous()) and self.value.data_ptr() % alignment == 0
+
     def view(self, shape: Sequence[int], dtype: str) -> Any:
         """The same bytes as a contiguous tensor of the same kind. Only strided tensors are copied."""
         raise NotImplementedError
 
-    def argument(self, shape: Sequence[int]) -> Any:
-        """What a compiled function takes for this tensor."""
-        return self.view(shape, self.dtype)
+    def argument(self, shape: Sequence[int], dtype: str) -> Any:
+        """The `view` that a compiled function takes."""
+        return self.view(shape, dtype)
+
+    def dtype_for(self, fmt: Format) -> str:
+        """The library's own dtype for a format, or else that of its codes."""
+        return fmt.name if is_built_in(fmt) and self._has_dtype(fmt) else fmt.storage
+
+    def _has_dtype(self, fmt: Format) -> bool:
+        return fmt.name != "tf32"
 
     def new(self, shape: Sequence[int], dtype: str) -> "Tensor":
         """An uninitialised tensor of the same kind on the same device."""
@@ -70,14 +84,18 @@ class _NumPy(Tensor):
     def __init__(self, value: np.ndarray | np.generic, name: str) -> None:
         super().__init__(np.asarray(value), name, value.dtype.name, Device("cpu"))
 
+    def is_dense_at(self, alignment: int) -> bool:
+        array = self.value
+        return array.flags.c_contiguous and array.dtype.isnative and array.ctypes.data % alignment == 0
+
     def view(self, shape: Sequence[int], dtype: str) -> np.ndarray:
         return np.require(self.value, self.dtype, ["C", "A"]).reshape(shape).view(dtype)
 
-    def argument(self, shape: Sequence[int]) -> tvm.runtime.Tensor:
+    def argument(self, shape: Sequence[int], dtype: str) -> tvm.runtime.Tensor:
         # NumPy's DLPack export knows neither bfloat16 nor FP8.
         bits = self.view(shape, f"uint{8 * self.value.itemsize}")
         capsule = bits.__dlpack__(max_version=(1, 0))  # the older protocol refuses read-only arrays
-        return tvm_ffi.from_dlpack(capsule)._create_view(tuple(shape), self.dtype)
+        return tvm_ffi.from_dlpack(capsule)._create_view(tuple(shape), dtype)
 
     def new(self, shape: Sequence[int], dtype: str) -> Tensor:
         return _NumPy(np.empty(shape, dtype), "the result")
@@ -106,6 +124,9 @@ class _Torch(Tensor):
             tensor = tensor.as_strided(tuple(shape), [math.prod(shape[i + 1 :]) for i in range(len(shape))])
         return tensor if dtype == self.dtype else tensor.view(getattr(self._torch, dtype))
 
+    def _has_dtype(self, fmt: Format) -> bool:
+        return hasattr(self._torch, fmt.name)
+
     def new(self, shape: Sequence[int], dtype: str) -> Tensor:
         empty = self._torch.empty(tuple(shape), dtype=getattr(self._torch, dtype), device=self.value.device)
         return _Torch(empty, "the result")
@@ -126,10 +147,12 @@ class _TVM(Tensor):
         super().__init__(value, name, str(value.dtype), Device(value.device.type, value.device.index))
 
     def view(self, shape: Sequence[int], dtype: str) -> tvm.runtime.Tensor:
-        misaligned = self.device.kind == "cuda" and self.value.data_ptr() % _ALIGNMENT
-        if misaligned or not self.value.is_contiguous():
+        if not self.is_dense_at(_ALIGNMENT if self.device.kind == "cuda" else 1):
             raise ValueError(f"{self.name} is a strided or misaligned view: TVM tensors must be contiguous")
         return self.value._create_view(tuple(shape), dtype)
+
+    def _has_dtype(self, fmt: Format) -> bool:
+        return fmt.bits % 8 == 0  # TVM's tensors pack narrower codes
 
     def new(self, shape: Sequence[int], dtype: str) -> Tensor:
         return _TVM(tvm.runtime.empty(tuple(shape), dtype, self.value.device), "the result")
@@ -160,9 +183,9 @@ def require_same_device(first: Tensor, *others: Tensor) -> None:
 
 
 def aligned_copy(array: np.ndarray) -> np.ndarray:
-    """A copy at the 64-byte boundary that TVM's own schedules assume, so that they can share it."""
-    storage = np.empty(array.nbytes + 64, np.uint8)
-    start = -storage.ctypes.data % 64
+    """A copy that TVM's own schedules can share."""
+    storage = np.empty(array.nbytes + BUFFER_ALIGNMENT, np.uint8)
+    start = -storage.ctypes.data % BUFFER_ALIGNMENT
     copy = storage[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy

@@ -1,28 +1,32 @@
-"""The CUDA compiler.
+"""The CUDA compiler: NVRTC, or nvcc when TVM_CUDA_COMPILE_MODE says so, as in TVM.
 
-TVM's own call to NVRTC needs an installed toolkit, and passes --use_fast_math, which flushes
-subnormals and makes division inexact.
+TVM's own calls need an installed toolkit, lack the path to CUTLASS, and pass --use_fast_math,
+which flushes subnormals and makes division inexact. Only source that holds MARKER comes here.
 """
 
-import contextlib
 import functools
 import os
+import re
+import shutil
+import subprocess
 import sys
-import threading
-from collections.abc import Iterator
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
+import tvm
 import tvm_ffi
 
+MARKER = "// tvm_fp8 compiles this for "
+CUTLASS = Path(tvm.__file__).parent / "3rdparty/cutlass/include"
+
 _INSTALL = "install the extra with: pip install 'tvm-fp8[cuda]'"
-_CALLBACK = "tvm_callback_cuda_compile"
 _PREAMBLE = """
 struct alignas(64) CUtensorMap { unsigned long long opaque[16]; };
 #define INFINITY __int_as_float(0x7f800000)
 """
-_callback_lock = threading.RLock()
+_compiler_before = tvm_ffi.get_global_func("tvm_callback_cuda_compile")
 
 
 @dataclass(frozen=True)
@@ -59,11 +63,11 @@ def include_folders() -> tuple[Path, Path]:
 
 
 @functools.lru_cache(maxsize=32)
-def compile_cuda(source: str, arch: str) -> Cubin:
+def _with_nvrtc(source: str, arch: str) -> Cubin:
     nvrtc = _library()
     options = [f"--gpu-architecture={arch}", "-default-device", "--device-int128", "--ptxas-options=-v"]
     options += ["--diag-suppress=1444,177,550"]  # deprecations in the headers, and unused variables
-    options += [f"-I{folder}" for folder in include_folders()]
+    options += [f"-I{folder}" for folder in (*include_folders(), CUTLASS)]
     options += [
         f"-D__NV_SILENCE_{side}DEPRECATION_{edge}=" for side in ("", "HOST_") for edge in ("BEGIN", "END")
     ]
@@ -82,19 +86,26 @@ def compile_cuda(source: str, arch: str) -> Cubin:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-@contextlib.contextmanager
-def as_tvm_compiler(arch: str) -> Iterator[None]:
-    """Makes TVM use `compile_cuda` in this thread. Plain `tvm.compile` in other threads is unchanged."""
-    with _callback_lock:
-        stock, owner = tvm_ffi.get_global_func(_CALLBACK), threading.get_ident()
+@functools.lru_cache(maxsize=32)
+def _with_nvcc(source: str, arch: str) -> Cubin:
+    if shutil.which("nvcc") is None:
+        raise RuntimeError("TVM_CUDA_COMPILE_MODE is nvcc, but nvcc is not on the PATH")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernels.cu").write_text(source)
+        gencode = f"-gencode=arch={arch.replace('sm_', 'compute_')},code={arch}"
+        command = ["nvcc", "-cubin", "-std=c++17", gencode, "-Xptxas=-v", f"-I{CUTLASS}", "kernels.cu"]
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        if result.returncode:
+            raise RuntimeError(f"nvcc could not compile for {arch}:\n{result.stderr}")
+        return Cubin(Path(folder, "kernels.cubin").read_bytes(), result.stderr)
 
-        def callback(source: str) -> bytearray:
-            if threading.get_ident() != owner:
-                return stock(source)
-            return bytearray(compile_cuda(str(source), arch).code)
 
-        tvm_ffi.register_global_func(_CALLBACK, callback, override=True)
-        try:
-            yield
-        finally:
-            tvm_ffi.register_global_func(_CALLBACK, stock, override=True)
+def compile_cuda(source: str, arch: str) -> Cubin:
+    uses_nvcc = os.environ.get("TVM_CUDA_COMPILE_MODE", "").lower() == "nvcc"
+    return (_with_nvcc if uses_nvcc else _with_nvrtc)(source, arch)
+
+
+@tvm_ffi.register_global_func("tvm_callback_cuda_compile", override=True)
+def _compile_for_tvm(source: str) -> bytearray:
+    marked = re.search(re.escape(MARKER) + r"(sm_\w+)", source)
+    return bytearray(compile_cuda(str(source), marked[1]).code) if marked else _compiler_before(source)

@@ -1,0 +1,90 @@
+"""Expressions on small floats that TVM's own constructors refuse."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from tvm import ir, relax, te, tirx
+
+from .. import codec
+from ..formats import Format
+from .datatypes import format_of, register, travels_as_codes
+from .lanes import same_lanes
+
+
+def _format(ty: ir.Type, what: str) -> Format:
+    fmt = format_of(ty)
+    if fmt is None:
+        raise TypeError(
+            f"tvm_fp8.{what} is for small floats and registered formats, not for {ty}: use TVM's own"
+        )
+    return fmt
+
+
+def const(value: Any, dtype: str) -> ir.Expr:
+    """A number as a TIR constant, or a NumPy array as a Relax constant, rounded to the dtype."""
+    fmt = _format(ir.PrimType(dtype), "const")
+    codes = codec.encode(value, fmt)
+    if not isinstance(value, np.ndarray):
+        return tirx.FloatImm(dtype, float(codec.decode(codes, fmt)))
+    if travels_as_codes(fmt):  # a constant's type is its tensor's, which TVM cannot make
+        return relax.op.astype(relax.const(codec.decode(codes, fmt)), dtype)
+    return relax.const(codes.view(dtype))
+
+
+def _as_expr(value: Any) -> Any:
+    """Gives TE slices and new Relax calls a type."""
+    if isinstance(value, te.TensorSlice):
+        return value.asobject()
+    if isinstance(value, ir.Call) and type(value.ty) is ir.Type:
+        return (relax.BlockBuilder.current() or relax.BlockBuilder()).normalize(value)
+    return value
+
+
+def _element_type(value: Any) -> ir.Type:
+    ty = getattr(value, "ty", None)
+    return ty.dtype if isinstance(ty, relax.TensorType) else ty
+
+
+def _cast(value: ir.Expr, dtype: str) -> ir.Expr:
+    if isinstance(value.ty, relax.TensorType):
+        return relax.op.astype(value, dtype)
+    return tirx.Cast(same_lanes(dtype, value), value)
+
+
+def apply(function: Callable[..., Any], *args: Any, **kwargs: Any) -> ir.Expr:
+    """Calls a TIR or Relax operator on its small-float arguments as float32, and rounds the result once.
+
+    As in `apply(tirx.abs, x)`, `apply(lambda x: -2 * x, x)` or `apply(relax.op.nn.softmax, x, axis=1)`.
+    """
+    operands = [_as_expr(arg) for arg in args]
+    formats = [format_of(_element_type(operand)) for operand in operands]
+    if len(set(filter(None, formats))) != 1:
+        raise TypeError("tvm_fp8.apply needs arguments of one small-float dtype, which its result then has")
+    widened = (
+        _cast(operand, "float32") if fmt else operand for operand, fmt in zip(operands, formats, strict=True)
+    )
+    result = _as_expr(function(*widened, **kwargs))
+    is_number = str(_element_type(result).dtype).startswith("float")
+    return _cast(result, register(next(filter(None, formats)))) if is_number else result
+
+
+def _reduce(name: str, combine: Callable, start: float, value: Any, axis: Any) -> ir.Expr:
+    value = _as_expr(value)
+    dtype = register(_format(value.ty, name))
+    return te.comm_reducer(lambda a, b: combine(a, b), lambda _: const(start, dtype), name)(value, axis)
+
+
+def sum(value: Any, axis: Any) -> ir.Expr:
+    """`te.sum`. Each addition rounds to the dtype: to add in float32, cast first."""
+    return _reduce("sum", tirx.Add, 0, value, axis)
+
+
+def max(value: Any, axis: Any) -> ir.Expr:
+    """`te.max`."""
+    return _reduce("max", tirx.Max, -np.inf, value, axis)
+
+
+def min(value: Any, axis: Any) -> ir.Expr:
+    """`te.min`."""
+    return _reduce("min", tirx.Min, np.inf, value, axis)
