@@ -7,7 +7,11 @@ from tvm.s_tir.dlight.analysis import normalize_prim_func
 from tvm.s_tir.dlight.base import ScheduleRule
 from tvm.target import Target
 
+from ..lowering.datatypes import format_of
+
 _THREADS, _STEPS = 256, 2
+# Past this, arithmetic is the cost, and a copy of it for each lane would take minutes to compile.
+_MAX_ROUNDINGS = 6
 
 
 def _is_elementwise(block: s_tir.SBlock) -> bool:
@@ -17,6 +21,15 @@ def _is_elementwise(block: s_tir.SBlock) -> bool:
         tvm_ffi.structural_equal([span.min for span in access.region], axes)
         and tvm_ffi.structural_equal(access.source.shape, shape)
         for access in (*block.reads, *block.writes)
+    )
+
+
+def _roundings(block: s_tir.SBlock) -> int:
+    """The operations whose result is a small float."""
+    nodes: list[ir.Expr] = []
+    tvm_ffi.structural_walk(block.body, (ir.Expr, nodes.append))
+    return sum(
+        bool(format_of(node.ty)) for node in nodes if not isinstance(node, ir.TensorLoad | tirx.FloatImm)
     )
 
 
@@ -31,6 +44,8 @@ class CudaElementwise(ScheduleRule):
         lanes = 128 // max(8, *(buffer.dtype.bits for buffer in buffers))
         last = buffers[-1].shape[-1] if buffers[-1].shape else None
         if not _is_elementwise(block) or not isinstance(last, tirx.IntImm) or last.value % lanes:
+            return None
+        if _roundings(block) > _MAX_ROUNDINGS:
             return None
 
         loads = [schedule.cache_read(compute, index, "local") for index in range(len(block.reads))]

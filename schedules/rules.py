@@ -11,6 +11,7 @@ from ..lowering.pipeline import uses_small_floats
 from ..lowering.targets import is_cuda
 from .cpu_loops import CpuLoops
 from .cuda_elementwise import CudaElementwise
+from .inlining import limit_inlining
 from .selection import Choice
 
 
@@ -56,7 +57,7 @@ def apply_rules(func: tirx.PrimFunc, target: Target, name: str = "main") -> tupl
         return func, Choice(name, "any size", "its own", "as written")
     if is_cuda(target):  # dlight reads "sm_90a" as a card with no tensor cores
         target = Target({**target.export(), "arch": target.attrs["arch"].rstrip("af")})
-    failed = []
+    func, failed = limit_inlining(func), []
     for rule_name, rule in _rules(func, target).items():
         try:
             schedule = rule.apply(func, target, False)

@@ -6,7 +6,7 @@ import operator
 import numpy as np
 import pytest
 import tvm
-from references import E2M5, E5M6, NF4, SMALL, all_codes, decoded, name_of, rounded
+from references import DATATYPES, E2M5, E5M6, NF4, SMALL, all_codes, decoded, name_of, rounded
 from support import assert_same_floats, elementwise, run_tir
 from tvm import te, tirx
 from tvm.script import tirx as T
@@ -56,7 +56,7 @@ def test_each_operation_computes_in_float32_and_rounds_once(fmt, lanes, target):
         np.testing.assert_array_equal(decoded(next(results), fmt), rounded(expected, fmt))
 
 
-@pytest.mark.parametrize("fmt", [E4M3, E2M5, E5M6, NF4], ids=name_of)
+@pytest.mark.parametrize("fmt", [E4M3, fp8.get_format("e4m3fnuz"), E2M5, E5M6, NF4], ids=name_of)
 def test_reductions_and_matmul_round_at_each_step_in_order(fmt, target):
     dtype, random = fp8.register(fmt), np.random.default_rng(0)
     codes = [fp8.encode(random.standard_normal(shape) / 2, fmt) for shape in ((5, 300), (300, 7))]
@@ -103,6 +103,16 @@ def test_a_chain_of_a_hundred_operations(fmt, target):
     )
 
 
+def test_a_chain_that_reads_each_stage_twice(target):
+    x = stage = te.placeholder((256,), fp8.register(E2M5))
+    values = expected = decoded(all_codes(E2M5), E2M5)
+    for _ in range(50):
+        stage = te.compute((256,), lambda i: x[i] - stage[i] * stage[i])  # noqa: B023
+        expected = rounded(values - rounded(expected * expected, E2M5), E2M5)
+    got = run_tir(fp8.compile([x, stage], target), target, [all_codes(E2M5)], (256,), "uint8")
+    assert_same_floats(decoded(got, E2M5), expected)
+
+
 @pytest.mark.parametrize("name", SMALL)
 def test_tvms_own_reductions(name):
     values = np.array([0.5, 1, 2, 4] if name == "float8_e8m0fnu" else [-0.5, -1, -2, -4], name)
@@ -113,6 +123,13 @@ def test_tvms_own_reductions(name):
         assert out.astype("f4") == expected
 
 
+def test_constants_in_every_format():
+    cases = [(fmt, value) for fmt in DATATYPES for value in (-np.inf, -0.3, 0.0, 1.3, np.inf)]
+    functions = [lambda _, f=fmt, v=value: fp8.const(v, fp8.register(f)) for fmt, value in cases]
+    for (fmt, value), got in zip(cases, elementwise(functions, "llvm", np.zeros(1, "f4")), strict=True):
+        assert_same_floats(decoded(got, fmt), rounded(np.float32([value]), fmt))
+
+
 def test_a_maximum_from_an_ambiguous_zero_is_refused():
     @T.prim_func(s_tir=True)
     def largest(x: T.Buffer((4,), "float8_e4m3fnuz"), out: T.Buffer((1,), "float8_e4m3fnuz")):
@@ -120,7 +137,7 @@ def test_a_maximum_from_an_ambiguous_zero_is_refused():
         for i in range(4):
             out[0] = T.max(out[0], x[i])
 
-    with pytest.raises(ValueError, match="starts from 0"):
+    with pytest.raises(ValueError, match=r"starts from 0.*inf, dtype\)$"):
         fp8.compile(largest, "llvm")
 
 
@@ -163,6 +180,11 @@ def compile_on(dtype, function):
             lambda: compile_on("custom[e2m5]8", lambda x: tirx.call_extern("custom[e2m5]8", "f", x)),
             ValueError,
             "call_extern cannot be lowered for e2m5",
+        ),
+        (
+            lambda: fp8.compile(tirx.PrimFunc([tirx.Var("s", "float8_e5m2")], tirx.Evaluate(0)), "llvm"),
+            ValueError,
+            "s is a scalar of float8_e5m2",
         ),
         (lambda: fp8.const(1, "float32"), TypeError, "use TVM's own"),
         (lambda: fp8.const(np.nan, "float4_e2m1fn"), ValueError, "NaN"),

@@ -1,3 +1,4 @@
+import functools
 import operator
 import shutil
 
@@ -39,8 +40,16 @@ def test_a_program_with_no_small_floats_compiles_to_the_same_code(target):
 
 
 def test_fp8_compile_leaves_such_a_program_to_tvm():
-    ours, stock = (build(scheduled("float32", "llvm"), "llvm").mod for build in (fp8.compile, tvm.compile))
+    mod = scheduled("float32", "llvm")
+    ours, stock = (build(mod, "llvm").mod for build in (fp8.compile, tvm.compile))
     assert ours.inspect_source() == stock.inspect_source()
+
+
+def test_a_small_float_that_no_tensor_holds_is_found():
+    x = te.placeholder((2,), "float32")
+    out = te.compute((2,), lambda i: x[i].astype("float8_e4m3fn").astype("float32"))
+    executable = tvm.compile(te.create_prim_func([x, out]), "llvm", tir_pipeline="tvm_fp8")
+    assert run_tir(executable, "llvm", [np.array([0, 17], "float32")], (2,), "float32").tolist() == [0, 16]
 
 
 def test_plain_tvm_compile_is_unchanged():
@@ -59,6 +68,14 @@ def test_cuda_adds_with_cutlass(name, arch, compiler, monkeypatch):
     )
     (source,) = cuda_sources(executable.mod)
     assert f"cutlass::float_{name}_t" in source and "Float::bitcast(a) + Float::bitcast(b)" in source
+
+
+def test_a_long_chain_is_not_copied_for_each_lane():
+    def chain(x):
+        return functools.reduce(lambda total, _: total * x, range(100), x)
+
+    executable, _ = compile_elementwise([chain], HOPPER, ["float8_e4m3fn"], 256)
+    assert 100 <= cuda_sources(executable.mod)[0].count("multiply_float8_e4m3fn(") <= 101
 
 
 @pytest.mark.parametrize(("arch", "lanes"), [("sm_80", 16), ("sm_120", 1)])

@@ -12,9 +12,6 @@ from .. import codec
 from ..formats import Format
 from .lanes import same_lanes
 
-# What the name of each of these operators starts with.
-PREFIX = "tirx.tvm_fp8_"
-
 
 class Cast(NamedTuple):
     format: Format
@@ -30,7 +27,7 @@ _registering = threading.Lock()
 def call(cast: Cast, arg: ir.Expr) -> ir.Expr:
     with _registering:
         if cast not in _ops:
-            name = f"{PREFIX}{'encode' if cast.encodes else 'decode'}_{cast.format.name}_{len(_ops)}"
+            name = f"tirx.tvm_fp8_{'encode' if cast.encodes else 'decode'}_{cast.format.name}_{len(_ops)}"
             ir.register_op_attr(name, "TCallEffectKind", tirx.CallEffectKind.Pure.value)
             ir.register_op_attr(name, "TVectorizable", cast.vectorizes)
             ir.register_op_attr(name, "TScriptPrinterName", name.removeprefix("tirx."))

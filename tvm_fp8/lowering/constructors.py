@@ -26,6 +26,8 @@ def const(value: Any, dtype: str) -> ir.Expr:
     fmt = _format(ir.PrimType(dtype), "const")
     codes = codec.encode(value, fmt)
     if not isinstance(value, np.ndarray):
+        if fmt.special == "fnuz":  # TVM takes these for unsigned, and refuses a negative literal
+            return tirx.reinterpret(dtype, tirx.const(int(codes), fmt.storage))
         return tirx.FloatImm(dtype, float(codec.decode(codes, fmt)))
     if travels_as_codes(fmt):  # a constant's type is its tensor's, which TVM cannot make
         return relax.op.astype(relax.const(codec.decode(codes, fmt)), dtype)

@@ -9,8 +9,8 @@ from tvm import ir
 from ..formats import BUILT_IN, Format, claim_name, get_format
 
 _FIRST_CUSTOM_CODE, _LAST_CUSTOM_CODE = 129, 255
-# Finds these dtypes in printed IR. The FFI prints a custom one without its width.
-SMALL_FLOAT = re.compile(r"float[468]_e\dm\d(?:b11)?(?:fnuz|fnu|fn)?|custom\[(\w+)\]")
+# The FFI prints a custom dtype without its width.
+_SMALL_FLOAT = re.compile(r"float[468]_e\dm\d(?:b11)?(?:fnuz|fnu|fn)?|custom\[(\w+)\]")
 
 _custom: list[Format] = []
 _registering = threading.Lock()
@@ -48,7 +48,7 @@ def _type_name(code: int) -> str:
 
 def format_of(ty: ir.Type) -> Format | None:
     """The format of a scalar or vector type, if it is a small float or a custom datatype."""
-    match = SMALL_FLOAT.match(str(ty.dtype)) if isinstance(ty, ir.PrimType) else None
+    match = _SMALL_FLOAT.match(str(ty.dtype)) if isinstance(ty, ir.PrimType) else None
     if match is None:
         return None
     fmt = get_format(match[1] or match[0])

@@ -126,6 +126,12 @@ def _erase_call(call: ir.Call, mutator: Any) -> ir.Expr:
 
 
 def erase_small_floats(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    for param in func.params:
+        if fmt := format_of(param.ty):
+            raise ValueError(
+                f"the parameter {param.name} is a scalar of {fmt.name}, which TVM cannot pass: "
+                "make it float32 and cast it, or make it a buffer of one element"
+            )
     erased = tvm_ffi.structural_mutate(
         start_from_the_least_value(func),
         [

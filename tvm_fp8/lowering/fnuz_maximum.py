@@ -4,6 +4,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ..formats import is_built_in
+from .constructors import const
 from .datatypes import format_of
 
 
@@ -28,6 +29,6 @@ def start_from_the_least_value(func: tirx.PrimFunc) -> tirx.PrimFunc:
                 f"a maximum in {fmt.name} starts from 0, which is also what T.min_value wrongly gives: "
                 "start from tvm_fp8.const(-math.inf, dtype)"
             )
-        return tirx.BufferStore(store.buffer, tirx.FloatImm(fmt.name, -fmt.max), store.indices)
+        return tirx.BufferStore(store.buffer, const(-fmt.max, fmt.name), store.indices)
 
     return tvm_ffi.structural_map(func, (tirx.BufferStore, correct)) if maxima else func

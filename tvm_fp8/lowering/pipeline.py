@@ -4,16 +4,17 @@ import functools
 from collections.abc import Callable
 
 import tvm
+import tvm_ffi
 from tvm import ir, tirx, transform
 from tvm.runtime import Executable, Module
 from tvm.target import Target
 
-from . import casts
+from .casts import cast_of
 from .cuda_compiler import compile_cuda
 from .cutlass import lower_cuda_casts, mark_for_exact_compilation
-from .datatypes import SMALL_FLOAT
+from .datatypes import format_of
 from .erase import erase_small_floats
-from .expand import expand_casts
+from .expand import expand_casts, has_cast
 from .targets import is_cuda
 
 PIPELINE = "tvm_fp8"
@@ -21,9 +22,13 @@ _ALWAYS_EXACT = "tvm_fp8.exact"
 
 
 def uses_small_floats(func: tirx.PrimFunc) -> bool:
-    """Searching the serialized function is several times as fast as visiting it from Python."""
-    text = ir.save_json(func)
-    return casts.PREFIX in text or (("_e" in text or "custom[" in text) and bool(SMALL_FLOAT.search(text)))
+    """Looks only where a dtype can first appear, so that other programs pay next to nothing."""
+    types: list[ir.Type] = [param.ty for param in func.params]
+    sources: list[ir.Expr] = []
+    tvm_ffi.structural_walk(
+        func, [(ir.PrimType, types.append), ((tirx.Cast, tirx.FloatImm, ir.Call), sources.append)]
+    )
+    return any(map(format_of, types)) or any(format_of(expr.ty) or cast_of(expr) for expr in sources)
 
 
 def _map(change: Callable[[tirx.PrimFunc], tirx.PrimFunc], mod: ir.IRModule) -> ir.IRModule:
@@ -50,7 +55,7 @@ def _pipeline(marks_every_kernel: bool) -> tuple[transform.Pass, Callable, Calla
         return lower_cuda_casts(func) if is_cuda(func.attrs["target"]) else func
 
     def after(func: tirx.PrimFunc) -> tirx.PrimFunc:
-        return expand_casts(func) if casts.PREFIX in ir.save_json(func) else func
+        return expand_casts(func) if has_cast(func.body) else func
 
     def mark(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return mark_for_exact_compilation(func) if is_cuda(func.attrs["target"]) else func
@@ -76,7 +81,11 @@ def cuda_sources(module: Module) -> list[str]:
 
 def build(mod: tirx.PrimFunc | ir.IRModule, target: Target) -> Executable:
     """Compiles scheduled TIR, and any Relax functions that are already lowered for the VM."""
-    executable = tvm.compile(mod, target, relax_pipeline=None, tir_pipeline=_ALWAYS_EXACT)
+    try:
+        executable = tvm.compile(mod, target, relax_pipeline=None, tir_pipeline=_ALWAYS_EXACT)
+    except ValueError as error:  # TVM buries our message under a listing of the whole module
+        error.args = (str(error).partition(f"\n\nError in pass: {PIPELINE}\n")[0],)
+        raise
     # Without a driver TVM only emits source, and would let invalid CUDA pass.
     for source in cuda_sources(executable.mod) if is_cuda(target) else ():
         compile_cuda(source, str(target.attrs["arch"]))
