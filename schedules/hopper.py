@@ -11,6 +11,8 @@ from ..ops import Linear
 from . import hopper_swapped, hopper_wide
 from .kernel import Variant, ceil_div
 
+ONE_SCALE = "the wgmma kernels take one scale for each row or tensor"
+
 # Up to here a layer is bound by reading its weights, and one block takes all the tokens.
 _SMALL_M = (16, 64)
 # Nanoseconds for one block to do one K tile, by the block's share of N. Only their ratios matter.
@@ -21,9 +23,9 @@ _SWAPPED_NS = {64: 500, 128: 870}
 def decline(op: Linear) -> str:
     for encoding in op.encodings.values():
         if encoding.format not in NATIVE:
-            return f"the tensor cores have no instruction for {encoding.format.name}"
+            return f"wgmma has no instruction for {encoding.format.name}"
         if not encoding.scales_the_sum:
-            return "the wgmma kernels take one scale for each row or tensor"
+            return ONE_SCALE
     if op.k % tma.ROW_ALIGNMENT:
         return f"TMA needs rows of a multiple of 16 bytes, which K={op.k} does not give"
     return "" if op.n and op.k else "there is nothing to multiply"

@@ -15,12 +15,12 @@ from tvm import ir, tirx
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.script import tirx as T
 
-from ..intrinsics import ptx, tma, wgmma
+from ..intrinsics import ptx, tma, wgmma, widen
 from ..intrinsics.layouts import SWIZZLE_BYTES, a_fragment_position, accumulator_position, swizzled
 from ..intrinsics.ptx import WARP, WARPGROUP, emit
 from ..intrinsics.wgmma import TILE_K
 from ..ops import Linear
-from .kernel import Operands, Variant, ceil_div, offset, scale_index
+from .kernel import Tensors, Variant, ceil_div, offset, scale_index
 
 _FLOAT32_TERMS = 3
 _PREFETCHED_TILES = 8  # of weights, by each SM, while the kernel before is still running
@@ -88,18 +88,13 @@ def variant(op: Linear, config: Config) -> Variant:
 
 def _split_into_terms(x_tiles: ir.Var, stage: ir.Expr, token: ir.Expr, column: ir.Expr, values: list) -> None:
     """Stores four float32 neighbours as three bfloat16 terms each, whose sum is exact."""
-    for term in range(_FLOAT32_TERMS):
-        bits = [T.Bind(T.reinterpret("uint32", value) & T.uint32(0xFFFF0000)) for value in values]
-        pairs = [(bits[i] >> 16) | bits[i + 1] for i in (0, 2)]
+    for term, pairs in enumerate(widen.bfloat16_terms(values, _FLOAT32_TERMS)):
         panel = term * 2 + column // 64
         emit(
             "st.shared.v2.b32",
             x_tiles.ptr_to([stage, panel, token, swizzled(token, column % 64 * 2)]),
             *pairs,
         )
-        heads = [T.reinterpret("float32", word) for word in bits]
-        # Infinity minus itself would be NaN.
-        values = [T.Select(v == head, T.float32(0), v - head) for v, head in zip(values, heads, strict=True)]
 
 
 def _multiply_widened(
@@ -110,10 +105,9 @@ def _multiply_widened(
         row, column = a_fragment_position(thread, index)
         codes = ptx.register("uint16")
         emit("ld.shared.b16", codes, w_tiles.ptr_to([stage, row, swizzled(row, column)]))
-        fragments.append(wgmma.widen_pair(codes, op.w_dtype, _multiplied_dtypes(op)[0]))
-    # A smaller term is often zero, which an infinite weight would turn into NaN.
+        fragments.append(widen.widen_pair(codes, op.w_dtype, _multiplied_dtypes(op)[0]))
     needs_clamp = op.x_dtype == "float32" and op.w_dtype == "float8_e5m2"
-    finite = [wgmma.clamp_bfloat16_pair(pair) for pair in fragments] if needs_clamp else fragments
+    finite = [widen.clamp_bfloat16_pair(pair) for pair in fragments] if needs_clamp else fragments
     emit("wgmma.fence.sync.aligned")
     panels, tokens = _panels(op), int(x_tiles.shape[2])
     name = wgmma.instruction(tokens, *_multiplied_dtypes(op))
@@ -127,13 +121,14 @@ def _multiply_widened(
     emit("wgmma.commit_group.sync.aligned")
 
 
-def _kernel(op: Linear, config: Config, operands: Operands) -> tirx.PrimFunc:
+def _kernel(op: Linear, config: Config, operands: Tensors) -> tirx.PrimFunc:
     m, n, rows, tokens, split = operands.m, op.n, config.rows, config.tokens, config.split
     stages, consumers, panels = config.stages(op), config.consumers, _panels(op)
     name = wgmma.instruction(tokens, *_multiplied_dtypes(op))
     k_tiles, token_tiles = ceil_div(op.k, TILE_K), ceil_div(m, tokens)
     x_by_tma = op.x_dtype != "float32"
     tma_bytes = (rows + (tokens * panels if x_by_tma else 0)) * SWIZZLE_BYTES
+    epilogue = operands.epilogue or (lambda row, column, value: value.astype(op.out_dtype))
     batch = 4  # loads of float32 activations that each thread has in flight
 
     @T.inline
@@ -145,13 +140,13 @@ def _kernel(op: Linear, config: Config, operands: Operands) -> tirx.PrimFunc:
             value: T.float32 = values(i)
             if op.x_scaling is not None:
                 value = value * x_scales[position[1]]
-            value = value * w_scales[i // 2]
+            if op.w_scaling is not None:
+                value = value * w_scales[i // 2]
             if op.bias_dtype is not None:
                 value = value + biases[i // 2]
             if row + position[0] < n and token + position[1] < m:
-                operands["out"][offset(token + position[1], n, row + position[0])] = T.Cast(
-                    op.out_dtype, value
-                )
+                at = T.meta_var((token + position[1], row + position[0]))
+                operands["out"][offset(at[0], n, at[1])] = epilogue(at[0], at[1], value)
 
     def send_sums(sums: ir.Var, inbox: ir.Var, rank: ir.Expr, thread: ir.Expr) -> None:
         for group in range(tokens // 8):
@@ -233,7 +228,8 @@ def _kernel(op: Linear, config: Config, operands: Operands) -> tirx.PrimFunc:
         else:
             for i in T.unroll(2):
                 mine = T.meta_var(T.min(row + accumulator_position(thread, 2 * i)[0], n - 1))
-                w_scales[i] = ptx.load_float(operands["w_scale"], scale_index(op.w_scaling, mine))
+                if op.w_scaling is not None:
+                    w_scales[i] = ptx.load_float(operands["w_scale"], scale_index(op.w_scaling, mine))
                 if op.bias_dtype is not None:
                     biases[i] = ptx.load_float(operands["bias"], mine)
             x_scale: T.float32

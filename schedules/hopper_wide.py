@@ -16,14 +16,12 @@ from ..intrinsics import ptx, tma, wgmma
 from ..intrinsics.layouts import SWIZZLE_BYTES, accumulator_position, swizzled
 from ..intrinsics.ptx import WARP, WARPGROUP, emit
 from ..intrinsics.wgmma import TILE_K
-from ..ops import Linear, item_bytes
-from .kernel import Operands, Variant, ceil_div, scale_index
+from ..ops import FLOAT_DTYPES, Linear, item_bytes
+from .kernel import Tensors, Variant, ceil_div, scale_index, tile_position
 
 TILE_M = 2 * wgmma.ROWS
 _CONSUMER_WARPS = 2 * WARPGROUP // WARP
 _WARP_ROWS = 16
-# Tile rows that are walked together, so that neighbouring blocks find their operands in L2.
-_GROUP_M = 16
 
 
 @dataclass(frozen=True)
@@ -45,6 +43,8 @@ class Config:
 def decline(op: Linear) -> str:
     if op.is_weight_only:
         return "the activations are not FP8"
+    if op.out_dtype not in FLOAT_DTYPES:
+        return f"the kernel for large M does not store {op.out_dtype}"
     if op.n * item_bytes(op.out_dtype) % tma.ROW_ALIGNMENT:
         return f"TMA stores need output rows of a multiple of 16 bytes, which N={op.n} does not give"
     return ""
@@ -64,12 +64,6 @@ def variant(op: Linear, config: Config, sm_count: int) -> Variant:
     )
 
 
-def _tile_position(tile: ir.Expr, tiles_m: ir.Expr, tiles_n: int) -> tuple[ir.Expr, ir.Expr]:
-    first, inner = T.truncdiv(tile, _GROUP_M * tiles_n) * _GROUP_M, T.truncmod(tile, _GROUP_M * tiles_n)
-    height = T.min(_GROUP_M, tiles_m - first)
-    return first + T.truncmod(inner, height), T.truncdiv(inner, height)
-
-
 def _stage_for_store(staging: ir.Var, slot: Any, lane: ir.Expr, values: list[ir.Expr], dtype: str) -> None:
     """Writes a warp's 16 rows of 128 bytes, given in accumulator order, as TMA will read them."""
     if dtype == "float32":
@@ -82,13 +76,13 @@ def _stage_for_store(staging: ir.Var, slot: Any, lane: ir.Expr, values: list[ir.
         packed = [ptx.register("uint32") for _ in range(4)]
         for pair, word in enumerate(packed):
             low, high = values[index + 2 * pair : index + 2 * pair + 2]
-            emit(f"cvt.rn.{wgmma.PTX_TYPES[dtype]}x2.f32", word, high, low)
+            emit(f"cvt.rn.{ptx.PTX_TYPES[dtype]}x2.f32", word, high, low)
         row = lane % _WARP_ROWS
         pointer = staging.ptr_to([slot, row, swizzled(row, index * 4 + lane // _WARP_ROWS * 16)])
         emit("stmatrix.sync.aligned.m8n8.x4.shared.b16", pointer, *packed)
 
 
-def _kernel(op: Linear, config: Config, sm_count: int, operands: Operands) -> tirx.PrimFunc:
+def _kernel(op: Linear, config: Config, sm_count: int, operands: Tensors) -> tirx.PrimFunc:
     m, n, tile_n, stages = operands.m, op.n, config.tile_n, config.stages
     product_n = config.product_n(op)
     name = wgmma.instruction(product_n, op.x_dtype, op.w_dtype)
@@ -97,12 +91,24 @@ def _kernel(op: Linear, config: Config, sm_count: int, operands: Operands) -> ti
     blocks = T.min(tiles_m * tiles_n, sm_count)
 
     def origin(tile: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
-        row, column = _tile_position(tile, tiles_m, tiles_n)
+        row, column = tile_position(tile, tiles_m, tiles_n)
         return row * TILE_M, column * tile_n
 
     def factor(operand: str, index: ir.Expr, extent: Any) -> ir.Expr:
         scaling = {"x_scale": op.x_scaling, "w_scale": op.w_scaling, "bias": "row"}[operand]
+        if scaling is None:
+            return T.float32(1)
         return ptx.load_float(operands[operand], scale_index(scaling, T.min(index, extent - 1)))
+
+    def fused_outputs(sums: ir.Var, part: int, thread: ir.Expr, top: ir.Expr, left: ir.Expr) -> list[ir.Expr]:
+        """TMA drops what lies past an edge, but the epilogue must not read there."""
+        assert operands.epilogue is not None
+        values = []
+        for index in range(part * store_n // 2, (part + 1) * store_n // 2):
+            row, column = accumulator_position(thread, index)
+            value = operands.epilogue(T.min(top + row, m - 1), T.min(left + column, n - 1), sums[index])
+            values.append(value.astype("float32"))
+        return values
 
     def outputs(
         sums: ir.Var, part: int, thread: ir.Expr, row_scales: ir.Var, factors: ir.Var
@@ -145,7 +151,10 @@ def _kernel(op: Linear, config: Config, sm_count: int, operands: Operands) -> ti
         warp, lane = thread // WARP, thread % WARP
         for part in range(tile_n // store_n):
             slot = warp * 2 + (stores + part) % 2
-            store(outputs(sums, part, thread, row_scales, factors), staging, slot, lane)
+            if operands.epilogue:
+                store(fused_outputs(sums, part, thread, row, column), staging, slot, lane)
+            else:
+                store(outputs(sums, part, thread, row_scales, factors), staging, slot, lane)
             send(
                 staging.ptr_to([slot, 0, 0]), out_map, row + warp * _WARP_ROWS, column + part * store_n, lane
             )

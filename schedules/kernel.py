@@ -2,36 +2,59 @@
 
 import gc
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import ir, tirx
 
 from ..lowering.casts import decode
+from ..lowering.datatypes import format_of
 from ..lowering.lanes import convert, reinterpret, splat
 from ..ops import MAX_EXTENT, Linear, Operator, scale_value
 from ..scaling import Scaling
 
+# Tile rows that are walked together, so that neighbouring blocks find their operands in L2.
+_GROUP_M = 16
 
-class Operands:
-    """An operator's tensors by name, as matrices, with quantized ones as codes, and its run-time M."""
 
-    def __init__(self, op: Operator, params: Mapping[str, ir.Var]) -> None:
-        self.m = tirx.Var("m", "int32")
-        self.rows = math.prod(params["x"].shape[:-1], start=tirx.const(1, "int64"))
+class Tensors:
+    """A kernel's tensors by name, flat, and its run-time M."""
+
+    def __init__(self, rows: ir.Expr, params: Mapping[str, ir.Var], as_codes: Container[str]) -> None:
+        self.m, self.rows = tirx.Var("m", "int32"), rows
+        self.epilogue: Callable[[Any, Any, ir.Expr], ir.Expr] | None = (
+            None  # of a row, a column and their sum
+        )
         self.buffers: dict[str, ir.Var] = {}
         self.declarations: list[tirx.Stmt] = []
-        self._k, self._encodings = op.k, op.encodings
-        for name, (shape, dtype) in op.operands(self.rows).items():
-            stored = self._encodings[name].format.storage if name in self._encodings else dtype
-            size = math.prod(shape, start=tirx.const(1, "int64"))
-            self.buffers[name] = parameter((size,), stored, name)
-            self.declarations.append(tirx.DeclBuffer(self.buffers[name], data=params[name].data))
+        for name, param in params.items():
+            fmt, size = format_of(param.ty.dtype), math.prod(param.shape, start=tirx.const(1, "int64"))
+            self.buffers[name] = parameter(
+                (size,), fmt.storage if fmt and name in as_codes else param.dtype, name
+            )
+            self.declarations.append(tirx.DeclBuffer(self.buffers[name], data=param.data))
 
     def __getitem__(self, name: str) -> ir.Var:
         """The flat buffer. Index it with `offset`."""
         return self.buffers[name]
+
+
+class Operands(Tensors):
+    """An operator's tensors, with quantized ones as codes."""
+
+    def __init__(self, op: Operator, params: Mapping[str, ir.Var]) -> None:
+        super().__init__(
+            math.prod(params["x"].shape[:-1], start=tirx.const(1, "int64")), params, op.encodings
+        )
+        self._k, self._encodings = op.k, op.encodings
+
+    def scale(self, name: str, row: Any, column: Any) -> ir.Expr:
+        encoding = self._encodings[name]
+        down, across = encoding.block_of(row, column)
+        return scale_value(
+            self[f"{name}_scale"][offset(down, encoding.grid(1, self._k)[1], across)], encoding
+        )
 
     def load(self, name: str, row: Any, column: Any, lanes: int = 1) -> ir.Expr:
         """Elements of x or w as float32, with any scale that `scaled` does not apply to the sum.
@@ -47,10 +70,10 @@ class Operands:
 
     def _scales(self, name: str, row: Any, column: Any, like: ir.Expr) -> ir.Expr:
         encoding, lanes = self._encodings[name], like.ty.dtype.lanes
-        down, across = encoding.block_of(row, column)
-        start, width = offset(down, encoding.grid(1, self._k)[1]), encoding.block[1]
+        width = encoding.block[1]
         if width is None or width % lanes == 0:
-            return splat(scale_value(self[f"{name}_scale"][start + across], encoding), like)
+            return splat(self.scale(name, row, column), like)
+        start = offset(encoding.block_of(row, column)[0], encoding.grid(1, self._k)[1])
         blocks = _consecutive(offset(0, 0, column), lanes) // width
         return scale_value(self[f"{name}_scale"][splat(start, like) + blocks], encoding)
 
@@ -91,18 +114,28 @@ def ceil_div(size: Any, step: Any) -> Any:
     return (size + (step - 1)) // step
 
 
+def tile_position(tile: ir.Expr, tiles_m: Any, tiles_n: int) -> tuple[ir.Expr, ir.Expr]:
+    group = _GROUP_M * tiles_n
+    first, inner = tirx.truncdiv(tile, group) * _GROUP_M, tirx.truncmod(tile, group)
+    height = tirx.min(tiles_m - first, _GROUP_M)
+    return first + tirx.truncmod(inner, height), tirx.truncdiv(inner, height)
+
+
 @dataclass(frozen=True)
 class Variant:
     """One schedule of an operator. The first variant whose conditions hold is the one that runs."""
 
     schedule: str
     instruction: str
-    # Gives a function with no parameters that closes over the operands.
-    build: Callable[[Operands], tirx.PrimFunc]
+    # Gives a function with no parameters that closes over the Tensors given.
+    build: Callable[[Any], tirx.PrimFunc]
     max_m: int = MAX_EXTENT
     cost: Callable[[Any], Any] | None = None  # of M; it runs only if no later variant costs less
     declined: str = ""
     dependent_launch: bool = False
+
+    def after_declining(self, reason: str) -> "Variant":
+        return replace(self, declined="; ".join(filter(None, (reason, self.declined))))
 
     def conditions(self, m: Any, later: Sequence["Variant"]) -> list[Any]:
         """For an integer M these are booleans, and for a symbolic one expressions."""
@@ -130,25 +163,31 @@ def function_of(
 ) -> tirx.PrimFunc:
     """`entry_function` for a caller that dictates the signature. `params` finds the operands in it."""
     operands = Operands(op, params)
-    body = variants[-1].build(operands).body
+    if isinstance(op, Linear):
+        has_output = operands.m > 0 if op.n else tirx.const(False)
+    else:  # a tensor's one scale is written even with no rows
+        has_output = tirx.const(True) if op.encoding.scaling == "tensor" else operands.m > 0
+    return dispatch(variants, operands, signature, has_output).with_attr("global_symbol", symbol)
+
+
+def dispatch(
+    variants: Sequence[Variant], tensors: Tensors, signature: list[ir.Var], has_output: ir.Expr
+) -> tirx.PrimFunc:
+    """A function that runs the variant for its M."""
+    body = variants[-1].build(tensors).body
     for index in reversed(range(len(variants) - 1)):
-        runs = tirx.all(*variants[index].conditions(operands.rows, variants[index + 1 :]))
-        body = tirx.IfThenElse(runs, variants[index].build(operands).body, body)
+        runs = tirx.all(*variants[index].conditions(tensors.rows, variants[index + 1 :]))
+        body = tirx.IfThenElse(runs, variants[index].build(tensors).body, body)
     # TVMScript's parser leaves its callers' frames, with their tensors, in a reference cycle.
     gc.collect()
-    if (
-        isinstance(op, Linear) or op.encoding.scaling != "tensor"
-    ):  # a tensor's one scale is written even with no rows
-        has_output = (operands.m > 0) if not isinstance(op, Linear) or op.n else tirx.const(False)
-        body = tirx.IfThenElse(has_output, body, None)
     too_many_rows = [ir.StringImm(f"a kernel takes at most {MAX_EXTENT} rows")]
     statements = [
-        tirx.AssertStmt(operands.rows <= MAX_EXTENT, ir.StringImm("ValueError"), too_many_rows),
-        tirx.Bind(operands.m, operands.rows.astype("int32")),
-        *operands.declarations,
-        body,
+        tirx.AssertStmt(tensors.rows <= MAX_EXTENT, ir.StringImm("ValueError"), too_many_rows),
+        tirx.Bind(tensors.m, tensors.rows.astype("int32")),
+        *tensors.declarations,
+        tirx.IfThenElse(has_output, body, None),
     ]
-    attrs: dict[str, Any] = {"global_symbol": symbol, "tirx.is_scheduled": True}
+    attrs: dict[str, Any] = {"tirx.is_scheduled": True}
     if any(variant.dependent_launch for variant in variants):
         attrs["tirx.kernel_launch_params"] = ["tirx.use_programtic_dependent_launch"]  # TVM's spelling
     return tirx.PrimFunc(signature, tirx.SeqStmt(statements)).with_attr(attrs)

@@ -9,9 +9,12 @@ from tvm.target import Target
 from ..lowering.datatypes import format_of
 from ..lowering.pipeline import uses_small_floats
 from ..lowering.targets import is_cuda
+from ..paths import Path
 from .cpu_loops import CpuLoops
 from .cuda_elementwise import CudaElementwise
 from .inlining import limit_inlining
+from .matmul_pattern import NotAMatmul, find
+from .matmul_rule import schedule_matmul
 from .selection import Choice
 
 
@@ -27,10 +30,12 @@ def _is_scheduled(func: tirx.PrimFunc) -> bool:
     )
 
 
+def _reductions(func: tirx.PrimFunc) -> list[s_tir.SBlock]:
+    return [block for block in find(func.body, s_tir.SBlock) if block.init]
+
+
 def _reduces_small_floats(func: tirx.PrimFunc) -> bool:
-    blocks: list[s_tir.SBlock] = []
-    tvm_ffi.structural_walk(func.body, (s_tir.SBlock, blocks.append))
-    return any(format_of(write.source.dtype) for block in blocks if block.init for write in block.writes)
+    return any(format_of(write.source.dtype) for block in _reductions(func) for write in block.writes)
 
 
 def _rules(func: tirx.PrimFunc, target: Target) -> dict[str, ScheduleRule]:
@@ -46,27 +51,32 @@ def _rules(func: tirx.PrimFunc, target: Target) -> dict[str, ScheduleRule]:
 
 
 def _uses_tensor_cores(func: tirx.PrimFunc) -> bool:
-    calls: list[ir.Call] = []
-    tvm_ffi.structural_walk(func.body, (ir.Call, calls.append))
-    return any("mma" in getattr(call.op, "name", "") for call in calls)
+    return any("mma" in getattr(call.op, "name", "") for call in find(func.body, ir.Call))
 
 
-def apply_rules(func: tirx.PrimFunc, target: Target, name: str = "main") -> tuple[tirx.PrimFunc, Choice]:
+def apply_rules(
+    func: tirx.PrimFunc, target: Target, name: str = "main", cast: Path | None = None
+) -> tuple[tirx.PrimFunc, list[Choice]]:
     """Schedules `func` by the first rule that takes it. A function that has a schedule keeps it."""
     if _is_scheduled(func):
-        return func, Choice(name, "any size", "its own", "as written")
+        return func, [Choice(name, "any size", "its own", "as written")]
+    func, declined = limit_inlining(func), []
+    if is_cuda(target) and uses_small_floats(func) and _reductions(func):
+        try:
+            return schedule_matmul(func, target, cast, name)
+        except NotAMatmul as reason:
+            declined.append(f"no FP8 matmul kernel fits: {reason}")
     if is_cuda(target):  # dlight reads "sm_90a" as a card with no tensor cores
         target = Target({**target.export(), "arch": target.attrs["arch"].rstrip("af")})
-    func, failed = limit_inlining(func), []
     for rule_name, rule in _rules(func, target).items():
         try:
             schedule = rule.apply(func, target, False)
         except (s_tir.ScheduleError, AssertionError, ValueError, TypeError, RuntimeError):
-            failed.append(rule_name)
+            declined.append(f"{rule_name} could not schedule it")
             continue
         if schedule is not None:
             scheduled = schedule.mod["main"].with_attr("tirx.is_scheduled", True)
             instruction = "wmma" if _uses_tensor_cores(scheduled) else "general-purpose"
-            declined = f"{' and '.join(failed)} could not schedule it" if failed else ""
-            return scheduled, Choice(name, "any size", rule_name, instruction, declined)
-    return func, Choice(name, "any size", "none", "as written", "no rule takes a function of this form")
+            return scheduled, [Choice(name, "any size", rule_name, instruction, "; ".join(declined))]
+    declined.append("no rule takes a function of this form")
+    return func, [Choice(name, "any size", "none", "as written", "; ".join(declined))]

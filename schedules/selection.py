@@ -1,16 +1,19 @@
 """Gives each operator its schedules for a target, and says why."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import tvm
 from tvm.target import Target
 
-from ..lowering.targets import is_cuda
+from ..lowering.targets import compute_capability, is_cuda
 from ..ops import MAX_EXTENT, Operator, Quantize
-from . import cpu_linear, cpu_quantize, cuda_quantize, cuda_tiled, hopper
+from ..paths import Path
+from . import cpu_linear, cpu_quantize, cuda_quantize, hopper, mma
 from .cpu_vectors import vectors_of
 from .kernel import Variant
+from .product import linear_problem, linear_product
 
 _H100_SMS = 132
 
@@ -43,21 +46,36 @@ def variants(op: Operator, target: Target) -> list[Variant]:
         )
     if isinstance(op, Quantize):
         return [cuda_quantize.variant(op)]
+    declined = without_wgmma(target, op.cast) or hopper.decline(op)
+    if not declined:
+        return hopper.variants(op, sm_count())
+    product_of = functools.partial(linear_product, op)
+    chosen = mma.variants(linear_problem(op), compute_capability(target), sm_count(), product_of)
+    return [variant.after_declining(declined) for variant in chosen]
+
+
+def without_wgmma(target: Target, cast: Path | None) -> str:
+    """Why the wgmma kernels are out of the question, whatever the shapes."""
+    if cast:
+        return f"cast={cast!r} was asked for"
     arch = target.attrs["arch"]
-    declined = hopper.decline(op) if arch == "sm_90a" else f"wgmma needs a Hopper GPU (sm_90), not {arch}"
-    return [cuda_tiled.variant(op, declined)] if declined else hopper.variants(op, sm_count())
+    return "" if arch == "sm_90a" else f"wgmma needs a Hopper GPU (sm_90), not {arch}"
 
 
 def choices(op: Operator, target: Target, m: int | None = None) -> list[Choice]:
-    """Every variant of the operator, or only the one that runs for `m`."""
-    found, least, every = [], 1, variants(op, target)
+    return choices_among(str(op), variants(op, target), m)
+
+
+def choices_among(kernel: str, every: Sequence[Variant], m: int | None) -> list[Choice]:
+    """Every variant, or only the one that runs for `m`."""
+    found, least = [], 1
     for index, variant in enumerate(every):
         if variant.max_m < MAX_EXTENT:
             rows = f"M <= {variant.max_m}" if least == 1 else f"{least} <= M <= {variant.max_m}"
             least = variant.max_m + 1
         else:
             rows = "any M" if least == 1 else f"{'some ' if variant.cost else ''}M >= {least}"
-        found.append(Choice(str(op), rows, variant.schedule, variant.instruction, variant.declined))
+        found.append(Choice(kernel, rows, variant.schedule, variant.instruction, variant.declined))
         if m is not None and all(variant.conditions(m, every[index + 1 :])):
             return found[-1:]
     return found

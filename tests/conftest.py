@@ -1,8 +1,14 @@
+import functools
 import os
+import shutil
+import subprocess
 
 import pytest
 import torch
 from hypothesis import settings
+
+from tvm_fp8.lowering import cuda_compiler
+from tvm_fp8.lowering.targets import resolve_target
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -31,3 +37,27 @@ def device(request):
 @pytest.fixture(scope="session")
 def target(device):
     return {"cpu": "llvm", "cuda": "cuda"}[device]
+
+
+@pytest.fixture
+def older_gpu(monkeypatch, tmp_path):
+    """Gives the target of an architecture, whose PTX is then assembled for this GPU."""
+    here = "".join(map(str, torch.cuda.get_device_capability()))
+
+    @functools.cache
+    def through_ptx(source, arch):
+        (tmp_path / "kernels.cu").write_text(source)
+        gencode = f"-gencode=arch={arch.replace('sm_', 'compute_')},code=sm_{here}"
+        command = ["nvcc", "-cubin", "-std=c++17", gencode, f"-I{cuda_compiler.CUTLASS}", "kernels.cu"]
+        subprocess.run(command, cwd=tmp_path, check=True)
+        return cuda_compiler.Cubin((tmp_path / "kernels.cubin").read_bytes(), "")
+
+    def target(arch):
+        if arch is None:
+            return resolve_target("cuda")
+        if shutil.which("nvcc") is None or int(arch.removeprefix("sm_")) > int(here):
+            pytest.skip(f"needs nvcc, and a GPU of {arch} or later")
+        monkeypatch.setattr(cuda_compiler, "_with_nvrtc", through_ptx)
+        return resolve_target({"kind": "cuda", "arch": arch})
+
+    return target

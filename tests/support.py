@@ -1,5 +1,7 @@
 """References and builders that several test files share."""
 
+import re
+import shutil
 import subprocess
 import sys
 
@@ -10,7 +12,9 @@ import tvm
 from tvm import relax, s_tir, te
 
 import tvm_fp8 as fp8
+from tvm_fp8.lowering import cuda_compiler
 from tvm_fp8.lowering.datatypes import format_of
+from tvm_fp8.lowering.pipeline import cuda_sources
 from tvm_fp8.scaling import Encoding
 
 FORMATS = ["float8_e4m3fn", "float8_e5m2"]
@@ -52,9 +56,9 @@ def as_float64(x):
     return (x.data.double().reshape(-1, x.shape[-1]) * x.scale.double()).reshape(x.shape)
 
 
-def assert_linear(got, x, w, bias=None, fast=False):
+def assert_linear(got, x, w, bias=None, fast=False, truncates=False):
     """Compares each element with float64, within what the accumulator and the output type can cost."""
-    truncates = got.is_cuda and isinstance(x, fp8.QuantizedTensor)  # Hopper's FP8 sums keep about 14 bits
+    truncates |= got.is_cuda and isinstance(x, fp8.QuantizedTensor)  # Hopper's FP8 sums keep about 14 bits
     x, w = as_float64(x), as_float64(w)
     offset = 0 if bias is None else bias.double()
     expected, magnitudes = x @ w.T + offset, x.abs() @ w.abs().T + abs(offset)
@@ -115,6 +119,20 @@ def elementwise(functions, target, *inputs, lanes=1):
     outputs = [tvm.runtime.empty(arrays[0].shape, dtype, tvm_device(target)) for dtype in stored]
     executable(*(tvm.runtime.tensor(array, tvm_device(target)) for array in arrays), *outputs)
     return [output.numpy() for output in outputs]
+
+
+def kernels_of(executable, arch, folder):
+    """The machine code of each CUDA kernel, which must have no spills and no local memory."""
+    (source,) = cuda_sources(executable.mod)
+    cubin = cuda_compiler.compile_cuda(source, arch)
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", cubin.ptxas_report)) == {"0"}
+    assert not re.search("warning|Performance Loss", cubin.ptxas_report), cubin.ptxas_report
+    (folder / "kernels.cubin").write_bytes(cubin.code)
+    tool = shutil.which("nvdisasm", path=cuda_compiler.include_folders()[0].parent / "bin") or "nvdisasm"
+    listing = subprocess.run(
+        [tool, "-c", folder / "kernels.cubin"], capture_output=True, text=True, check=True
+    )
+    return re.split(r"\.section\s+\.text\.", listing.stdout)[1:]
 
 
 def run_relax(executable, target, *inputs):

@@ -7,6 +7,7 @@ from .codec import decode, encode
 from .formats import Format, get_format
 from .frontends.compile_model import compile_model
 from .frontends.model import load_model
+from .intrinsics.tensorize import tensor_intrins
 from .lowering.constructors import apply, const, max, min, sum
 from .lowering.datatypes import register
 from .programs import compile, explain
@@ -14,9 +15,11 @@ from .relax.quantize import quantize_module
 from .relax.recipe import Recipe
 from .runtime.linear import linear
 from .runtime.quantized import QuantizedTensor, quantize
+from .schedules.matmul_rule import MatmulRule
 
 __all__ = [
     "Format",
+    "MatmulRule",
     "QuantizedTensor",
     "Recipe",
     "apply",
@@ -35,4 +38,5 @@ __all__ = [
     "quantize_module",
     "register",
     "sum",
+    "tensor_intrins",
 ]

@@ -9,6 +9,7 @@ from tvm import ir, te, tirx
 from .formats import E8M0
 from .lowering.casts import decode
 from .lowering.lanes import constant, float_bits, reinterpret
+from .paths import Path
 from .scaling import MIN_SCALE, Encoding, Scaling
 
 Accumulate = Literal["float32", "fast"]
@@ -79,7 +80,7 @@ class Quantize:
 
 @dataclass(frozen=True)
 class Linear:
-    """out = x @ w.T + bias. Each operand is quantized, or plain floats of the dtype given."""
+    """out = x @ w.T + bias. Each operand is quantized, or unscaled in the dtype given."""
 
     n: int
     k: int
@@ -88,6 +89,7 @@ class Linear:
     bias_dtype: str | None
     out_dtype: str
     accumulate: Accumulate = "float32"
+    cast: Path | None = None
 
     @property
     def encodings(self) -> dict[str, Encoding]:
@@ -97,7 +99,7 @@ class Linear:
 
     @property
     def is_weight_only(self) -> bool:
-        return isinstance(self.x, str)
+        return self.x in FLOAT_DTYPES
 
     @property
     def x_dtype(self) -> str:

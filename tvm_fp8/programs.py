@@ -9,7 +9,8 @@ from tvm.runtime import Executable
 from tvm.target import Target
 
 from .lowering.pipeline import build, uses_small_floats
-from .lowering.targets import TargetLike, is_cuda, resolve_target
+from .lowering.targets import TargetLike, check_cast, is_cuda, resolve_target
+from .paths import Path
 from .relax.lower import lower, schedule_functions
 from .runtime.executable import CheckedExecutable
 from .runtime.kernels import target_of
@@ -42,18 +43,30 @@ def _as_module(program: Any) -> ir.IRModule:
     return program
 
 
-def compile(program: Any, target: TargetLike = None) -> Executable:
+def _require_path(cast: Path | None, choices: list[Choice]) -> None:
+    if cast and not any(choice.schedule.startswith(f"mma_{cast}") for choice in choices):
+        reasons = "".join(f" In {choice.kernel}, {choice.declined}." for choice in choices if choice.declined)
+        raise ValueError(
+            f"cast={cast!r} needs an unscheduled matmul on small floats, and there is none.{reasons}"
+        )
+
+
+def compile(program: Any, target: TargetLike = None, *, cast: Path | None = None) -> Executable:
     """`tvm.compile`, with exact small floats, our kernels, and a schedule for each function that has none.
 
     A bare "llvm" or "cuda" means this machine's CPU or GPU, and None the GPU if there is one.
-    TIR with no small floats is compiled for a CPU just as `tvm.compile` would.
+    TIR with no small floats is compiled for a CPU just as `tvm.compile` would. `cast` forces
+    every FP8 matmul onto one path to a GPU's tensor cores.
     """
     mod, resolved = _as_module(program), resolve_target(target)
+    check_cast(cast, resolved)
     if any(isinstance(func, relax.Function) for func in mod.functions.values()):
-        lowered, choices = lower(mod, resolved)
+        lowered, choices = lower(mod, resolved, cast)
+        _require_path(cast, choices)
         executable = build(lowered, resolved)
     elif is_cuda(resolved) or any(map(uses_small_floats, mod.functions.values())):
-        scheduled, choices = schedule_functions(mod, resolved)
+        scheduled, choices = schedule_functions(mod, resolved, cast)
+        _require_path(cast, choices)
         executable = CheckedExecutable(build(scheduled, resolved).mod, mod)
     else:
         choices = [Choice(name.name_hint, "any size", "its own", "as written") for name in mod.functions]

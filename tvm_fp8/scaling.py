@@ -86,9 +86,14 @@ class Encoding:
         return "uint8" if self.scaling == "mx" else "float32"
 
     @property
+    def multiplies_unscaled(self) -> bool:
+        """Whether sums of products of the data are sure to stay within float32's range."""
+        return self.format.max < 2**16 and self.format.min_subnormal > 2**-32
+
+    @property
     def scales_the_sum(self) -> bool:
-        """Whether products may be summed before they are scaled: one scale spans K, and none overflows."""
-        return self.block[1] is None and self.format.max < 2**16 and self.format.min_subnormal > 2**-32
+        """Whether one scale spans K, and may wait until the products are summed."""
+        return self.block[1] is None and self.multiplies_unscaled
 
     def to_json(self) -> str:
         """Complete, so that a saved model needs no format to be registered."""

@@ -62,6 +62,16 @@ def test_bench_times_casts(run, target, monkeypatch):
     assert code == 0 and out.count("float8_e4m3fn") == 6
 
 
+@pytest.mark.gpu
+def test_bench_compares_the_paths(run):
+    code, out = run("bench", "--paths", "--shape", "16,256,256")
+    assert code == 0 and out.count("register") == out.count("direct") == 2
+
+
+def test_a_cpu_has_no_paths_to_compare(run):
+    assert "the target is a CPU" in run("bench", "--paths", "--target", "llvm")[0]
+
+
 def test_formats_lists_the_limits(run):
     rows = {row["name"]: row for row in json.loads(run("formats", "--json")[1])}
     assert len(rows) == 14 and (rows["float8_e4m3fn"]["max"], rows["tf32"]["max_exact_integer"]) == (

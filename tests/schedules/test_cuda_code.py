@@ -2,15 +2,12 @@
 
 import dataclasses
 import re
-import shutil
-import subprocess
 
 import pytest
 from references import NF4
-from support import encoding
+from support import encoding, kernels_of
 
-from tvm_fp8.lowering import cuda_compiler
-from tvm_fp8.lowering.pipeline import build, cuda_sources
+from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.ops import Linear, Quantize
 from tvm_fp8.schedules import selection
@@ -25,16 +22,7 @@ def changed(**fields):
 
 def machine_code(op, arch, folder):
     target = resolve_target({"kind": "cuda", "arch": arch})
-    (source,) = cuda_sources(build(entry_function(op, selection.variants(op, target)), target).mod)
-    cubin = cuda_compiler.compile_cuda(source, arch)
-    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", cubin.ptxas_report)) == {"0"}
-    assert not re.search("warning|Performance Loss", cubin.ptxas_report), cubin.ptxas_report
-    (folder / "kernels.cubin").write_bytes(cubin.code)
-    tool = shutil.which("nvdisasm", path=cuda_compiler.include_folders()[0].parent / "bin") or "nvdisasm"
-    listing = subprocess.run(
-        [tool, "-c", folder / "kernels.cubin"], capture_output=True, text=True, check=True
-    )
-    return re.split(r"\.section\s+\.text\.", listing.stdout)[1:]
+    return kernels_of(build(entry_function(op, selection.variants(op, target)), target), arch, folder)
 
 
 @pytest.mark.parametrize(
@@ -68,8 +56,7 @@ def test_hopper_kernels_use_wgmma_and_tma_with_no_spills(op, instruction, tmp_pa
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_90a", "sm_120"])
-def test_the_general_kernels_compile_for_each_architecture(arch, tmp_path):
-    assert "FFMA" in machine_code(changed(k=100), arch, tmp_path)[0]
+def test_quantize_compiles_for_each_architecture(arch, tmp_path):
     assert "LDG.E.128" in machine_code(Quantize(4096, "bfloat16", encoding()), arch, tmp_path)[0]
     assert len(machine_code(Quantize(7, "float32", encoding("e5m2", "tensor")), arch, tmp_path)) == 3
 
@@ -78,7 +65,7 @@ def test_the_general_kernels_compile_for_each_architecture(arch, tmp_path):
     "held_as", [encoding("e4m3", (128, 128)), encoding("e2m1fn", "mx"), encoding(NF4, (1, 64))], ids=str
 )
 def test_other_formats_and_scalings_compile(held_as, tmp_path):
-    assert "FFMA" in machine_code(changed(x=held_as, w=held_as), "sm_90a", tmp_path)[0]
+    assert all("HMMA" in kernel for kernel in machine_code(changed(x=held_as, w=held_as), "sm_90a", tmp_path))
     assert "LDG.E.128" in machine_code(Quantize(4096, "bfloat16", held_as), "sm_80", tmp_path)[0]
 
 

@@ -1,6 +1,7 @@
 """`tvm-fp8 bench`: our `linear` beside what users would otherwise call."""
 
 import importlib.util
+import itertools
 import statistics
 from typing import Annotated
 
@@ -24,6 +25,7 @@ Shape = tuple[int, int, int]
 
 _LLAMA_3_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 _GPU_GRID = [(m, n, k) for m in (1, 16, 128, 1024, 4096) for n, k in _LLAMA_3_8B]
+_PATHS_GRID = [(m, 4096, 4096) for m in (1, 16, 32, 64, 128, 256, 512, 1024, 4096)]
 _CPU_GRID = [(m, 4096, 4096) for m in (1, 16, 128, 512)]
 # Each ratio is the peer's time over ours.
 _GPU_RATIOS = [("torch_rowwise", "rowwise"), ("cublaslt_tensor", "rowwise"), ("cublas_bf16", "weight_only")]
@@ -82,11 +84,37 @@ def _bench_casts(target: Target, machine: str, as_json: bool) -> None:
     show(f"{machine}. Median microseconds for {bench_casts.COUNT:,} values.", table(list(rows[0]), cells))
 
 
+def _bench_paths(shapes: list[Shape], machine: str, as_json: bool) -> None:
+    from .bench_paths import time_paths
+
+    results: dict[str, list[dict]] = {"e4m3": [], "float16": []}
+    for (activations, rows), size in itertools.product(results.items(), shapes):
+        with step(f"Timing {' x '.join(map(str, size))} with {activations} activations"):
+            rows.append({"shape": size, "microseconds": time_paths(size, weight_only=activations != "e4m3")})
+    if as_json:
+        show_json({"machine": machine, "results": results})
+        return
+    show(f"{machine}. Median microseconds.")
+    for activations, rows in results.items():
+        cells = (
+            [" x ".join(map(str, row["shape"])), *(f"{time:.1f}" for time in row["microseconds"].values())]
+            for row in rows
+        )
+        show(
+            "",
+            f"{activations} activations by e4m3 weights",
+            table(["M x N x K", *rows[0]["microseconds"]], cells),
+        )
+
+
 def bench(
     shape: Annotated[
         list[str] | None, typer.Option(help="M,N,K in place of the default grid. Repeatable.")
     ] = None,
     casts: Annotated[bool, typer.Option("--casts", help="Time e4m3 casts in place of linear.")] = False,
+    paths: Annotated[
+        bool, typer.Option("--paths", help="Compare the paths to a GPU's tensor cores.")
+    ] = False,
     target: TargetName = None,
     as_json: AsJson = False,
 ) -> None:
@@ -94,9 +122,14 @@ def bench(
     resolved = runnable_target(target)
     memory = tvm.cuda().total_global_memory if is_cuda(resolved) else psutil.virtual_memory().total
     shapes = [_parse_shape(text, memory) for text in shape or ()]
-    if casts and shapes:
-        raise ValueError("--shape is for linear, so it does not go with --casts")
+    if casts and (shapes or paths):
+        raise ValueError("--shape and --paths are for linear, so they do not go with --casts")
+    if paths and not is_cuda(resolved):
+        raise ValueError("--paths compares the paths to a GPU's tensor cores, and the target is a CPU")
     machine = _machine(resolved)
+    if paths:
+        _bench_paths(shapes or _PATHS_GRID, machine, as_json)
+        return
     if casts:
         _bench_casts(resolved, machine, as_json)
         return

@@ -38,7 +38,7 @@ def race(calls: Mapping[str, Callable[[int], object]], sets: int) -> dict[str, f
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
-def _check(got: torch.Tensor, x: torch.Tensor, w: torch.Tensor) -> None:
+def check(got: torch.Tensor, x: torch.Tensor, w: torch.Tensor) -> None:
     expected = x.float() @ w.T
     # One bfloat16 rounding of each element, and the tensor core's truncation of its sum.
     allowed = expected.abs() * 2**-8 + expected.abs().mean() * 2**-8
@@ -59,8 +59,8 @@ def time_gpu(m: int, n: int, k: int) -> dict[str, float | None]:
         "rowwise": lambda i: linear(x[i], w[i], out_dtype=bf16),
         "weight_only": lambda i: linear(x_wide[i], w[i], out_dtype=bf16),
     }
-    _check(calls["rowwise"](0), x[0].dequantize(), w[0].dequantize())
-    _check(calls["weight_only"](0), x_wide[0], w[0].dequantize())
+    check(calls["rowwise"](0), x[0].dequantize(), w[0].dequantize())
+    check(calls["weight_only"](0), x_wide[0], w[0].dequantize())
     peers: dict[str, Callable[[int], torch.Tensor]] = {
         "torch_rowwise": lambda i: torch._scaled_mm(
             x[i].data, w[i].data.T, x[i].scale, w[i].scale.T, out_dtype=bf16

@@ -23,9 +23,7 @@ def _gpu() -> str:
     if not has_gpu():
         raise RuntimeError(NO_GPU)
     target = resolve_target("cuda")
-    kernels = (
-        "wgmma kernels" if target.attrs["arch"] == "sm_90a" else "no tensor-core kernels: those need Hopper"
-    )
+    kernels = "wgmma kernels" if target.attrs["arch"] == "sm_90a" else "mma kernels"
     return f"{tvm.cuda().device_name}, {describe(target)}, {kernels}"
 
 

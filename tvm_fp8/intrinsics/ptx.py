@@ -1,5 +1,7 @@
 """Emitting PTX from plain Python, inside a TVMScript function."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from tvm import ir
@@ -8,6 +10,8 @@ from tvm.script import tirx as T
 WARP = 32
 WARPGROUP = 128
 
+PTX_TYPES = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "float16": "f16", "bfloat16": "bf16"}
+
 _PIN = '__device__ __forceinline__ void pin(float& r) { asm volatile("" : "+f"(r) :: "memory"); }'
 
 
@@ -15,9 +19,35 @@ def emit(instruction: str, *operands: Any) -> None:
     T.evaluate(T.ptx[instruction](*operands))
 
 
-def register(dtype: str) -> ir.Expr:
+def register(dtype: str, value: ir.Expr | None = None) -> ir.Expr:
     """A new register, for an instruction to write to."""
-    return T.alloc_local((1,), dtype)[0]
+    buffer = T.alloc_local((1,), dtype)
+    if value is not None:
+        assign(buffer[0], value)
+    return buffer[0]
+
+
+def assign(element: ir.TensorLoad, value: ir.Expr) -> None:
+    T.buffer_store(element.source, value, list(element.indices))
+
+
+def bind(value: ir.Expr) -> ir.Expr:
+    """Evaluates once, here. TVM's simplifier would copy a plain binding to each of its uses."""
+    return register(str(value.ty.dtype), value)
+
+
+@contextlib.contextmanager
+def when(condition: ir.Expr) -> Iterator[None]:
+    """TVMScript's `if`, for plain Python."""
+    with T.If(condition), T.Then():
+        yield
+
+
+def permute_bytes(low: ir.Expr, high: ir.Expr, selector: int) -> ir.Expr:
+    """Each hexadecimal digit of `selector` picks one of the eight bytes."""
+    result = register("uint32")
+    emit("prmt.b32", result, low, high, T.uint32(selector))
+    return result
 
 
 def pin(value: ir.Expr) -> None:

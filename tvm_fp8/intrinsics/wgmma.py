@@ -7,15 +7,13 @@ from tvm import ir
 from tvm.script import tirx as T
 
 from .layouts import SWIZZLE_BYTES
-from .ptx import emit, pin, register
+from .ptx import PTX_TYPES, emit, pin
 
 ROWS = 64
 # The products that the tensor core adds, in its own 14 bits or so, between moves to float32.
 TILE_K = 128
 STEP_BYTES = 32
 STEPS = SWIZZLE_BYTES // STEP_BYTES
-
-PTX_TYPES = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "float16": "f16", "bfloat16": "bf16"}
 
 
 def instruction(columns: int, a_dtype: str, b_dtype: str) -> str:
@@ -61,25 +59,3 @@ def wait(sums: Sequence[ir.Expr], pending: int = 0) -> None:
 
 def registers(array: ir.Var) -> list[ir.Expr]:
     return [array[index] for index in range(int(array.shape[0]))]
-
-
-def widen_pair(codes: ir.Expr, source_dtype: str, dtype: str) -> ir.Expr:
-    """Two FP8 codes in a uint16 to two float16 or bfloat16 values in a uint32, exactly."""
-    halves = register("uint32")
-    emit(f"cvt.rn.f16x2.{PTX_TYPES[source_dtype]}x2", halves, codes)
-    if dtype == "float16":
-        return halves
-    # The values have at most three mantissa bits, so the top half of each float32 is its bfloat16.
-    floats, packed = [register("float32"), register("float32")], register("uint32")
-    for value, half in zip(floats, (halves, halves >> 16), strict=True):
-        emit("cvt.f32.f16", value, T.Cast("uint16", half))
-    emit("prmt.b32", packed, *(T.reinterpret("uint32", value) for value in floats), T.uint32(0x7632))
-    return packed
-
-
-def clamp_bfloat16_pair(pair: ir.Expr) -> ir.Expr:
-    """Makes two bfloat16 values finite."""
-    clamped = register("uint32")
-    emit("min.bf16x2", clamped, pair, T.uint32(0x7F7F7F7F))
-    emit("max.bf16x2", clamped, clamped, T.uint32(0xFF7FFF7F))
-    return clamped

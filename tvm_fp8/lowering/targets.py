@@ -1,10 +1,12 @@
 """Targets as users name them, made specific enough to generate fast code for."""
 
 import re
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import tvm
 from tvm.target import Target, codegen
+
+from ..paths import check_path
 
 TargetLike: TypeAlias = str | dict | Target | None
 
@@ -59,6 +61,12 @@ def is_cuda(target: Target) -> bool:
 
 def compute_capability(target: Target) -> int:
     return int(re.sub(r"\D", "", target.attrs["arch"]))
+
+
+def check_cast(cast: Any, target: Target) -> None:
+    """Refuses a `cast` argument that names no path, or one that the target lacks."""
+    if cast is not None:
+        check_path(cast, (), compute_capability(target) if is_cuda(target) else None)
 
 
 def describe(target: Target) -> str:

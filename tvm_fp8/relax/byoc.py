@@ -1,5 +1,6 @@
 """Our patterns and code generator, registered with TVM's "bring your own codegen" hooks."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,9 @@ from tvm.runtime import Module
 from tvm.target import Target
 
 from ..lowering.pipeline import build
-from ..lowering.targets import is_cuda, resolve_target
+from ..lowering.targets import check_cast, is_cuda, resolve_target
+from ..ops import Linear
+from ..paths import Path
 from ..runtime.threads import use_all_cores
 from ..schedules import selection
 from ..schedules.kernel import function_of, parameter
@@ -66,7 +69,7 @@ def _composite(func: relax.Function) -> relax.Function:
     return inner[0]
 
 
-def match_function(func: relax.Function) -> Match:
+def match_function(func: relax.Function, cast: Path | None) -> Match:
     """What a partitioned function computes, from which of its parameters."""
     composite = _composite(func)
     found = match(composite.body.body, graph.bindings_of(composite))
@@ -75,7 +78,9 @@ def match_function(func: relax.Function) -> Match:
             f"tvm_fp8 cannot compile {func.attrs['global_symbol']}: "
             "pass bind_constants=False to FuseOpsByPattern, so that weights arrive as parameters"
         )
-    return found
+    return (
+        found._replace(op=dataclasses.replace(found.op, cast=cast)) if isinstance(found.op, Linear) else found
+    )
 
 
 def _parameter(ty: ir.Type, name: str) -> ir.Var:
@@ -85,8 +90,8 @@ def _parameter(ty: ir.Type, name: str) -> ir.Var:
     return parameter(sizes, str(ty.dtype), name)
 
 
-def _kernel(func: relax.Function, target: Target) -> tirx.PrimFunc:
-    (op, inputs), composite = match_function(func), _composite(func)
+def _kernel(func: relax.Function, target: Target, cast: Path | None) -> tirx.PrimFunc:
+    (op, inputs), composite = match_function(func, cast), _composite(func)
     params = {value: _parameter(value.ty, f"input{index}") for index, value in enumerate(composite.params)}
     result = composite.body.body.ty
     names = [name for name in op.operands(1) if name not in inputs]
@@ -99,7 +104,7 @@ def _kernel(func: relax.Function, target: Target) -> tirx.PrimFunc:
 
 @tvm_ffi.register_global_func(f"relax.ext.{BACKEND}", override=True)
 def _codegen(funcs: Sequence[relax.Function], options: Mapping[str, Any] | None, _: Mapping) -> list[Module]:
-    """The target is the "target" option, or else the current target."""
+    """The target is the "target" option, or else the current target. "cast" forces a path."""
     chosen = (options or {}).get("target") or Target.current()
     if chosen is None:
         raise ValueError(
@@ -107,9 +112,11 @@ def _codegen(funcs: Sequence[relax.Function], options: Mapping[str, Any] | None,
             "or call it inside `with target:`"
         )
     target = resolve_target(chosen)
+    cast = (options or {}).get("cast")
+    check_cast(cast, target)
     if not is_cuda(target):
         use_all_cores()
-    kernels = {str(func.attrs["global_symbol"]): _kernel(func, target) for func in funcs}
+    kernels = {str(func.attrs["global_symbol"]): _kernel(func, target, cast) for func in funcs}
     return [build(ir.IRModule(kernels), target).mod]
 
 

@@ -6,6 +6,7 @@ from tvm.relax.backend.cuda import pipeline as stock
 from tvm.target import Target
 
 from ..lowering.targets import is_cuda
+from ..paths import Path
 from ..schedules import selection
 from ..schedules.rules import apply_rules
 from ..schedules.selection import Choice
@@ -13,12 +14,14 @@ from .byoc import BACKEND, match_function, patterns_for
 from .small_floats import retype_as_codes, widen_operators
 
 
-def schedule_functions(mod: ir.IRModule, target: Target) -> tuple[ir.IRModule, list[Choice]]:
+def schedule_functions(
+    mod: ir.IRModule, target: Target, cast: Path | None
+) -> tuple[ir.IRModule, list[Choice]]:
     scheduled, choices = mod.clone(), []
     for name, func in sorted(mod.functions_items(), key=lambda item: item[0].name_hint):
         if isinstance(func, tirx.PrimFunc):
-            scheduled[name], choice = apply_rules(func, target, name.name_hint)
-            choices.append(choice)
+            scheduled[name], its_choices = apply_rules(func, target, name.name_hint, cast)
+            choices += its_choices
     return scheduled, choices
 
 
@@ -32,7 +35,7 @@ def _final_passes(mod: ir.IRModule, target: Target) -> list[transform.Pass]:
     return [each for each in passes if not branches or each.info.name != "StaticPlanBlockMemory"]
 
 
-def lower(mod: ir.IRModule, target: Target) -> tuple[ir.IRModule, list[Choice]]:
+def lower(mod: ir.IRModule, target: Target, cast: Path | None = None) -> tuple[ir.IRModule, list[Choice]]:
     """FoldConstant is left out on purpose: it would evaluate FP8 casts with stock TVM."""
     passes = relax.transform
     partition = passes.FuseOpsByPattern(patterns_for(target), bind_constants=False, annotate_codegen=True)
@@ -44,9 +47,11 @@ def lower(mod: ir.IRModule, target: Target) -> tuple[ir.IRModule, list[Choice]]:
         prepare = [passes.DecomposeOpsForInference(), passes.ConvertToDataflow(), partition]
         mod = transform.Sequential(prepare)(widen_operators(mod))
         ours = [func for func in mod.functions.values() if func.attrs.get("Codegen") == BACKEND]
-        ops = sorted({match_function(func).op for func in ours}, key=repr)
-        mod = transform.Sequential([*dispatch, *fuse])(passes.RunCodegen()(mod))
-        mod, others = schedule_functions(mod, target)
+        ops = sorted({match_function(func, cast).op for func in ours}, key=repr)
+        mod = transform.Sequential([*dispatch, *fuse])(
+            passes.RunCodegen({BACKEND: {"cast": cast}} if cast else None)(mod)
+        )
+        mod, others = schedule_functions(mod, target, cast)
         mod = retype_as_codes(mod)
         mod = transform.Sequential([*stock.dataflow_lower_passes(target), *_final_passes(mod, target)])(mod)
     return mod, [choice for op in ops for choice in selection.choices(op, target)] + others

@@ -12,6 +12,7 @@ from ..formats import Format
 from ..lowering.datatypes import format_of, travels_as_codes
 from ..lowering.erase import erase_small_floats
 from ..lowering.pipeline import uses_small_floats
+from ..ops import FLOAT_DTYPES
 from . import graph
 
 # These pass elements on unread, so every code keeps its bits.
@@ -57,10 +58,31 @@ class _Widener(PyExprMutator):
             return self._cast(visited.args[0], call.ty)
         if name in ("quantize", "dequantize"):
             return self._cast(self._rescale(visited, name), call.ty)
-        if name == "matmul" and all(_format(arg.ty) for arg in call.args):  # with no float32 copies
-            return self._cast(R.matmul(*visited.args, out_dtype="float32"), call.ty)
+        if name == "matmul" and all(
+            _format(arg.ty) or graph.dtype_of(arg) in FLOAT_DTYPES for arg in call.args
+        ):
+            return self._cast(self._matmul(*visited.args), call.ty)
         attrs = tvm_ffi.structural_map(call.attrs, (tvm_ffi.dtype, _float32_for_small))
         return self._cast(ir.Call(call.op, [self._widen(arg) for arg in visited.args], attrs=attrs), call.ty)
+
+    def _matmul(self, x: ir.Expr, y: ir.Expr) -> ir.Expr:
+        """To float32, with no widened or transposed copy of an operand."""
+        source = self.lookup_binding(y) if isinstance(y, relax.Var) else None
+        w = None if source is None else graph.transposed(source, {})
+        if w is None or graph.shape_of(x) is None or graph.shape_of(w) is None:
+            return R.matmul(x, y, out_dtype="float32")
+
+        def linear(x: te.Tensor, w: te.Tensor) -> te.Tensor:
+            k = te.reduce_axis((0, w.shape[1]))
+            return te.compute(
+                (*x.shape[:-1], w.shape[0]),
+                lambda *at: te.sum(
+                    tirx.Cast("float32", x(*at[:-1], k)) * tirx.Cast("float32", w(at[-1], k)), k
+                ),
+                "linear",
+            )
+
+        return self.builder_.call_te(linear, x, w)
 
     def _widen(self, value: ir.Expr) -> ir.Expr:
         if not _holds_small_floats(value.ty):

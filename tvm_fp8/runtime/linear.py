@@ -4,8 +4,10 @@ from typing import Any, get_args
 
 import numpy as np
 
+from ..lowering.targets import check_cast
 from ..ops import FLOAT_DTYPES, Accumulate, Linear
-from .kernels import matrix_shape, run
+from ..paths import Path
+from .kernels import matrix_shape, run, target_of
 from .quantized import QuantizedTensor
 from .tensors import Tensor, require_same_device, wrap
 
@@ -21,6 +23,8 @@ def plan_linear(
     bias: Any = None,
     out_dtype: Any = "float32",
     accumulate: Accumulate = "float32",
+    *,
+    cast: Path | None = None,
 ) -> tuple[Linear, int, dict[str, Tensor]]:
     """Checks the arguments of `linear`, and gives its operator, M and input tensors."""
     if not isinstance(w, QuantizedTensor):
@@ -52,6 +56,8 @@ def plan_linear(
         if inputs["bias"].shape != (n,):
             raise ValueError(f"bias must have the shape ({n},) to match w, not {inputs['bias'].shape}")
     require_same_device(*inputs.values())
+    if cast is not None:
+        check_cast(cast, target_of(inputs["x"].device))
 
     op = Linear(
         n=n,
@@ -61,6 +67,7 @@ def plan_linear(
         bias_dtype=None if bias is None else inputs["bias"].dtype,
         out_dtype=_dtype_name(out_dtype),
         accumulate=accumulate,
+        cast=cast,
     )
     return op, m, inputs
 
@@ -71,14 +78,17 @@ def linear(
     bias: Any = None,
     out_dtype: Any = "float32",
     accumulate: Accumulate = "float32",
+    *,
+    cast: Path | None = None,
 ) -> Any:
     """`x @ w.T + bias`, in a tensor of the same kind as `x`, on the same device.
 
     `x` has the shape (..., K) and is a QuantizedTensor, or a plain tensor for weight-only FP8.
     `w` has the shape (N, K). On Hopper, `accumulate="fast"` leaves the whole sum to the tensor
     cores, which keep about 14 bits; the default moves it to float32 every 128 products.
+    `cast` forces a path to a GPU's tensor cores: "register", "shared", "direct" or "native".
     """
-    op, m, inputs = plan_linear(x, w, bias, out_dtype, accumulate)
+    op, m, inputs = plan_linear(x, w, bias, out_dtype, accumulate, cast=cast)
     out = inputs["x"].new((*inputs["x"].shape[:-1], op.n), op.out_dtype)
     run(op, m, inputs | {"out": out})
     return out.value

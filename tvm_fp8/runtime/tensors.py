@@ -167,7 +167,7 @@ class _TVM(Tensor):
 def wrap(value: object, name: str) -> Tensor:
     if isinstance(value, np.ndarray | np.generic):
         return _NumPy(value, name)
-    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+    if sys.modules.get("torch") and isinstance(value, sys.modules["torch"].Tensor):
         return _Torch(value, name)
     if isinstance(value, tvm.runtime.Tensor):
         return _TVM(value, name)

@@ -1,0 +1,79 @@
+"""A matmul scheduled with the tensor intrinsics, as a user would write it."""
+
+from tvm import s_tir, te
+
+import tvm_fp8 as fp8
+
+
+def tensorized(cast, a, b, target, size=(128, 192, 256), accumulate="float32", **options):
+    intrins = fp8.tensor_intrins(cast, a, b, accumulate=accumulate, target=target, **options)
+    (m, n, depth), scope = size, options.get("scope", "shared.dyn")
+    inputs = [te.placeholder((rows, depth), fp8.register(fmt)) for rows, fmt in ((m, a), (n, b))]
+    x, w = (
+        te.compute(each.shape, lambda i, k: each[i, k].astype(dtype), name)  # noqa: B023
+        for each, dtype, name in zip(inputs, (intrins.a_dtype, intrins.b_dtype), "xw", strict=True)
+    )
+    k = te.reduce_axis((0, depth))
+    out = te.compute(
+        (m, n), lambda i, j: te.sum(x[i, k].astype(accumulate) * w[j, k].astype(accumulate), k), "out"
+    )
+
+    schedule = s_tir.Schedule(te.create_prim_func([*inputs, out]))
+    product = schedule.get_sblock("out")
+    (bi, wi, ti, i), (bj, wj, tj, j), (ko, ki, k) = (
+        schedule.split(loop, factors)
+        for loop, factors in zip(
+            schedule.get_loops(product), ([None, 2, 2, 16], [None, 2, 2, 16], [None, 2, 32]), strict=True
+        )
+    )
+    schedule.reorder(bi, bj, wi, wj, ko, ki, ti, tj, i, j, k)
+    warp = schedule.fuse(wi, wj)
+    for loop, axis in ((bi, "blockIdx.y"), (bj, "blockIdx.x"), (warp, "threadIdx.y")):
+        schedule.bind(loop, axis)
+
+    def tiles(block, buffer, columns, layout):
+        rows, across = schedule.get_loops(block)[-2:]
+        (down, row), (right, column) = (
+            schedule.split(rows, [None, 16]),
+            schedule.split(across, [None, columns]),
+        )
+        schedule.reorder(down, right, row, column)
+        schedule.unroll(down), schedule.unroll(right)
+        schedule.transform_layout(block, (buffer, 0), layout)
+        return row
+
+    pending = []
+    for index, (load, stage) in enumerate(
+        [(intrins.load_a, intrins.stage_a), (intrins.load_b, intrins.stage_b)]
+    ):
+        fragment = copy = schedule.get_sblock("xw"[index])
+        if cast == "shared":
+            schedule.set_scope(copy, 0, scope)
+            fragment = schedule.cache_read(product, index, "local")
+        else:
+            schedule.set_scope(fragment, 0, "local")
+            copy = None if cast == "direct" else schedule.cache_read(fragment, 0, scope)
+        schedule.compute_at(fragment, ki)
+        if copy is not None:
+            schedule.compute_at(copy, ko)
+            rows, columns = schedule.get_loops(copy)[-2:]
+            vectors, vector = schedule.split(columns, [None, 8])
+            if stage:
+                copy = schedule.blockize(vector)
+                pending.append((copy, stage))
+            else:
+                schedule.vectorize(vector)
+            schedule.storage_align(copy, 0, axis=-2, factor=32, offset=8 if cast == "shared" else 16)
+            _, y, lane = schedule.split(schedule.fuse(rows, vectors), [None, 4, 32])
+            schedule.bind(y, "threadIdx.y"), schedule.bind(lane, "threadIdx.x")
+        pending.append((tiles(fragment, "write", 32, intrins.operand_layout), load))
+
+    store = schedule.cache_write(product, 0, "local")
+    schedule.reverse_compute_at(store, warp)
+    pending.append((tiles(store, "read", 16, intrins.accumulator_layout), intrins.store))
+    *_, down, right, fill, _ = schedule.get_loops(schedule.decompose_reduction(product, ko))
+    for loop in (down, right, ki, ti, tj):
+        schedule.unroll(loop)
+    for loop, name in (*pending, (fill, intrins.fill), (i, intrins.multiply)):
+        schedule.tensorize(loop, name)
+    return schedule.mod
