@@ -119,7 +119,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not the manifest of a tvm_fp8 model")
     if manifest.get("version") != VERSION:
         raise ValueError(
-            f"{path} has format version {manifest.get('version')}, and this release reads {VERSION}: "
+            f"{path} has format version {manifest.get('version')!r}, and this release reads {VERSION}: "
             "upgrade tvm-fp8"
         )
     return manifest
