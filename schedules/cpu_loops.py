@@ -2,26 +2,23 @@
 
 import contextlib
 
-import tvm_ffi
 from tvm import ir, s_tir, tirx
 from tvm.s_tir import dlight
 from tvm.s_tir.dlight.analysis import SBlockInfo, normalize_prim_func
 from tvm.s_tir.dlight.base import ScheduleRule
 from tvm.target import Target
 
+from ..lowering.search import find
+
 # A block of outputs that stays in the L1 cache while a matrix product adds to it.
 _ROWS, _COLUMNS = 8, 256
 
 
-def _variables(expr: ir.Expr) -> set[ir.Var]:
-    found: set[ir.Var] = set()
-    tvm_ffi.structural_walk(expr, (ir.Var, found.add))
-    return found
-
-
 def _is_contiguous(block: s_tir.SBlock, axis: ir.Var) -> bool:
     """Whether stepping along `axis` moves only along the last dimension of what the block reads."""
-    return not any(axis in _variables(span.min) for read in block.reads for span in list(read.region)[:-1])
+    return not any(
+        axis in set(find(span.min, ir.Var)) for read in block.reads for span in list(read.region)[:-1]
+    )
 
 
 def _schedule_block(schedule: s_tir.Schedule, info: SBlockInfo) -> None:

@@ -8,6 +8,7 @@ from tvm.s_tir.dlight.base import ScheduleRule
 from tvm.target import Target
 
 from ..lowering.datatypes import format_of
+from ..lowering.search import find
 
 _THREADS, _STEPS = 256, 2
 # Past this, arithmetic is the cost, and a copy of it for each lane would take minutes to compile.
@@ -26,8 +27,7 @@ def _is_elementwise(block: s_tir.SBlock) -> bool:
 
 def _roundings(block: s_tir.SBlock) -> int:
     """The operations whose result is a small float."""
-    nodes: list[ir.Expr] = []
-    tvm_ffi.structural_walk(block.body, (ir.Expr, nodes.append))
+    nodes = find(block.body, ir.Expr)
     return sum(
         bool(format_of(node.ty)) for node in nodes if not isinstance(node, ir.TensorLoad | tirx.FloatImm)
     )

@@ -7,15 +7,15 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 from tvm.s_tir.dlight.analysis import get_root_block
 
+from ..lowering.search import find
+
 # In loads: the longest expression that inlining may make, and past that, the longest worth repeating.
 _LONG, _CHEAP = 256, 4
 
 
 def _loads_in(statement: tirx.Stmt) -> list[ir.Var]:
     """The buffer of each load."""
-    loads: list[ir.TensorLoad] = []
-    tvm_ffi.structural_walk(statement, (ir.TensorLoad, loads.append))
-    return [load.source for load in loads]
+    return [load.source for load in find(statement, ir.TensorLoad)]
 
 
 def _keep_costly_stages(func: tirx.PrimFunc, cheap: float) -> tuple[tirx.PrimFunc, int]:

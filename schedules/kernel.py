@@ -23,9 +23,8 @@ class Tensors:
 
     def __init__(self, rows: ir.Expr, params: Mapping[str, ir.Var], as_codes: Container[str]) -> None:
         self.m, self.rows = tirx.Var("m", "int32"), rows
-        self.epilogue: Callable[[Any, Any, ir.Expr], ir.Expr] | None = (
-            None  # of a row, a column and their sum
-        )
+        # Of a row, a column and their sum.
+        self.epilogue: Callable[[Any, Any, ir.Expr], ir.Expr] | None = None
         self.buffers: dict[str, ir.Var] = {}
         self.declarations: list[tirx.Stmt] = []
         for name, param in params.items():

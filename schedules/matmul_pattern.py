@@ -12,6 +12,8 @@ from tvm.s_tir.dlight.analysis import get_root_block
 
 from ..formats import BUILT_IN, Format
 from ..lowering.datatypes import format_of
+from ..lowering.search import find
+from ..ops import FLOAT_DTYPES
 from .mma_plan import holds
 
 
@@ -44,12 +46,6 @@ class Matmul:
     out: ir.Var
     total: ir.Var
     result: ir.Expr
-
-
-def find(node: Any, kind: type) -> list[Any]:
-    found: list[Any] = []
-    tvm_ffi.structural_walk(node, (kind, found.append))
-    return found
 
 
 def substitute(expr: ir.Expr, values: Mapping[ir.Var, Any]) -> ir.Expr:
@@ -125,9 +121,7 @@ def _factors(expr: ir.Expr) -> list[ir.Expr]:
 
 def _format(ty: ir.Type) -> Format | None:
     dtype = str(ty.dtype)
-    _require(
-        format_of(ty) or dtype in ("float32", "float16", "bfloat16"), f"an operand passes through {dtype}"
-    )
+    _require(format_of(ty) or dtype in FLOAT_DTYPES, f"an operand passes through {dtype}")
     return format_of(ty) or BUILT_IN.get(dtype)
 
 
@@ -170,7 +164,6 @@ def _epilogue(product: s_tir.SBlock, last: s_tir.SBlock, axes: list[ir.Var], tot
 
     def read_total(load: ir.TensorLoad) -> ir.Expr:
         if not load.source.same_as(product.body.buffer):
-            _require(not load.source.same_as(last.body.buffer), "it reads its own output")
             return load
         is_own = all(
             index.same_as(var) or _same([index, size], [0, 1])

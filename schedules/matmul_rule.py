@@ -14,12 +14,13 @@ from tvm.target import Target
 
 from ..formats import NATIVE
 from ..intrinsics.mma import CHUNK_BYTES
+from ..lowering.search import find
 from ..lowering.targets import compute_capability, is_cuda, resolve_target
 from ..ops import FLOAT_DTYPES, MAX_EXTENT, Linear
 from ..paths import Path
 from . import hopper, mma
 from .kernel import Tensors, Variant, dispatch, offset
-from .matmul_pattern import Factor, Matmul, NotAMatmul, find, has, match, span_of, substitute
+from .matmul_pattern import Factor, Matmul, NotAMatmul, has, match, span_of, substitute
 from .product import Matrix, Problem, Product, Side
 from .selection import Choice, choices_among, sm_count, without_wgmma
 

@@ -24,10 +24,8 @@ class Run:
     k: Any
     count: int
     along_k: bool = True
-    lead: tuple[int, int] = (
-        0,
-        0,
-    )  # added to row and k. Kept apart, it becomes a constant in each instruction.
+    # Added to row and k. Kept apart, it becomes a constant in each instruction.
+    lead: tuple[int, int] = (0, 0)
 
     def shift(self, index: int) -> tuple[int, int]:
         return self.lead[0] + index * (not self.along_k), self.lead[1] + index * self.along_k

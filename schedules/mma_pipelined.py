@@ -22,6 +22,7 @@ from .product import Product
 
 # What a block may have on every card. Ada and consumer cards give no more than 99 KiB.
 _SHARED_BYTES = 96 * 1024
+_MOST_STAGES = 4
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,6 @@ class Config:
     tile_n: int
     warps_m: int
     warps_n: int
-    most_stages: int = 4
     tile_k: int = TILE_K
     # Multiplies a tile's last fragments after the next barrier, while the first new ones are on their way.
     defers: bool = False
@@ -46,7 +46,7 @@ class Config:
         )
 
     def stages(self, plan: Plan) -> int:
-        return min(self.most_stages, _SHARED_BYTES // self.stage_bytes(plan))
+        return min(_MOST_STAGES, _SHARED_BYTES // self.stage_bytes(plan))
 
 
 def _store(

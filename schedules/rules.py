@@ -8,12 +8,13 @@ from tvm.target import Target
 
 from ..lowering.datatypes import format_of
 from ..lowering.pipeline import uses_small_floats
+from ..lowering.search import find
 from ..lowering.targets import is_cuda
 from ..paths import Path
 from .cpu_loops import CpuLoops
 from .cuda_elementwise import CudaElementwise
 from .inlining import limit_inlining
-from .matmul_pattern import NotAMatmul, find
+from .matmul_pattern import NotAMatmul
 from .matmul_rule import schedule_matmul
 from .selection import Choice
 

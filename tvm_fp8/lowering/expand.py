@@ -14,13 +14,12 @@ from ..formats import Format
 from . import bit_arithmetic, tables
 from .casts import Cast, cast_of
 from .lanes import ON_THE_STACK
+from .search import find
 from .targets import is_cuda
 
 
 def has_cast(node: ir.Expr | tirx.Stmt) -> bool:
-    calls: list[ir.Call] = []
-    tvm_ffi.structural_walk(node, (ir.Call, calls.append))
-    return any(cast_of(call) for call in calls)
+    return any(cast_of(call) for call in find(node, ir.Call))
 
 
 def expand_casts(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -6,6 +6,7 @@ from tvm import ir, tirx
 from ..formats import is_built_in
 from .constructors import const
 from .datatypes import format_of
+from .search import find
 
 
 def _takes_maximum(store: tirx.BufferStore) -> bool:
@@ -15,9 +16,7 @@ def _takes_maximum(store: tirx.BufferStore) -> bool:
 
 
 def start_from_the_least_value(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    stores: list[tirx.BufferStore] = []
-    tvm_ffi.structural_walk(func.body, (tirx.BufferStore, stores.append))
-    maxima = {store.buffer for store in stores if _takes_maximum(store)}
+    maxima = {store.buffer for store in find(func.body, tirx.BufferStore) if _takes_maximum(store)}
 
     def correct(store: tirx.BufferStore) -> tirx.BufferStore:
         start, fmt = store.value, format_of(store.value.ty)

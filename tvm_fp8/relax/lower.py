@@ -1,10 +1,10 @@
 """Lowers a Relax module for the virtual machine, with our kernels for what they match."""
 
-import tvm_ffi
 from tvm import ir, relax, tirx, transform
 from tvm.relax.backend.cuda import pipeline as stock
 from tvm.target import Target
 
+from ..lowering.search import find
 from ..lowering.targets import is_cuda
 from ..paths import Path
 from ..schedules import selection
@@ -27,10 +27,9 @@ def schedule_functions(
 
 def _final_passes(mod: ir.IRModule, target: Target) -> list[transform.Pass]:
     """TVM's memory planner lets one side of an If use what only the other allocates, which crashes."""
-    branches: list[relax.If] = []
-    for func in mod.functions.values():
-        if isinstance(func, relax.Function):
-            tvm_ffi.structural_walk(func, (relax.If, branches.append))
+    branches = any(
+        find(func, relax.If) for func in mod.functions.values() if isinstance(func, relax.Function)
+    )
     passes = stock.finalize_passes(target)
     return [each for each in passes if not branches or each.info.name != "StaticPlanBlockMemory"]
 

@@ -12,6 +12,7 @@ from ..formats import Format
 from ..lowering.datatypes import format_of, travels_as_codes
 from ..lowering.erase import erase_small_floats
 from ..lowering.pipeline import uses_small_floats
+from ..lowering.search import find
 from ..ops import FLOAT_DTYPES
 from . import graph
 
@@ -129,9 +130,7 @@ class _Widener(PyExprMutator):
 
 
 def _has_type(node: Any, wanted: Any) -> bool:
-    found: list[ir.PrimType] = []
-    tvm_ffi.structural_walk(node, (relax.TensorType, found.append))
-    return any(fmt and wanted(fmt) for fmt in map(_format, found))
+    return any(fmt and wanted(fmt) for fmt in map(_format, find(node, relax.TensorType)))
 
 
 def widen_operators(mod: ir.IRModule) -> ir.IRModule:
