@@ -1,8 +1,12 @@
-"""Chooses among the Hopper kernels. The times here were measured on an H100."""
+"""Chooses among the Hopper kernels, by a model of their time that knows the card and no layer's shape."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+import math
+from collections.abc import Iterator
 from typing import Any
+
+from tvm import tirx
 
 from ..formats import NATIVE
 from ..intrinsics import tma
@@ -11,56 +15,111 @@ from ..ops import Linear
 from . import hopper_swapped, hopper_wide
 from .kernel import Variant, ceil_div
 
-ONE_SCALE = "the wgmma kernels take one scale for each row or tensor"
+Config = hopper_swapped.Config | hopper_wide.Config
 
-# Up to here a layer is bound by reading its weights, and one block takes all the tokens.
-_SMALL_M = (16, 64)
-# Nanoseconds for one block to do one K tile, by the block's share of N. Only their ratios matter.
-_WIDE_NS = {64: 250, 128: 395, 192: 560, 256: 775}
-_SWAPPED_NS = {64: 500, 128: 870}
+# Nanoseconds for a block to do one K tile, by its tokens and its rows of the weights.
+_WIDE_NS = {(128, 64): 195, (128, 128): 303, (128, 192): 433, (128, 256): 590}
+_SWAPPED_NS = {(16, 64): 130, (64, 64): 160, (128, 64): 255, (64, 128): 230, (128, 128): 380}
+_WEIGHT_ONLY_NS = {(16, 64): 220, (64, 64): 265, (128, 64): 500, (64, 128): 580, (128, 128): 870}
+_FINISH_NS, _SPLIT_NS = 1000, 3000
+
+# Each variant adds half a second to the first call.
+_MOST_VARIANTS = 7
+_LIKELY_M = (*range(128, 1024, 64), *range(1024, 8193, 512))
 
 
 def decline(op: Linear) -> str:
     for encoding in op.encodings.values():
         if encoding.format not in NATIVE:
             return f"wgmma has no instruction for {encoding.format.name}"
-        if not encoding.scales_the_sum:
-            return ONE_SCALE
+        width = encoding.block[1]
+        if encoding.scaling == "mx" or (width and width % TILE_K and width < op.k):
+            return f"wgmma needs a scale to span K or a multiple of {TILE_K} of it, not {width}"
     if op.k % tma.ROW_ALIGNMENT:
         return f"TMA needs rows of a multiple of 16 bytes, which K={op.k} does not give"
     return "" if op.n and op.k else "there is nothing to multiply"
 
 
-def _waves_cost(
-    op: Linear, tile_m: int, tile_n: int, nanoseconds: int, sm_count: int
-) -> Callable[[Any], Any]:
-    """A wave of blocks takes as long when it leaves most SMs idle as when it fills them."""
-    return lambda m: ceil_div(ceil_div(m, tile_m) * ceil_div(op.n, tile_n), sm_count) * nanoseconds
+def _sms_in_reach(split: int, sm_count: int) -> int:
+    """A cluster must fit within one group of SMs, so clusters of four cannot reach them all."""
+    return sm_count * 3 // 4 if split > 2 else sm_count
 
 
-def _for_small_m(op: Linear, tokens: int, sm_count: int) -> hopper_swapped.Config:
-    """Splits K as far as there are idle SMs. Only if there are too few do blocks share one."""
-    tiles = ceil_div(op.n, ROWS)
-    # A cluster must fit within one group of SMs, so clusters of four cannot reach them all.
-    reach = {2: sm_count, 4: sm_count * 3 // 4}
-    splits = [s for s, sms in reach.items() if tiles * s <= sms and ceil_div(op.k, TILE_K) >= 3 * s]
-    config = hopper_swapped.Config(ROWS, tokens, max(splits, default=1), 1 if tiles <= sm_count else 2)
-    return config if config in hopper_swapped.configs(op) else dataclasses.replace(config, blocks_per_sm=1)
+def nanoseconds(op: Linear, config: Config, sm_count: int, m: Any) -> Any:
+    """A wave of blocks takes as long when it leaves most SMs idle as when it fills them.
+
+    Reading the weights from memory is left out, since it costs every config the same.
+    """
+    if isinstance(config, hopper_wide.Config):
+        tile, split, table = (hopper_wide.TILE_M, config.tile_n), 1, _WIDE_NS
+    else:
+        tile, split = (config.tokens, config.rows), config.split
+        table = _WEIGHT_ONLY_NS if op.is_weight_only else _SWAPPED_NS
+    blocks = ceil_div(m, tile[0]) * (ceil_div(op.n, tile[1]) * split)
+    each = ceil_div(op.k, TILE_K * split) * table[tile] + _FINISH_NS + (_SPLIT_NS if split > 1 else 0)
+    return ceil_div(blocks, _sms_in_reach(split, sm_count)) * each
+
+
+def _swapped(op: Linear, tokens: int, rows: int, sm_count: int) -> Iterator[hopper_swapped.Config]:
+    """One config for each split of K that has idle SMs to use."""
+    tiles = ceil_div(op.n, rows)
+    for split in (1, 2, 4):
+        if split == 1 or tiles * split <= _sms_in_reach(split, sm_count):
+            # Both a second team and a second block hide the wait for wgmma. Only a block can start early.
+            shares_sm = tokens == 16 or (tokens == 64 and split == 1)
+            ranked = [(2, 2), (2, 1), (1, 2)] if tiles > sm_count else [(2, 2), (1, 2), (2, 1)]
+            for blocks, teams in [*ranked, (1, 1)]:
+                config = hopper_swapped.Config(rows, tokens, split, blocks, teams)
+                if (shares_sm or blocks == 1) and config.is_legal(op):
+                    yield config
+                    break
+
+
+def _for_large_m(op: Linear, kept: Config, sm_count: int) -> list[Config]:
+    """Drops configs one by one, each time the one that would be missed least."""
+    tiles = [(64, ROWS), (128, ROWS)] + ([(64, 128), (128, 128)] if hopper_wide.decline(op) else [])
+    others: list[Config] = [each for tile in tiles for each in _swapped(op, *tile, sm_count) if each != kept]
+    others += hopper_wide.configs(op)
+    times = {each: [nanoseconds(op, each, sm_count, m) for m in _LIKELY_M] for each in (kept, *others)}
+
+    def slowdown_without(config: Config) -> float:
+        rest = zip(*(times[each] for each in (kept, *others) if each != config), strict=True)
+        return math.prod(max(1, min(best) / own) for best, own in zip(rest, times[config], strict=True))
+
+    while others:
+        least = min(others, key=slowdown_without)
+        if 2 + len(others) <= _MOST_VARIANTS and slowdown_without(least) > 1.03:
+            break
+        others.remove(least)
+    return others
+
+
+def variant(op: Linear, config: Config, sm_count: int) -> Variant:
+    if isinstance(config, hopper_wide.Config):
+        return hopper_wide.variant(op, config, sm_count)
+    return hopper_swapped.variant(op, config)
 
 
 def variants(op: Linear, sm_count: int) -> list[Variant]:
-    chosen = [
-        dataclasses.replace(hopper_swapped.variant(op, _for_small_m(op, tokens, sm_count)), max_m=tokens)
-        for tokens in _SMALL_M
+    """Up to 64 tokens, a layer is bound by reading its weights, and one block takes them all."""
+    tiny, small = (
+        min(_swapped(op, tokens, ROWS, sm_count), key=lambda each: nanoseconds(op, each, sm_count, 1))
+        for tokens in (16, 64)
+    )
+
+    def cost_of_small(m: Any) -> Any:
+        is_larger = int(m > 64) if isinstance(m, int) else tirx.Cast("int64", m > 64)
+        return is_larger * nanoseconds(op, small, sm_count, m)
+
+    return [
+        dataclasses.replace(variant(op, tiny, sm_count), max_m=16),
+        dataclasses.replace(variant(op, small, sm_count), cost=cost_of_small),
+        *(
+            dataclasses.replace(
+                variant(op, config, sm_count),
+                cost=functools.partial(nanoseconds, op, config, sm_count),
+                declined=hopper_wide.decline(op),
+            )
+            for config in _for_large_m(op, small, sm_count)
+        ),
     ]
-    if not hopper_wide.decline(op):
-        for config in hopper_wide.configs(op):
-            cost = _waves_cost(op, hopper_wide.TILE_M, config.tile_n, _WIDE_NS[config.tile_n], sm_count)
-            chosen.append(dataclasses.replace(hopper_wide.variant(op, config, sm_count), cost=cost))
-        return chosen
-    tokens = 64 if op.x_dtype == "float32" else 128  # three terms take three times the shared memory
-    for rows, nanoseconds in _SWAPPED_NS.items():
-        variant = hopper_swapped.variant(op, hopper_swapped.Config(rows, tokens, split=1, blocks_per_sm=1))
-        cost = _waves_cost(op, tokens, rows, nanoseconds, sm_count)
-        chosen.append(dataclasses.replace(variant, cost=cost, declined=hopper_wide.decline(op)))
-    return chosen

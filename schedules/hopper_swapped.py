@@ -2,281 +2,268 @@
 
 The operands trade places: weights fill wgmma's 64 rows and tokens its columns. When the weights
 have too few rows to occupy the card, a cluster splits K and adds up, in a fixed order, through
-shared memory. Weight-only kernels widen the weights in registers. They multiply float32
-activations as three bfloat16 terms, which hold all 24 bits.
+shared memory.
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from tvm import ir, tirx
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.script import tirx as T
 
-from ..intrinsics import ptx, tma, wgmma, widen
-from ..intrinsics.layouts import SWIZZLE_BYTES, a_fragment_position, accumulator_position, swizzled
-from ..intrinsics.ptx import WARP, WARPGROUP, emit
+from ..intrinsics import floats, ptx, tma, wgmma
+from ..intrinsics.layouts import SWIZZLE_BYTES, accumulator_position
+from ..intrinsics.ptx import WARP, WARPGROUP, assign, bind, emit, named, register, when
 from ..intrinsics.wgmma import TILE_K
-from ..ops import Linear
-from .kernel import Tensors, Variant, ceil_div, offset, scale_index
+from ..ops import FLOAT_DTYPES, Linear
+from . import hopper_widening as widening
+from .hopper_epilogue import factors_of, finish, load_factor, with_factors
+from .hopper_scales import BlockScales, scale_bytes, scale_counts
+from .hopper_sums import Steps, Sums, promotes
+from .kernel import Tensors, Variant, ceil_div, function, offset
 
-_FLOAT32_TERMS = 3
-_PREFETCHED_TILES = 8  # of weights, by each SM, while the kernel before is still running
+_QUAD = 4  # neighbouring outputs that a thread finishes
+_PASSES_IN_FLIGHT = 4
+_PREFETCHED_TILES = 4
 
 
 @dataclass(frozen=True)
 class Config:
-    rows: int  # of the weights: 64 for each consumer warpgroup
+    rows: int  # of the weights: 64 for each warpgroup of a team
     tokens: int
     split: int  # blocks that share one tile's K
-    blocks_per_sm: int  # how many must fit in an SM's shared memory
+    blocks_per_sm: int  # how many must fit in an SM
+    teams: int = 1  # of consumers, which take a block's K tiles in turn
 
     @property
-    def consumers(self) -> int:
+    def team_threads(self) -> int:
         return self.rows // wgmma.ROWS * WARPGROUP
 
     @property
-    def inbox_groups(self) -> int:
-        """The groups of 8 tokens whose sums each block of the cluster finishes."""
-        return ceil_div(self.tokens // 8, self.split)
+    def consumers(self) -> int:
+        return self.teams * self.team_threads
+
+    @property
+    def tile_rows(self) -> dict[str, int]:
+        return {"x": self.tokens, "w": self.rows}
+
+    def threads(self, op: Linear) -> int:
+        """The consumers, those that load the tiles, and a warp for any scales that change along K."""
+        loaders = WARPGROUP if op.x_dtype == "float32" else WARP
+        return self.consumers + loaders + (WARP if scale_counts(op, self.tile_rows) else 0)
 
     def stages(self, op: Linear) -> int:
-        inbox = self.inbox_groups * self.split * self.consumers * 16 if self.split > 1 else 0
-        free = tma.SHARED_MEMORY_BYTES // self.blocks_per_sm - inbox - 2048
-        fitting = free // ((self.rows + self.tokens * _panels(op)) * SWIZZLE_BYTES)
-        return min(fitting, ceil_div(ceil_div(op.k, TILE_K), self.split))
+        """A multiple of the teams, since only one who sees all of a barrier's phases can tell them apart."""
+        free = tma.SHARED_MEMORY_BYTES // self.blocks_per_sm - scale_bytes(op, self.tile_rows) - 2048
+        tile = (self.rows + self.tokens * widening.panels(op)) * SWIZZLE_BYTES
+        counts = range(0, ceil_div(ceil_div(op.k, TILE_K), self.split) + self.teams, self.teams)[:32]
+        return max(count for count in counts if not count or count * tile <= free)
 
-
-def _panels(op: Linear) -> int:
-    """The 128-byte columns that one K tile of the activations takes up in shared memory."""
-    return {"float32": 2 * _FLOAT32_TERMS, "float16": 2, "bfloat16": 2}.get(op.x_dtype, 1)
-
-
-def _promotes(op: Linear) -> bool:
-    """16-bit products are added in float32 by the tensor core itself, which is all that they need."""
-    return op.x_dtype not in ("float16", "bfloat16")
-
-
-def _multiplied_dtypes(op: Linear) -> tuple[str, str]:
-    if not op.is_weight_only:
-        return op.w_dtype, op.x_dtype
-    return ("float16", "float16") if op.x_dtype == "float16" else ("bfloat16", "bfloat16")
+    def is_legal(self, op: Linear) -> bool:
+        sums, scales = (
+            self.tokens // 2 * (1 + promotes(op)),
+            scale_counts(op, self.tile_rows).get("x", 0) // 2,
+        )
+        registers = sums + scales + (72 if op.is_weight_only else 32)
+        # Each of an SM's four schedulers has its own 512 registers for each lane.
+        warps = ceil_div(self.threads(op) * self.blocks_per_sm, WARPGROUP)
+        k_tiles = ceil_div(op.k, TILE_K) // self.split
+        return (
+            registers <= min(255, 512 // warps // 8 * 8)
+            and self.threads(op) <= 1024
+            and k_tiles >= self.teams
+            and self.stages(op) >= min(2 + self.teams, k_tiles)
+        )
 
 
 def configs(op: Linear) -> Iterator[Config]:
-    k_tiles = ceil_div(op.k, TILE_K)
-    for values in itertools.product((64, 128), (16, 32, 64, 128), (1, 2, 4, 8), (1, 2, 4)):
-        config = Config(*values)
-        producers = WARPGROUP if op.x_dtype == "float32" else WARP
-        registers = config.tokens // (1 if _promotes(op) else 2) + (88 if op.is_weight_only else 32)
-        # Each of an SM's four schedulers has its own 512 registers for each lane.
-        fits = registers * ceil_div((config.consumers + producers) * config.blocks_per_sm, WARPGROUP) <= 512
-        if fits and config.split <= k_tiles and config.stages(op) >= min(3, k_tiles // config.split):
-            yield config
+    every = itertools.product((64, 128), (16, 32, 64, 128), (1, 2, 4, 8), (1, 2, 4), (1, 2))
+    return (config for config in itertools.starmap(Config, every) if config.is_legal(op))
+
+
+def _instruction(op: Linear, config: Config) -> str:
+    dtypes = [widening.multiplied_dtype(op)] * 2 if op.is_weight_only else [op.w_dtype, op.x_dtype]
+    return wgmma.instruction(config.tokens, *dtypes)
 
 
 def variant(op: Linear, config: Config) -> Variant:
     return Variant(
-        f"hopper_swapped {config.tokens}x{config.rows}, {config.stages(op)} stages, K split {config.split}",
-        wgmma.short_name(wgmma.instruction(config.tokens, *_multiplied_dtypes(op))),
-        lambda operands: _kernel(op, config, operands),
+        f"hopper_swapped {config.tokens}x{config.rows}, {config.stages(op)} stages, "
+        f"K split {config.split} x {config.teams}",
+        wgmma.short_name(_instruction(op, config)),
+        lambda tensors: function(lambda: _Kernel(op, config, tensors).emit()),
         dependent_launch=True,
     )
 
 
-def _split_into_terms(x_tiles: ir.Var, stage: ir.Expr, token: ir.Expr, column: ir.Expr, values: list) -> None:
-    """Stores four float32 neighbours as three bfloat16 terms each, whose sum is exact."""
-    for term, pairs in enumerate(widen.bfloat16_terms(values, _FLOAT32_TERMS)):
-        panel = term * 2 + column // 64
-        emit(
-            "st.shared.v2.b32",
-            x_tiles.ptr_to([stage, panel, token, swizzled(token, column % 64 * 2)]),
-            *pairs,
-        )
+class _Kernel:
+    def __init__(self, op: Linear, config: Config, tensors: Tensors) -> None:
+        self.op, self.config, self.tensors = op, config, tensors
+        self.w_loader = tma.Loader(tensors["w"], op.n, op.k, config.rows)
+        self.x_by_tma = op.x_dtype != "float32"
+        if self.x_by_tma:
+            self.x_loader = tma.Loader(tensors["x"], tensors.m, op.k, config.tokens)
 
+    def emit(self) -> None:
+        op, config, split = self.op, self.config, self.config.split
+        k_tiles, token_tiles = ceil_div(op.k, TILE_K), ceil_div(self.tensors.m, config.tokens)
+        ptx.enter_device(config.blocks_per_sm)
+        block = named("block", T.cta_id([token_tiles * (ceil_div(op.n, config.rows) * split)]))
+        self.rank = named("rank", T.cta_id_in_cluster([split])) if split > 1 else 0
+        self.thread = named("thread", T.thread_id([config.threads(op)]))
+        self.warp = ptx.warp_uniform(self.thread // WARP)
+        self.row = bind(T.truncdiv(block // split, token_tiles) * config.rows)
+        self.token = bind(T.truncmod(block // split, token_tiles) * config.tokens)
+        self.first_k = k_tiles * self.rank // split
+        self.k_tiles = k_tiles * (self.rank + 1) // split - self.first_k
+        self._allocate()
 
-def _multiply_widened(
-    op: Linear, sums: list, w_tiles: ir.Var, x_tiles: ir.Var, stage: ir.Expr, thread: ir.Expr
-) -> None:
-    fragments = []
-    for index in range(TILE_K // 4):
-        row, column = a_fragment_position(thread, index)
-        codes = ptx.register("uint16")
-        emit("ld.shared.b16", codes, w_tiles.ptr_to([stage, row, swizzled(row, column)]))
-        fragments.append(widen.widen_pair(codes, op.w_dtype, _multiplied_dtypes(op)[0]))
-    needs_clamp = op.x_dtype == "float32" and op.w_dtype == "float8_e5m2"
-    finite = [widen.clamp_bfloat16_pair(pair) for pair in fragments] if needs_clamp else fragments
-    emit("wgmma.fence.sync.aligned")
-    panels, tokens = _panels(op), int(x_tiles.shape[2])
-    name = wgmma.instruction(tokens, *_multiplied_dtypes(op))
-    # The smallest terms go first, so that the tensor core's truncation costs the least.
-    for count, (panel, step) in enumerate(itertools.product(reversed(range(panels)), range(wgmma.STEPS))):
-        start = (stage * panels + panel) * tokens * SWIZZLE_BYTES + step * wgmma.STEP_BYTES
-        first = (panel % 2 * wgmma.STEPS + step) * 4
-        x_step = wgmma.descriptor(x_tiles.ptr_to([0, 0, 0, 0]), start)
-        weights = (fragments if panel < 2 else finite)[first : first + 4]
-        wgmma.multiply(name, sums, weights, x_step, count > 0 or not _promotes(op))
-    emit("wgmma.commit_group.sync.aligned")
+        with when(self.warp == config.consumers // WARP), ptx.in_one_lane():
+            if self.x_by_tma:
+                self.x_loader.prefetch_map(self.token)
+            # The kernel before may be writing the weights, so they can go no nearer than L2.
+            with T.serial(T.min(_PREFETCHED_TILES, self.k_tiles), unroll=False) as k_tile:
+                self.w_loader.prefetch_to_l2(self.row, (self.first_k + k_tile) * TILE_K)
+        with when(self.thread == 0):
+            self.ring.initialize(1 if self.x_by_tma else 1 + WARPGROUP, releases=config.team_threads // WARP)
+            self.scales.initialize(readers=config.consumers)
+        ptx.sync()
+        emit("griddepcontrol.wait")
+        ptx.either(self.warp >= config.consumers // WARP, self._produce, self._consume)
 
-
-def _kernel(op: Linear, config: Config, operands: Tensors) -> tirx.PrimFunc:
-    m, n, rows, tokens, split = operands.m, op.n, config.rows, config.tokens, config.split
-    stages, consumers, panels = config.stages(op), config.consumers, _panels(op)
-    name = wgmma.instruction(tokens, *_multiplied_dtypes(op))
-    k_tiles, token_tiles = ceil_div(op.k, TILE_K), ceil_div(m, tokens)
-    x_by_tma = op.x_dtype != "float32"
-    tma_bytes = (rows + (tokens * panels if x_by_tma else 0)) * SWIZZLE_BYTES
-    epilogue = operands.epilogue or (lambda row, column, value: value.astype(op.out_dtype))
-    batch = 4  # loads of float32 activations that each thread has in flight
-
-    @T.inline
-    def finish(values: Any, group: Any, thread: ir.Expr, row: ir.Expr, token: ir.Expr, factors: Any) -> None:
-        """Scales and stores one thread's four sums for a group of 8 tokens."""
-        x_scales, w_scales, biases = T.meta_var(factors)
-        for i in T.unroll(4):
-            position = T.meta_var(accumulator_position(thread, group * 4 + i))
-            value: T.float32 = values(i)
-            if op.x_scaling is not None:
-                value = value * x_scales[position[1]]
-            if op.w_scaling is not None:
-                value = value * w_scales[i // 2]
-            if op.bias_dtype is not None:
-                value = value + biases[i // 2]
-            if row + position[0] < n and token + position[1] < m:
-                at = T.meta_var((token + position[1], row + position[0]))
-                operands["out"][offset(at[0], n, at[1])] = epilogue(at[0], at[1], value)
-
-    def send_sums(sums: ir.Var, inbox: ir.Var, rank: ir.Expr, thread: ir.Expr) -> None:
-        for group in range(tokens // 8):
-            address = ptx.cluster_address(inbox.ptr_to([group // split, rank, thread, 0]), group % split)
-            emit("st.shared::cluster.v4.f32", address, *wgmma.registers(sums)[group * 4 : group * 4 + 4])
-
-    @T.prim_func(check_well_formed=False)
-    def kernel() -> None:
-        x_map = T.meta_var(tma.tensor_map(operands["x"], m, op.k, tokens) if x_by_tma else None)
-        w_map = T.meta_var(tma.tensor_map(operands["w"], n, op.k, rows))
-
-        T.device_entry()
-        T.attr({"tirx.launch_bounds_min_blocks_per_sm": config.blocks_per_sm})
-        block = T.cta_id([token_tiles * (ceil_div(n, rows) * split)])
-        rank = T.meta_var(T.cta_id_in_cluster([split]) if split > 1 else 0)
-        thread = T.thread_id([consumers + (WARP if x_by_tma else WARPGROUP)])
-        warp = T.meta_var(ptx.warp_uniform(thread // WARP))
-        row: T.int32 = T.truncdiv(block // split, token_tiles) * rows
-        token: T.int32 = T.truncmod(block // split, token_tiles) * tokens
-        first_k = T.meta_var(k_tiles * rank // split)
-        my_k_tiles = T.meta_var(k_tiles * (rank + 1) // split - first_k)
-
-        pool = T.meta_var(SMEMPool())
-        w_tiles = pool.alloc((stages, rows, SWIZZLE_BYTES), "uint8", align=1024)
-        x_tiles = pool.alloc((stages, panels, tokens, SWIZZLE_BYTES), "uint8", align=1024)
-        if split > 1:
-            inbox = pool.alloc((config.inbox_groups, split, consumers, 4), "float32", align=16)
-        x_scales = pool.alloc((tokens,), "float32", align=16)
-        ring = tma.Ring(pool, stages)
+    def _allocate(self) -> None:
+        pool, config, stages = SMEMPool(), self.config, self.config.stages(self.op)
+        # The sums take the place of the tiles. The padding avoids bank conflicts.
+        self.sums = pool.alloc((config.teams, config.tokens, config.rows + _QUAD), "float32", align=1024)
+        pool.move_base_to(0)
+        self.w_tiles = pool.alloc((stages, config.rows, SWIZZLE_BYTES), "uint8", align=1024)
+        shape = stages, widening.panels(self.op), config.tokens, SWIZZLE_BYTES
+        self.x_tiles = pool.alloc(shape, "uint8", align=1024)
+        pool.move_base_to(pool.max_offset)
+        self.x_scales = pool.alloc((config.tokens,), "float32", align=16)
+        self.scales = BlockScales(self.op, self.tensors, config.tile_rows, pool)
+        self.ring = tma.Ring(pool, stages)
         pool.commit()
 
-        if thread == consumers:
-            if x_by_tma:
-                tma.prefetch_map(x_map)
-            # The kernel before may be writing the weights, so they can go no nearer than L2.
-            for k_tile in range(T.min(_PREFETCHED_TILES // config.blocks_per_sm, my_k_tiles)):
-                tma.prefetch_to_l2(w_map, row, (first_k + k_tile) * TILE_K)
-            ring.initialize(fills=1 if x_by_tma else 1 + WARPGROUP, releases=consumers // WARP)
-        if split > 1:
-            ptx.cluster_sync()
+    def _produce(self) -> None:
+        if self.scales.sharing:
+            is_last = self.warp == self.config.threads(self.op) // WARP - 1
+            ptx.either(is_last, self._load_scales, self._load_tiles)
         else:
-            T.cuda.cta_sync()
+            self._load_tiles()
         emit("griddepcontrol.launch_dependents")
-        emit("griddepcontrol.wait")
 
-        sums = T.alloc_local((tokens // 2,), "float32")
-        w_scales = T.alloc_local((2,), "float32")
-        biases = T.alloc_local((2,), "float32")
-        if warp >= consumers // WARP:
-            if thread == consumers or not x_by_tma:
-                for k_tile in T.serial(my_k_tiles, unroll=False):
-                    column: T.int32 = (first_k + k_tile) * TILE_K
-                    ring.wait_until_empty()
-                    if thread == consumers:
-                        ring.expect(tma_bytes)
-                        tma.load(w_tiles.ptr_to([ring.stage, 0, 0]), w_map, row, column, ring.barrier)
-                    if x_by_tma:
-                        for panel in T.unroll(panels):
-                            x_tile = T.meta_var(x_tiles.ptr_to([ring.stage, panel, 0, 0]))
-                            tma.load(x_tile, x_map, token, column + panel * 64, ring.barrier)
-                    else:
-                        loaded = T.alloc_local((batch, 4), "float32")
-                        inner = T.meta_var(thread % WARP * 4)
-                        for step in range(tokens // (4 * batch)):
-                            first = T.meta_var((step * 4 + thread % WARPGROUP // WARP) * batch)
-                            for i in T.unroll(batch):
-                                for j in T.unroll(4):
-                                    loaded[i, j] = T.float32(0)
-                                if token + first + i < m and column + inner < op.k:
-                                    at = T.meta_var(offset(token + first + i, op.k, column + inner))
-                                    four = T.meta_var([loaded[i, j] for j in range(4)])
-                                    emit("ld.global.v4.f32", *four, operands["x"].ptr_to([at]))
-                            for i in T.unroll(batch):
-                                four = T.meta_var([loaded[i, j] for j in range(4)])
-                                _split_into_terms(x_tiles, ring.stage, first + i, inner, four)
-                        emit("fence.proxy.async.shared::cta")
-                        ring.mark_filled()
-                    ring.advance()
-        else:
-            for i in T.unroll(2):
-                mine = T.meta_var(T.min(row + accumulator_position(thread, 2 * i)[0], n - 1))
-                if op.w_scaling is not None:
-                    w_scales[i] = ptx.load_float(operands["w_scale"], scale_index(op.w_scaling, mine))
-                if op.bias_dtype is not None:
-                    biases[i] = ptx.load_float(operands["bias"], mine)
-            x_scale: T.float32
-            if op.x_scaling is not None:
-                mine = T.meta_var(T.min(token + thread % tokens, m - 1))
-                x_scale = ptx.load_float(operands["x_scale"], scale_index(op.x_scaling, mine))
+    def _load_scales(self) -> None:
+        self.scales.copy({"x": self.token, "w": self.row}, self.first_k, self.k_tiles, self.thread % WARP)
 
-            partial = T.meta_var(T.alloc_local((tokens // 2,), "float32") if _promotes(op) else sums)
-            for i in T.unroll(tokens // 2):
-                sums[i] = T.float32(0)
-            for _ in T.serial(my_k_tiles, unroll=False):
-                ring.wait_until_full()
-                if op.is_weight_only:
-                    _multiply_widened(op, wgmma.registers(partial), w_tiles, x_tiles, ring.stage, thread)
-                else:
-                    wgmma.multiply_tiles(
-                        name,
-                        wgmma.registers(partial),
-                        (w_tiles.ptr_to([0, 0, 0]), (ring.stage * rows + warp // 4 * wgmma.ROWS) * TILE_K),
-                        (x_tiles.ptr_to([0, 0, 0, 0]), ring.stage * tokens * TILE_K),
-                        keep_sums=False,
-                    )
-                wgmma.wait(wgmma.registers(partial))
-                if thread % WARP == 0:
-                    ring.release(ring.stage)
-                if _promotes(op):
-                    for i in T.unroll(tokens // 2):
-                        sums[i] = sums[i] + partial[i]
-                ring.advance()
-            if op.x_scaling is not None:
-                if thread < tokens:
-                    x_scales[thread] = x_scale
-            if split > 1:
-                send_sums(sums, inbox, rank, thread)
+    def _load_tiles(self) -> None:
+        ring, config, panels = self.ring, self.config, widening.panels(self.op)
+        is_driver = self.warp == config.consumers // WARP
+        with T.serial(self.k_tiles, unroll=False) as k_tile:
+            column = bind((self.first_k + k_tile) * TILE_K)
+            ring.wait_until_empty()
+            with when(is_driver), ptx.in_one_lane():
+                x_bytes = self.x_loader.bytes_at(self.token) * panels if self.x_by_tma else 0
+                ring.expect(self.w_loader.bytes_at(self.row) + x_bytes)
+                self.w_loader.load(self.w_tiles.ptr_to([ring.stage, 0, 0]), self.row, column, ring.barrier)
+                for panel in range(panels if self.x_by_tma else 0):
+                    into = self.x_tiles.ptr_to([ring.stage, panel, 0, 0])
+                    self.x_loader.load(into, self.token, column + panel * widening.PANEL_K, ring.barrier)
+            if not self.x_by_tma:
+                corner = self.token, column
+                widening.copy_as_terms(self.op, self.tensors, self.x_tiles, ring.stage, corner, self.thread)
+                ring.mark_filled()
+            ring.advance()
 
-        T.cuda.warp_sync()
+    def _steps(self, k_tile: ir.Expr) -> Steps:
+        config, stage = self.config, self.ring.stage
+        # Once our last load is issued, the next kernel's prefetches can queue behind it.
+        with when(k_tile >= self.k_tiles - config.stages(self.op)):
+            emit("griddepcontrol.launch_dependents")
+        if self.op.is_weight_only:
+            return widening.widened_steps(
+                self.op, self.w_tiles, stage, self.x_start, config.tokens, self.thread % config.team_threads
+            )
+        w, x = stage * (config.rows * TILE_K), stage * (config.tokens * TILE_K)
+        return [
+            ([wgmma.descriptor(self.w_start, w + at)], wgmma.advanced(self.x_start, x + at))
+            for at in range(0, TILE_K, wgmma.STEP_BYTES)
+        ]
+
+    def _consume(self) -> None:
+        op, config, thread = self.op, self.config, self.thread
+        member, team = thread % config.team_threads, self.warp // (config.team_threads // WARP)
+        sums = Sums(op, ("w", "x"), config.tokens, _instruction(op, config), self.scales, member)
+        self.w_start = wgmma.position(self.w_tiles.ptr_to([0, self.warp // 4 * wgmma.ROWS % config.rows, 0]))
+        self.x_start = wgmma.position(self.x_tiles.ptr_to([0, 0, 0, 0]))
+        left = thread % (config.rows // _QUAD) * _QUAD
+        by_column = [name for name in factors_of(op) if name != "x_scale"]
+        factors = [
+            {name: load_factor(op, self.tensors, name, self.row + left + nth) for name in by_column}
+            for nth in range(_QUAD)
+        ]
+        if "x_scale" in factors_of(op):
+            x_scale = load_factor(op, self.tensors, "x_scale", self.token + thread % config.tokens)
+        sums.multiply(self.ring, self.k_tiles, self._steps, team if config.teams > 1 else 0, config.teams)
+
+        ptx.sync_threads(config.consumers)
+        for index, value in enumerate(sums.values):
+            row, token = accumulator_position(member, index)
+            assign(self.sums[team, token, row], value)
+        if "x_scale" in factors_of(op):
+            with when(thread < config.tokens):
+                assign(self.x_scales[thread], x_scale)
+        self._finish(left, factors)
+
+    def _total(self, token: ir.Expr, left: ir.Expr) -> list[ir.Expr]:
+        shares = []
+        for rank, team in itertools.product(range(self.config.split), range(self.config.teams)):
+            pointer, four = self.sums.ptr_to([team, token, left]), [register("float32") for _ in range(_QUAD)]
+            if self.config.split > 1:
+                emit("ld.shared::cluster.v4.f32", *four, ptx.cluster_address(pointer, rank))
+            else:
+                emit("ld.shared.v4.f32", *four, pointer)
+            shares.append(four)
+        return [bind(sum(each[1:], start=each[0])) for each in zip(*shares, strict=True)]
+
+    def _finish(self, left: ir.Expr, factors: list[dict[str, ir.Expr]]) -> None:
+        """The blocks of a cluster take the tokens in turn. Warps that have exited count as arrived."""
+        op, config, split = self.op, self.config, self.config.split
+        at_once = config.consumers // (config.rows // _QUAD)
+        first = self.rank * at_once + self.thread // (config.rows // _QUAD)
+        tokens = [first + start for start in range(0, config.tokens, split * at_once)]
         if split > 1:
-            ptx.cluster_sync()
+            ptx.sync(cluster=True)
         else:
-            T.cuda.cta_sync()
-        factors = T.meta_var((x_scales, w_scales, biases))
-        if thread < consumers:
-            for group in T.unroll(config.inbox_groups):
-                if split == 1:
-                    finish(lambda i: sums[group * 4 + i], group, thread, row, token, factors)
-                elif group * split + rank < tokens // 8:
-                    total = T.meta_var(lambda i: sum(inbox[group, r, thread, i] for r in range(split)))
-                    finish(total, group * split + rank, thread, row, token, factors)
+            ptx.sync_threads(config.consumers)
+        totals = [self._total(T.min(token, config.tokens - 1), left) for token in tokens]
+        if split > 1:
+            emit("barrier.cluster.arrive.release")
 
-    return kernel
+        lanes = math.gcd(_QUAD, op.n) if op.out_dtype in FLOAT_DTYPES else 1
+        for batch in range(0, len(tokens), _PASSES_IN_FLIGHT):
+            finished = []
+            for token, total in zip(tokens[batch : batch + _PASSES_IN_FLIGHT], totals[batch:], strict=False):
+                by_row = (
+                    {"x_scale": self.x_scales[T.min(token, config.tokens - 1)]}
+                    if "x_scale" in factors_of(op)
+                    else {}
+                )
+                values = [
+                    with_factors(value, by_row | each) for value, each in zip(total, factors, strict=True)
+                ]
+                for nth in range(0, _QUAD, lanes):
+                    row, column = self.token + token, self.row + left + nth
+                    inside = tirx.all(token < config.tokens, row < self.tensors.m, column < op.n)
+                    outputs = finish(op, self.tensors, row, T.min(column, op.n - lanes), values[nth:][:lanes])
+                    if lanes > 1:
+                        outputs = [bind(value.astype("float32")) for value in outputs]
+                    finished.append((inside, offset(row, op.n, column), outputs))
+            for inside, at, outputs in finished:
+                with when(inside):
+                    floats.store(self.tensors["out"], at, outputs)
+        if split > 1:  # no block may leave while another is reading its sums
+            emit("barrier.cluster.wait.acquire")

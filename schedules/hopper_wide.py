@@ -1,43 +1,53 @@
 """Hopper, large M, both operands FP8: persistent blocks, each with three warpgroups.
 
 Two warpgroups multiply 64 rows each. While one moves its partial sums to float32, the other
-keeps the tensor cores busy. In the third, one warp drives TMA and another fetches scales and bias.
+keeps the tensor cores busy. In the third, one warp drives TMA and two others fetch scales and bias.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from tvm import ir, tirx
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.script import tirx as T
 
-from ..intrinsics import ptx, tma, wgmma
+from ..intrinsics import floats, ptx, tma, wgmma
 from ..intrinsics.layouts import SWIZZLE_BYTES, accumulator_position, swizzled
-from ..intrinsics.ptx import WARP, WARPGROUP, emit
+from ..intrinsics.mma import ROWS as WARP_ROWS
+from ..intrinsics.mma import ldmatrix_source, store_words
+from ..intrinsics.ptx import WARP, WARPGROUP, assign, bind, emit, named, register, when
 from ..intrinsics.wgmma import TILE_K
 from ..ops import FLOAT_DTYPES, Linear, item_bytes
-from .kernel import Tensors, Variant, ceil_div, scale_index, tile_position
+from .hopper_epilogue import factors_of, finish, load_factor, with_factors
+from .hopper_scales import BlockScales, changes_along_k, rows_per_scale, scale_bytes
+from .hopper_sums import Steps, Sums, product_columns, promotes
+from .kernel import Tensors, Variant, ceil_div, function, source_index, tile_position
 
 TILE_M = 2 * wgmma.ROWS
-_CONSUMER_WARPS = 2 * WARPGROUP // WARP
-_WARP_ROWS = 16
+_CONSUMERS = 2 * WARPGROUP
+_PART_BYTES = TILE_M * SWIZZLE_BYTES  # of the output, which leaves in parts 128 bytes wide
+_SLOTS = 2  # parts that shared memory holds
+_PART_WORDS = _PART_BYTES // 4 // _CONSUMERS
 
 
 @dataclass(frozen=True)
 class Config:
     tile_n: int
+    lag: int = 0
 
     @property
-    def stages(self) -> int:
-        staging = _CONSUMER_WARPS * 2 * _WARP_ROWS * SWIZZLE_BYTES
-        factors_and_barriers = 4 * (TILE_M + 2 * self.tile_n) + 256
-        free = tma.SHARED_MEMORY_BYTES - staging - factors_and_barriers
+    def rows(self) -> dict[str, int]:
+        return {"x": TILE_M, "w": self.tile_n}
+
+    def stages(self, op: Linear) -> int:
+        factors = sum(4 * self.rows[_side_of(name)] for name in factors_of(op))
+        free = tma.SHARED_MEMORY_BYTES - _SLOTS * _PART_BYTES - factors - scale_bytes(op, self.rows) - 256
         return free // ((TILE_M + self.tile_n) * TILE_K)
 
-    def product_n(self, op: Linear) -> int:
-        """The columns of one instruction. A second set of 256 sums would not fit in the registers."""
-        return self.tile_n // 2 if self.tile_n == 256 and op.accumulate == "float32" else self.tile_n
+
+def _side_of(factor: str) -> str:
+    return "x" if factor == "x_scale" else "w"
 
 
 def decline(op: Linear) -> str:
@@ -47,231 +57,236 @@ def decline(op: Linear) -> str:
         return f"the kernel for large M does not store {op.out_dtype}"
     if op.n * item_bytes(op.out_dtype) % tma.ROW_ALIGNMENT:
         return f"TMA stores need output rows of a multiple of 16 bytes, which N={op.n} does not give"
+    if changes_along_k(op, "w") and rows_per_scale(op, "w", 64) < 32:
+        return "the kernel for large M needs the weights' blocks to have a multiple of 32 rows"
     return ""
 
 
 def configs(op: Linear) -> Iterator[Config]:
     if not decline(op):
-        yield from (Config(tile_n) for tile_n in (64, 128, 192, 256) if tile_n - 64 < op.n)
+        for tile_n in (64, 128, 192, 256):
+            if tile_n - 64 < op.n:
+                yield Config(tile_n)
+
+
+def _held_parts(op: Linear) -> int:
+    """Parts of the output that wait in spare registers, and leave while the next tile is multiplied."""
+    return 0 if promotes(op) else 2 if op.epilogue else 3 if op.bias_dtype else 4
+
+
+def _instruction(op: Linear, config: Config) -> str:
+    return wgmma.instruction(product_columns(op, config.tile_n), op.x_dtype, op.w_dtype)
 
 
 def variant(op: Linear, config: Config, sm_count: int) -> Variant:
     return Variant(
-        f"hopper_wide {TILE_M}x{config.tile_n}, {config.stages} stages",
-        wgmma.short_name(wgmma.instruction(config.product_n(op), op.x_dtype, op.w_dtype)),
-        lambda operands: _kernel(op, config, sm_count, operands),
+        f"hopper_wide {TILE_M}x{config.tile_n}, {config.stages(op)} stages",
+        wgmma.short_name(_instruction(op, config)),
+        lambda tensors: function(lambda: _Kernel(op, config, tensors).emit(sm_count)),
         dependent_launch=True,
     )
 
 
-def _stage_for_store(staging: ir.Var, slot: Any, lane: ir.Expr, values: list[ir.Expr], dtype: str) -> None:
-    """Writes a warp's 16 rows of 128 bytes, given in accumulator order, as TMA will read them."""
-    if dtype == "float32":
-        for index in range(0, len(values), 2):
-            row, column = accumulator_position(lane, index)
-            pointer = staging.ptr_to([slot, row, swizzled(row, column * 4)])
-            emit("st.shared.v2.f32", pointer, *values[index : index + 2])
-        return
-    for index in range(0, len(values), 8):
-        packed = [ptx.register("uint32") for _ in range(4)]
-        for pair, word in enumerate(packed):
-            low, high = values[index + 2 * pair : index + 2 * pair + 2]
-            emit(f"cvt.rn.{ptx.PTX_TYPES[dtype]}x2.f32", word, high, low)
-        row = lane % _WARP_ROWS
-        pointer = staging.ptr_to([slot, row, swizzled(row, index * 4 + lane // _WARP_ROWS * 16)])
-        emit("stmatrix.sync.aligned.m8n8.x4.shared.b16", pointer, *packed)
+class _Kernel:
+    def __init__(self, op: Linear, config: Config, tensors: Tensors) -> None:
+        self.op, self.config, self.tensors, self.k_tiles = op, config, tensors, ceil_div(op.k, TILE_K)
+        self.tiles_m, self.tiles_n = ceil_div(tensors.m, TILE_M), ceil_div(op.n, config.tile_n)
+        self.loaders = {
+            name: tma.Loader(tensors[name], extent, op.k, config.rows[name])
+            for name, extent in (("x", tensors.m), ("w", op.n))
+        }
+        self.out_map = tma.tensor_map(tensors["out"], tensors.m, op.n, WARP_ROWS)
 
+    def emit(self, sm_count: int) -> None:
+        self.blocks = T.min(self.tiles_m * self.tiles_n, sm_count)
+        ptx.enter_device(blocks_per_sm=1)
+        self.tile = register("int32", named("block", T.cta_id([self.blocks])))
+        self.thread = named("thread", T.thread_id([_CONSUMERS + WARPGROUP]))
+        self.warp, self.lane = ptx.warp_uniform(self.thread // WARP), self.thread % WARP
+        self._allocate()
 
-def _kernel(op: Linear, config: Config, sm_count: int, operands: Tensors) -> tirx.PrimFunc:
-    m, n, tile_n, stages = operands.m, op.n, config.tile_n, config.stages
-    product_n = config.product_n(op)
-    name = wgmma.instruction(product_n, op.x_dtype, op.w_dtype)
-    store_n = SWIZZLE_BYTES // item_bytes(op.out_dtype)
-    tiles_m, tiles_n = ceil_div(m, TILE_M), ceil_div(n, tile_n)
-    blocks = T.min(tiles_m * tiles_n, sm_count)
-
-    def origin(tile: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
-        row, column = tile_position(tile, tiles_m, tiles_n)
-        return row * TILE_M, column * tile_n
-
-    def factor(operand: str, index: ir.Expr, extent: Any) -> ir.Expr:
-        scaling = {"x_scale": op.x_scaling, "w_scale": op.w_scaling, "bias": "row"}[operand]
-        if scaling is None:
-            return T.float32(1)
-        return ptx.load_float(operands[operand], scale_index(scaling, T.min(index, extent - 1)))
-
-    def fused_outputs(sums: ir.Var, part: int, thread: ir.Expr, top: ir.Expr, left: ir.Expr) -> list[ir.Expr]:
-        """TMA drops what lies past an edge, but the epilogue must not read there."""
-        assert operands.epilogue is not None
-        values = []
-        for index in range(part * store_n // 2, (part + 1) * store_n // 2):
-            row, column = accumulator_position(thread, index)
-            value = operands.epilogue(T.min(top + row, m - 1), T.min(left + column, n - 1), sums[index])
-            values.append(value.astype("float32"))
-        return values
-
-    def outputs(
-        sums: ir.Var, part: int, thread: ir.Expr, row_scales: ir.Var, factors: ir.Var
-    ) -> list[ir.Expr]:
-        values = []
-        for index in range(part * store_n // 2, (part + 1) * store_n // 2, 4):
-            column = accumulator_position(thread, index)[1]
-            scales, biases = ([ptx.register("float32") for _ in range(2)] for _ in range(2))
-            emit("ld.shared.v2.f32", *scales, factors.ptr_to([TILE_M + column]))
-            if op.bias_dtype:
-                emit("ld.shared.v2.f32", *biases, factors.ptr_to([TILE_M + tile_n + column]))
-            for i in range(4):
-                value = sums[index + i] * row_scales[i // 2] * scales[i % 2]
-                values.append(value + biases[i % 2] if op.bias_dtype else value)
-        return values
-
-    @T.inline
-    def release(ring: tma.Ring, stage: ir.Expr, lane: ir.Expr) -> None:
-        if lane == 0:
-            ring.release(stage)
-
-    @T.inline
-    def store(values: list[ir.Expr], staging: ir.Var, slot: ir.Expr, lane: ir.Expr) -> None:
-        if lane == 0:
-            emit("cp.async.bulk.wait_group.read", 1)
-        T.cuda.warp_sync()
-        _stage_for_store(staging, slot, lane, values, op.out_dtype)
-        emit("fence.proxy.async.shared::cta")
-        T.cuda.warp_sync()
-
-    @T.inline
-    def send(pointer: ir.Expr, out_map: ir.Expr, row: ir.Expr, column: ir.Expr, lane: ir.Expr) -> None:
-        if lane == 0:
-            tma.store(pointer, out_map, row, column)
-
-    def epilogue(
-        sums: ir.Var, thread: ir.Expr, row_scales: ir.Var, factors: ir.Var, staging: ir.Var,
-        stores: ir.Expr, out_map: ir.Expr, row: ir.Expr, column: ir.Expr,
-    ) -> None:  # fmt: skip
-        warp, lane = thread // WARP, thread % WARP
-        for part in range(tile_n // store_n):
-            slot = warp * 2 + (stores + part) % 2
-            if operands.epilogue:
-                store(fused_outputs(sums, part, thread, row, column), staging, slot, lane)
-            else:
-                store(outputs(sums, part, thread, row_scales, factors), staging, slot, lane)
-            send(
-                staging.ptr_to([slot, 0, 0]), out_map, row + warp * _WARP_ROWS, column + part * store_n, lane
-            )
-
-    def promoted_product(
-        sums: ir.Var, partial: ir.Var, x_tile: Any, w_tiles: ir.Var, ring: tma.Ring, lane: ir.Expr
-    ) -> None:
-        for column in range(0, tile_n, product_n):
-            w_tile = w_tiles.ptr_to([0, 0, 0]), (ring.stage * tile_n + column) * TILE_K
-            wgmma.multiply_tiles(name, wgmma.registers(partial), x_tile, w_tile, keep_sums=False)
-            wgmma.wait(wgmma.registers(partial))
-            if column + product_n == tile_n:
-                release(ring, ring.stage, lane)
-            for index, value in enumerate(wgmma.registers(partial), start=column // 2):
-                T.buffer_store(sums, sums[index] + value, [index])
-
-    @T.prim_func(check_well_formed=False)
-    def kernel() -> None:
-        x_map = T.meta_var(tma.tensor_map(operands["x"], m, op.k, TILE_M))
-        w_map = T.meta_var(tma.tensor_map(operands["w"], n, op.k, tile_n))
-        out_map = T.meta_var(tma.tensor_map(operands["out"], m, n, _WARP_ROWS))
-
-        T.device_entry()
-        T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1})
-        block = T.cta_id([blocks])
-        thread = T.thread_id([3 * WARPGROUP])
-        warp = T.meta_var(ptx.warp_uniform(thread // WARP))
-        lane = T.meta_var(thread % WARP)
-
-        pool = T.meta_var(SMEMPool())
-        x_tiles = pool.alloc((stages, TILE_M, TILE_K), "uint8", align=1024)
-        w_tiles = pool.alloc((stages, tile_n, TILE_K), "uint8", align=1024)
-        staging = pool.alloc((_CONSUMER_WARPS * 2, _WARP_ROWS, SWIZZLE_BYTES), "uint8", align=1024)
-        factors = pool.alloc((TILE_M + 2 * tile_n,), "float32", align=16)  # x_scale, w_scale, bias
-        ring = tma.Ring(pool, stages)
-        factor_ring = tma.Ring(pool, 1)
-        pool.commit()
-
-        if thread == 0:
-            tma.prefetch_map(x_map)
-            tma.prefetch_map(w_map)
-            tma.prefetch_map(out_map)
-            ring.initialize(fills=1, releases=_CONSUMER_WARPS)
-            factor_ring.initialize(fills=WARP, releases=2 * WARPGROUP)
-        T.cuda.cta_sync()
+        with when(self.thread == 0):
+            self.ring.initialize(fills=1, releases=_CONSUMERS // WARP)
+            self.scales.initialize(readers=_CONSUMERS)
+            self.factor_ring.initialize(fills=WARP, releases=_CONSUMERS)
+        with when(self.thread == _CONSUMERS):
+            for loader, first in zip(self.loaders.values(), self._corner(), strict=True):
+                loader.prefetch_map(first)
+            tma.prefetch_map(self.out_map)
+        ptx.sync()
         emit("griddepcontrol.launch_dependents")
         emit("griddepcontrol.wait")
+        ptx.either(self.warp >= _CONSUMERS // WARP, self._produce, self._consume)
 
-        tile: T.int32 = block
-        if warp >= _CONSUMER_WARPS:
-            emit("setmaxnreg.dec.sync.aligned.u32", 40)
-            while tile < tiles_m * tiles_n:
-                row: T.int32 = origin(tile)[0]
-                column: T.int32 = origin(tile)[1]
-                if thread == _CONSUMER_WARPS * WARP:
-                    for k_tile in range(ceil_div(op.k, TILE_K)):
-                        ring.wait_until_empty()
-                        ring.expect((TILE_M + tile_n) * TILE_K)
-                        tma.load(
-                            x_tiles.ptr_to([ring.stage, 0, 0]), x_map, row, k_tile * TILE_K, ring.barrier
-                        )
-                        tma.load(
-                            w_tiles.ptr_to([ring.stage, 0, 0]), w_map, column, k_tile * TILE_K, ring.barrier
-                        )
-                        ring.advance()
-                elif warp == _CONSUMER_WARPS + 1:
-                    factor_ring.wait_until_empty()
-                    for i in T.unroll(TILE_M // WARP):
-                        factors[i * WARP + lane] = factor("x_scale", row + i * WARP + lane, m)
-                    for i in T.unroll(tile_n // WARP):
-                        at = T.meta_var(i * WARP + lane)
-                        factors[TILE_M + at] = factor("w_scale", column + at, n)
-                        if op.bias_dtype is not None:
-                            factors[TILE_M + tile_n + at] = factor("bias", column + at, n)
-                    factor_ring.mark_filled()
-                    factor_ring.advance()
-                tile = tile + blocks
+    def _allocate(self) -> None:
+        pool, rows, stages = SMEMPool(), self.config.rows, self.config.stages(self.op)
+        self.tiles = {name: pool.alloc((stages, rows[name], TILE_K), "uint8", align=1024) for name in rows}
+        slots = _CONSUMERS // WARP * _SLOTS
+        self.staging = pool.alloc((slots, WARP_ROWS, SWIZZLE_BYTES), "uint8", align=1024)
+        self.factors = {
+            name: pool.alloc((rows[_side_of(name)],), "float32", align=16) for name in factors_of(self.op)
+        }
+        self.corner = pool.alloc((2,), "int32", align=8)
+        self.scales = BlockScales(self.op, self.tensors, rows, pool)
+        self.ring, self.factor_ring = tma.Ring(pool, stages), tma.Ring(pool, 1)
+        pool.commit()
+
+    def _corner(self) -> tuple[ir.Expr, ir.Expr]:
+        down, across = tile_position(self.tile, self.tiles_m, self.tiles_n)
+        return bind(down * TILE_M), bind(across * self.config.tile_n)
+
+    def _produce(self) -> None:
+        emit("setmaxnreg.dec.sync.aligned.u32", 40)
+        with T.While(self.tile < self.tiles_m * self.tiles_n):
+            top, left = self._corner()
+            with when(self.warp == _CONSUMERS // WARP):
+                self._load_tiles(top, left)
+            with when(self.warp == _CONSUMERS // WARP + 1):
+                self._load_factors(top, left)
+                self._prefetch_sources(top, left)
+            if self.scales.sharing:
+                with when(self.warp == _CONSUMERS // WARP + 2):
+                    self.scales.copy({"x": top, "w": left}, 0, self.k_tiles, self.lane)
+            assign(self.tile, self.tile + self.blocks)
+
+    def _load_tiles(self, top: ir.Expr, left: ir.Expr) -> None:
+        with T.serial(self.k_tiles, unroll=False) as k_tile:
+            self.ring.wait_until_empty()
+            with ptx.in_one_lane():
+                self.ring.expect(self.loaders["x"].bytes_at(top) + self.loaders["w"].bytes_at(left))
+                for name, first in (("x", top), ("w", left)):
+                    into = self.tiles[name].ptr_to([self.ring.stage, 0, 0])
+                    self.loaders[name].load(into, first, k_tile * TILE_K, self.ring.barrier)
+            self.ring.advance()
+
+    def _load_factors(self, top: ir.Expr, left: ir.Expr) -> None:
+        self.factor_ring.wait_until_empty()
+        for name, buffer in self.factors.items():
+            with T.unroll(buffer.shape[0] // WARP) as step:
+                at, first = step * WARP + self.lane, top if name == "x_scale" else left
+                assign(buffer[at], load_factor(self.op, self.tensors, name, first + at))
+        with when(self.lane == 0):  # which saves the consumers the divisions
+            assign(self.corner[0], top)
+            assign(self.corner[1], left)
+        self.factor_ring.mark_filled()
+        self.factor_ring.advance()
+
+    def _prefetch_sources(self, top: ir.Expr, left: ir.Expr) -> None:
+        """What the epilogue will read, such as a residual."""
+        for source in self.op.epilogue.sources if self.op.epilogue else ():
+            column = left + self.lane * (SWIZZLE_BYTES // item_bytes(source.dtype))
+            with T.serial(
+                1 if source.is_shared else T.min(TILE_M, self.tensors.m - top), unroll=False
+            ) as row:
+                pointer = self.tensors[source.name].ptr_to([source_index(source, top + row, column)])
+                with when(column < T.min(left + self.config.tile_n, self.op.n)):
+                    emit("prefetch.global.L2", pointer)
+
+    def _consume(self) -> None:
+        emit("setmaxnreg.inc.sync.aligned.u32", 232)
+        op, config, width = self.op, self.config, SWIZZLE_BYTES // item_bytes(self.op.out_dtype)
+        sums = Sums(op, ("x", "w"), config.tile_n, _instruction(op, config), self.scales, self.thread)
+        x_start = wgmma.position(self.tiles["x"].ptr_to([0, self.warp // 4 * wgmma.ROWS, 0]))
+        w_start = wgmma.position(self.tiles["w"].ptr_to([0, 0, 0]))
+        self.slot, top, left = (register("int32", T.int32(start)) for start in (0, -1, 0))
+        columns = range(0, config.tile_n, width)
+        held = {
+            column: [register("uint32", T.uint32(0)) for _ in range(_PART_WORDS)]
+            for column in columns[max(0, len(columns) - _held_parts(op)) :]
+        }
+
+        def meanwhile(k_tile: ir.Expr) -> None:
+            with when(tirx.all(k_tile < 2 * len(held), top >= 0)):
+                for nth, (column, words) in enumerate(held.items()):
+                    with when(k_tile == min(2 * nth + 1, self.k_tiles - 1)):
+                        self._store(words, top, left + column)
+
+        if config.lag:
+            with when(self.warp >= 4):
+                self.ring.wait_until_full()
+                T.evaluate(T.cuda.nano_sleep(config.lag))
+
+        def steps(_: ir.Expr) -> Steps:
+            x, w = (self.ring.stage * (rows * TILE_K) for rows in config.rows.values())
+            return [
+                ([wgmma.descriptor(x_start, x + at)], wgmma.advanced(w_start, w + at))
+                for at in range(0, TILE_K, wgmma.STEP_BYTES)
+            ]
+
+        with T.While(self.tile < self.tiles_m * self.tiles_n):
+            sums.multiply(self.ring, self.k_tiles, steps, meanwhile=meanwhile if held else None)
+            self.factor_ring.wait_until_full()
+            assign(top, self.corner[0])
+            assign(left, self.corner[1])
+            outputs = self._outputs(sums.values, top, left)
+            for column in columns:
+                words = floats.pack(list(itertools.islice(outputs, width // 2)), op.out_dtype)
+                if column in held:
+                    for kept, word in zip(held[column], words, strict=True):
+                        assign(kept, word)
+                else:
+                    self._store(words, top, left + column)
+            self.factor_ring.release(0)
+            self.factor_ring.advance()
+            assign(self.tile, self.tile + self.blocks)
+        for column, words in held.items():
+            self._store(words, top, left + column)
+        with when(self.lane == 0):
+            emit("cp.async.bulk.wait_group", 0)
+
+    def _outputs(self, sums: list[ir.Expr], top: ir.Expr, left: ir.Expr) -> Iterator[ir.Expr]:
+        """In the order of the sums. Each is computed only when it is asked for."""
+        by_row = [
+            {"x_scale": bind(self.factors["x_scale"][accumulator_position(self.thread, index)[0]])}
+            if "x_scale" in self.factors
+            else {}
+            for index in (0, 2)
+        ]
+        for first in range(0, len(sums), 4):
+            column = accumulator_position(self.thread, first)[1]
+            by_column: list[dict[str, ir.Expr]] = [{}, {}]
+            for name in (name for name in self.factors if name != "x_scale"):
+                pair = register("float32"), register("float32")
+                emit("ld.shared.v2.f32", *pair, self.factors[name].ptr_to([column]))
+                by_column[0][name], by_column[1][name] = pair
+            for half in (0, 1):
+                index = first + 2 * half
+                values = [with_factors(sums[index + j], by_row[half] | by_column[j]) for j in (0, 1)]
+                row = top + accumulator_position(self.thread, index)[0]
+                for value in finish(self.op, self.tensors, row, self._before_the_edge(left, first), values):
+                    yield value.astype("float32")
+
+    def _before_the_edge(self, left: ir.Expr, index: int) -> ir.Expr:
+        """The column of a pair of sums or, if that is past N, another.
+
+        Most are a constant away from one of two bases, so that their addresses need no registers.
+        """
+        n, tile_n, column = self.op.n, self.config.tile_n, accumulator_position(self.thread, index)[1]
+        start, last_width = accumulator_position(0, index)[1], n % tile_n or tile_n
+        if start + 8 <= last_width:
+            return left + column
+        if start >= last_width and n > tile_n:
+            return T.min(left, n - tile_n) + column
+        return T.min(left + column, n - 2)
+
+    def _store(self, words: list[ir.Expr], top: ir.Expr, left: ir.Expr) -> None:
+        """Sends a warp's 16 rows of 128 bytes by way of shared memory. TMA drops what lies past an edge."""
+        slot, lane = bind(self.warp * _SLOTS + self.slot), self.lane
+        assign(self.slot, (self.slot + 1) % _SLOTS)
+        with when(lane == 0):
+            emit("cp.async.bulk.wait_group.read", _SLOTS - 1)
+        T.evaluate(T.cuda.warp_sync())
+        if self.op.out_dtype == "float32":
+            for index in range(0, len(words), 2):
+                row, column = accumulator_position(lane, index)
+                pointer = self.staging.ptr_to([slot, row, swizzled(row, column * 4)])
+                store_words("shared", pointer, words[index : index + 2])
         else:
-            emit("setmaxnreg.inc.sync.aligned.u32", 232)
-            sums = T.alloc_local((tile_n // 2,), "float32")
-            partial = T.alloc_local((product_n // 2,), "float32")
-            row_scales = T.alloc_local((2,), "float32")
-            stores: T.int32 = 0
-            previous: T.int32 = 0
-            while tile < tiles_m * tiles_n:
-                for i in T.unroll(tile_n // 2):
-                    sums[i] = T.float32(0)
-                for k_tile in T.serial(ceil_div(op.k, TILE_K), unroll=False):
-                    x_tile = T.meta_var(
-                        (x_tiles.ptr_to([0, 0, 0]), (ring.stage * TILE_M + warp // 4 * wgmma.ROWS) * TILE_K)
-                    )
-                    ring.wait_until_full()
-                    if op.accumulate == "float32":
-                        promoted_product(sums, partial, x_tile, w_tiles, ring, lane)
-                    else:
-                        w_tile = T.meta_var((w_tiles.ptr_to([0, 0, 0]), ring.stage * tile_n * TILE_K))
-                        wgmma.multiply_tiles(name, wgmma.registers(sums), x_tile, w_tile, keep_sums=True)
-                        wgmma.wait([], pending=1)
-                        if k_tile > 0:
-                            release(ring, previous, lane)
-                        previous = ring.stage
-                    ring.advance()
-                if op.accumulate == "fast":
-                    wgmma.wait(wgmma.registers(sums))
-                    release(ring, previous, lane)
-
-                top: T.int32 = origin(tile)[0]
-                left: T.int32 = origin(tile)[1]
-                factor_ring.wait_until_full()
-                for i in T.unroll(2):
-                    row_scales[i] = factors[accumulator_position(thread, 2 * i)[0]]
-                epilogue(sums, thread, row_scales, factors, staging, stores, out_map, top, left)
-                factor_ring.release(0)
-                factor_ring.advance()
-                stores = (stores + tile_n // store_n) % 2
-                tile = tile + blocks
-            if lane == 0:
-                emit("cp.async.bulk.wait_group", 0)
-
-    return kernel
+            for index in range(0, len(words), 4):
+                row, byte = ldmatrix_source(lane, is_b=False)
+                pointer = self.staging.ptr_to([slot, row, swizzled(row, index * 8 + byte)])
+                emit("stmatrix.sync.aligned.m8n8.x4.shared.b16", pointer, *words[index : index + 4])
+        emit("fence.proxy.async.shared::cta")
+        T.evaluate(T.cuda.warp_sync())
+        with when(lane == 0):
+            tma.store(self.staging.ptr_to([slot, 0, 0]), self.out_map, top + self.warp * WARP_ROWS, left)

@@ -7,7 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import ir, tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder
 
+from ..formula import OPERATIONS, Source
+from ..intrinsics import floats
 from ..lowering.casts import decode
 from ..lowering.datatypes import format_of
 from ..lowering.lanes import convert, reinterpret, splat
@@ -16,6 +20,8 @@ from ..scaling import Scaling
 
 # Tile rows that are walked together, so that neighbouring blocks find their operands in L2.
 _GROUP_M = 16
+
+GPU_OPERATIONS = {**OPERATIONS, "sigmoid": floats.sigmoid}
 
 
 class Tensors:
@@ -43,9 +49,8 @@ class Operands(Tensors):
     """An operator's tensors, with quantized ones as codes."""
 
     def __init__(self, op: Operator, params: Mapping[str, ir.Var]) -> None:
-        super().__init__(
-            math.prod(params["x"].shape[:-1], start=tirx.const(1, "int64")), params, op.encodings
-        )
+        result = params["out" if isinstance(op, Linear) else "data"]
+        super().__init__(math.prod(result.shape[:-1], start=tirx.const(1, "int64")), params, op.encodings)
         self._k, self._encodings = op.k, op.encodings
 
     def scale(self, name: str, row: Any, column: Any) -> ir.Expr:
@@ -90,6 +95,10 @@ def offset(row: Any, width: Any, column: Any = 0) -> ir.Expr:
     return row * width + column
 
 
+def source_index(source: Source, row: Any, column: Any) -> ir.Expr:
+    return offset(0 if source.is_shared else row, source.width, column if source.width > 1 else 0)
+
+
 def scale_index(scaling: Scaling | None, row: Any) -> Any:
     return row if scaling == "row" else 0
 
@@ -102,6 +111,10 @@ def scaled(op: Linear, operands: Operands, total: ir.Expr, row: Any, column: Any
             total = total * operands[f"{name}_scale"][scale_index(encoding.scaling, index)]
     if op.bias_dtype:
         total = total + operands["bias"][column].astype("float32")
+    if op.epilogue:
+        total = op.epilogue.evaluate(
+            total, lambda source: operands[source.name][source_index(source, row, column)].astype("float32")
+        )
     if op.out_dtype == "bfloat16":  # TVM's rounding carries a NaN's payload over into its sign
         total = tirx.Select(
             tirx.isnan(total), reinterpret("float32", tirx.const(0x7FC00000, "uint32")), total
@@ -142,6 +155,18 @@ class Variant:
         return [m <= self.max_m, *cheapest]
 
 
+def variant_for(m: int, variants: Sequence[Variant]) -> Variant:
+    fits = (each for index, each in enumerate(variants) if all(each.conditions(m, variants[index + 1 :])))
+    return next(fits, variants[-1])
+
+
+def function(emit_body: Callable[[], None]) -> tirx.PrimFunc:
+    """A function with no parameters, from plain Python, which is quicker than TVMScript's parser."""
+    with IRBuilder() as made, builder.prim_func():
+        emit_body()
+    return made.get()
+
+
 def parameter(shape: Sequence[Any], dtype: str, name: str) -> ir.Var:
     return tirx.decl_buffer(shape, dtype, name, data_alignment=1, layout=None)
 
@@ -173,6 +198,8 @@ def dispatch(
     variants: Sequence[Variant], tensors: Tensors, signature: list[ir.Var], has_output: ir.Expr
 ) -> tirx.PrimFunc:
     """A function that runs the variant for its M."""
+    if isinstance(tensors.rows, tirx.IntImm):
+        variants = [variant_for(tensors.rows.value, variants)]
     body = variants[-1].build(tensors).body
     for index in reversed(range(len(variants) - 1)):
         runs = tirx.all(*variants[index].conditions(tensors.rows, variants[index + 1 :]))

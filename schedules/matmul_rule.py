@@ -154,7 +154,7 @@ class _Layout:
         if a.transposed or b.transposed:
             return "wgmma needs K to be the last axis of both operands"
         if a.scale_span or b.scale_span:
-            return hopper.ONE_SCALE
+            return "in a TVM program, the wgmma kernels take one scale for each row or tensor"
         x, w = (side.format.name if side.format else "float32" for side in (a, b))
         if b.format not in NATIVE or not (a.format in NATIVE or x in FLOAT_DTYPES):
             return f"the wgmma kernels do not multiply {x} by {w}"
@@ -182,9 +182,6 @@ def schedule_matmul(
     layout = _Layout(match(func))
     variants = _variants(layout, target, cast)
     choices = choices_among(name, variants, layout.m if isinstance(layout.m, int) else None)
-    if isinstance(layout.m, int):
-        variants = [next(each for each in variants if each.schedule == choices[0].schedule)]
-
     tensors = layout.tensors
     has_output = tirx.all(tensors.m > 0, offset(layout.batches, layout.n) > 0)
     scheduled = dispatch(variants, tensors, list(func.params), has_output)

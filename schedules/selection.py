@@ -10,7 +10,7 @@ from tvm.target import Target
 from ..lowering.targets import compute_capability, is_cuda
 from ..ops import MAX_EXTENT, Operator, Quantize
 from ..paths import Path
-from . import cpu_linear, cpu_quantize, cuda_quantize, hopper, mma
+from . import cpu_linear, cpu_quantize, cuda_quantize, cuda_quantize_rows, hopper, mma
 from .cpu_vectors import vectors_of
 from .kernel import Variant
 from .product import linear_problem, linear_product
@@ -45,7 +45,9 @@ def variants(op: Operator, target: Target) -> list[Variant]:
             else cpu_linear.variants(op, vectors)
         )
     if isinstance(op, Quantize):
-        return [cuda_quantize.variant(op)]
+        if declined := cuda_quantize_rows.decline(op, compute_capability(target)):
+            return [cuda_quantize.variant(op).after_declining(declined)]
+        return cuda_quantize_rows.variants(op, sm_count(), compute_capability(target) >= 90)
     declined = without_wgmma(target, op.cast) or hopper.decline(op)
     if not declined:
         return hopper.variants(op, sm_count())

@@ -1,9 +1,11 @@
 """References and builders that several test files share."""
 
+import functools
 import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,6 +25,16 @@ HOPPER = {"kind": "cuda", "arch": "sm_90a"}
 needs_hopper = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
 )
+needs_sanitizer = pytest.mark.skipif(
+    shutil.which("compute-sanitizer") is None, reason="needs the CUDA toolkit"
+)
+
+ACTIVATIONS = {
+    "relu": torch.relu,
+    "gelu": torch.nn.functional.gelu,
+    "gelu_tanh": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
+    "silu": torch.nn.functional.silu,
+}
 
 
 def encoding(name="e4m3", scaling="row"):
@@ -53,15 +65,23 @@ def unscaled(values, device, name="float8_e4m3fn"):
 def as_float64(x):
     if not isinstance(x, fp8.QuantizedTensor):
         return x.double()
-    return (x.data.double().reshape(-1, x.shape[-1]) * x.scale.double()).reshape(x.shape)
+    data, scale = x.data.double().reshape(-1, x.shape[-1]), x.scale.double()
+    if isinstance(x.scaling, tuple):
+        scale = scale.repeat_interleave(x.scaling[0], 0)[: len(data)]
+        scale = scale.repeat_interleave(x.scaling[1], 1)[:, : x.shape[-1]]
+    return (data * scale).reshape(x.shape)
 
 
-def assert_linear(got, x, w, bias=None, fast=False, truncates=False):
+def assert_linear(got, x, w, bias=None, fast=False, truncates=False, activation=None, residual=None):
     """Compares each element with float64, within what the accumulator and the output type can cost."""
     truncates |= got.is_cuda and isinstance(x, fp8.QuantizedTensor)  # Hopper's FP8 sums keep about 14 bits
     x, w = as_float64(x), as_float64(w)
     offset = 0 if bias is None else bias.double()
     expected, magnitudes = x @ w.T + offset, x.abs() @ w.abs().T + abs(offset)
+    if activation:  # none has a slope above 1.13
+        expected, magnitudes = ACTIVATIONS[activation](expected), 1.13 * magnitudes
+    if residual is not None:
+        expected, magnitudes = expected + residual, magnitudes + residual.abs() * 2**-4
     summing = (2**-8 if fast else 2**-10) if truncates else 2**-19
     rounding = torch.finfo(got.dtype)
     allowed = (
@@ -133,6 +153,15 @@ def kernels_of(executable, arch, folder):
         [tool, "-c", folder / "kernels.cubin"], capture_output=True, text=True, check=True
     )
     return re.split(r"\.section\s+\.text\.", listing.stdout)[1:]
+
+
+def sanitize(tool, script, *args):
+    path = Path(__file__).parent / "schedules" / script
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, path, *args]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+    assert result.returncode == 0 and "all exact" in result.stdout, (
+        result.stdout[:3000] + result.stderr[-1000:]
+    )
 
 
 def run_relax(executable, target, *inputs):

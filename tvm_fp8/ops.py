@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from tvm import ir, te, tirx
 
 from .formats import E8M0
+from .formula import Formula
 from .lowering.casts import decode
 from .lowering.lanes import constant, float_bits, reinterpret
 from .paths import Path
@@ -36,20 +37,34 @@ def _operands(name: str, held_as: Encoding | str, rows: Any, columns: int) -> di
     return {name: Operand((rows, columns), held_as.data_dtype), f"{name}_scale": scale}
 
 
+def _sources(formula: Formula | None, m: Any) -> dict[str, Operand]:
+    return {
+        source.name: Operand((1 if source.is_shared else m, source.width), source.dtype)
+        for source in (formula.sources if formula else ())
+    }
+
+
 @dataclass(frozen=True)
 class Quantize:
-    """A scale for each block, from its largest magnitude, and data = encode(x / scale)."""
+    """A scale for each block, from its largest magnitude, and data = encode(x / scale).
+
+    With a prologue it quantizes that formula's values, which are of `x_dtype`.
+    """
 
     k: int
     x_dtype: str
     encoding: Encoding
+    prologue: Formula | None = None
+    keeps_values: bool = False  # as a further output
 
     @property
     def encodings(self) -> dict[str, Encoding]:
         return {"data": self.encoding}
 
     def operands(self, m: Any) -> dict[str, Operand]:
-        return _operands("x", self.x_dtype, m, self.k) | _operands("data", self.encoding, m, self.k)
+        inputs = _sources(self.prologue, m) or _operands("x", self.x_dtype, m, self.k)
+        kept = _operands("values", self.x_dtype, m, self.k) if self.keeps_values else {}
+        return inputs | _operands("data", self.encoding, m, self.k) | kept
 
     def magnitude_bits(self, value: ir.Expr) -> ir.Expr:
         """|value| as an integer. The maximum of these keeps a NaN, which a float maximum may drop.
@@ -75,12 +90,13 @@ class Quantize:
         return reinterpret("float32", floored)
 
     def __str__(self) -> str:
-        return f"quantize K={self.k}, {self.x_dtype} to {self.encoding}"
+        before = f", after {self.prologue}" if self.prologue else ""
+        return f"quantize K={self.k}, {self.x_dtype} to {self.encoding}{before}"
 
 
 @dataclass(frozen=True)
 class Linear:
-    """out = x @ w.T + bias. Each operand is quantized, or unscaled in the dtype given."""
+    """out = epilogue(x @ w.T + bias). Each operand is quantized, or unscaled in the dtype given."""
 
     n: int
     k: int
@@ -90,6 +106,7 @@ class Linear:
     out_dtype: str
     accumulate: Accumulate = "float32"
     cast: Path | None = None
+    epilogue: Formula | None = None
 
     @property
     def encodings(self) -> dict[str, Encoding]:
@@ -121,10 +138,11 @@ class Linear:
         operands = _operands("x", self.x, m, self.k) | _operands("w", self.w, self.n, self.k)
         if self.bias_dtype:
             operands["bias"] = Operand((self.n,), self.bias_dtype)
-        return operands | {"out": Operand((m, self.n), self.out_dtype)}
+        return operands | _sources(self.epilogue, m) | {"out": Operand((m, self.n), self.out_dtype)}
 
     def __str__(self) -> str:
-        return f"linear N={self.n} K={self.k}, {self.x} x {self.w}"
+        after = f", then {self.epilogue}" if self.epilogue else ""
+        return f"linear N={self.n} K={self.k}, {self.x} x {self.w}{after}"
 
 
 Operator = Quantize | Linear

@@ -57,6 +57,9 @@ class Encoding:
     format: Format
     scaling: Scaling
 
+    def __hash__(self) -> int:  # every eager call takes it, and a whole format is slow to hash
+        return hash((self.format.name, self.scaling))
+
     @property
     def block(self) -> tuple[int | None, int | None]:
         return _NAMED_BLOCKS[self.scaling] if isinstance(self.scaling, str) else self.scaling

@@ -56,7 +56,8 @@ def test_quantize_and_linear(fmt, scaling, dtype, k, device):
         scales, values = by_blocks(x.float().numpy(), fp8.get_format(fmt), scaling)
         np.testing.assert_array_equal(q.scale.cpu(), scales)
         assert_same_floats(q.dequantize().cpu(), values)
-        assert_linear(fp8.linear(q, w, bias), q.dequantize(), w.dequantize(), bias)
+        is_wgmma = fp8.explain(fp8.linear, q, w)[0].instruction.startswith("wgmma")
+        assert_linear(fp8.linear(q, w, bias), q.dequantize(), w.dequantize(), bias, truncates=is_wgmma)
 
 
 @pytest.mark.parametrize(

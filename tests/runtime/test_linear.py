@@ -94,7 +94,7 @@ def test_a_new_m_builds_nothing_and_writes_only_its_rows(device):
         out = torch.full((m + 130, 5120), -1.0, device=device)
         kernels.run(op, m, inputs | {"out": wrap(out[:m], "out")})
         assert (out[:m] == 256).all() and (out[m:] == -1).all()
-        builds.append(kernels._kernel.cache_info().misses)
+        builds.append(kernels.compiled.cache_info().misses)
     assert builds[0] == builds[1]
 
 

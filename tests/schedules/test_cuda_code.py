@@ -29,9 +29,7 @@ def machine_code(op, arch, folder):
     ("op", "instruction"),
     [
         (ROWWISE, "QGMMA"),
-        (changed(n=6144), "QGMMA"),
-        (changed(n=28672), "QGMMA"),
-        (changed(k=14336), "QGMMA"),
+        (changed(k=14336, x=encoding("e4m3", (1, 128)), w=encoding("e4m3", (128, 128))), "QGMMA"),
         (changed(accumulate="fast", bias_dtype="float16", out_dtype="float16"), "QGMMA"),
         (
             changed(x=encoding("e5m2", "tensor"), bias_dtype="float32", out_dtype="float32"),
@@ -62,7 +60,7 @@ def test_quantize_compiles_for_each_architecture(arch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "held_as", [encoding("e4m3", (128, 128)), encoding("e2m1fn", "mx"), encoding(NF4, (1, 64))], ids=str
+    "held_as", [encoding("e4m3", (64, 64)), encoding("e2m1fn", "mx"), encoding(NF4, (1, 64))], ids=str
 )
 def test_other_formats_and_scalings_compile(held_as, tmp_path):
     assert all("HMMA" in kernel for kernel in machine_code(changed(x=held_as, w=held_as), "sm_90a", tmp_path))
@@ -73,7 +71,7 @@ def test_other_formats_and_scalings_compile(held_as, tmp_path):
     ("op", "arch", "reason"),
     [
         (changed(w=encoding("e4m3fnuz")), "sm_90a", "no instruction for float8_e4m3fnuz"),
-        (changed(x=encoding("e4m3", (1, 128))), "sm_90a", "one scale for each row or tensor"),
+        (changed(x=encoding("e4m3", (1, 64))), "sm_90a", "span K or a multiple of 128"),
         (changed(k=712), "sm_90a", "multiple of 16 bytes"),
         (changed(n=50257), "sm_90a", "N=50257"),
         (ROWWISE, "sm_89", "Hopper"),

@@ -14,12 +14,13 @@ from tvm_fp8.schedules.kernel import entry_function
 pytestmark = [pytest.mark.gpu, needs_hopper]
 
 
-def check(variant_of, n, k, x_dtype, out_dtype, accumulate="float32"):
-    w, bias = fp8.quantize(torch.randn(n, k, device="cuda")), torch.randn(n, device="cuda")
+def check(variant_of, n, k, x_dtype, out_dtype, accumulate="float32", blocks=False):
+    x_as, w_as = ((1, 128), (128, 128)) if blocks else ("row", "row")
+    w, bias = fp8.quantize(torch.randn(n, k, device="cuda"), scaling=w_as), torch.randn(n, device="cuda")
     kernel = None
     for m in (1, 17, 128, 129, 700):
         x = torch.randn(m, k, device="cuda") * torch.rand(m, 1, device="cuda")
-        x = fp8.quantize(x) if x_dtype is None else x.to(x_dtype)
+        x = fp8.quantize(x, scaling=x_as) if x_dtype is None else x.to(x_dtype)
         op, _, inputs = plan_linear(x, w, bias, out_dtype, accumulate)
         kernel = kernel or build(entry_function(op, [variant_of(op)]), resolve_target("cuda"))
         out = torch.full((m + 3, n), float("nan"), dtype=out_dtype, device="cuda")
@@ -30,28 +31,29 @@ def check(variant_of, n, k, x_dtype, out_dtype, accumulate="float32"):
 
 @pytest.mark.parametrize("tile_n", [64, 128, 192, 256])
 @pytest.mark.parametrize(
-    ("k", "out_dtype", "accumulate"),
-    [(48, torch.float32, "float32"), (1296, torch.bfloat16, "float32"), (656, torch.float16, "fast")],
+    ("k", "out_dtype", "accumulate", "blocks"),
+    [
+        (48, torch.float32, "float32", False),
+        (1296, torch.bfloat16, "float32", False),
+        (1296, torch.float16, "fast", False),
+        (48, torch.float32, "fast", False),
+        (2320, torch.bfloat16, "float32", True),
+        (144, torch.float32, "float32", True),
+    ],
 )
-def test_wide(tile_n, k, out_dtype, accumulate):
+def test_wide(tile_n, k, out_dtype, accumulate, blocks):
     few_sms = 4  # so that each block walks through several tiles
-    check(
-        lambda op: hopper_wide.variant(op, hopper_wide.Config(tile_n), few_sms),
-        600,
-        k,
-        None,
-        out_dtype,
-        accumulate,
-    )
+    config = hopper_wide.Config(tile_n)
+    check(lambda op: hopper_wide.variant(op, config, few_sms), 600, k, None, out_dtype, accumulate, blocks)
 
 
-@pytest.mark.parametrize("config", [(64, 16, 1, 4), (64, 16, 8, 2), (128, 32, 2, 1), (64, 64, 4, 1)], ids=str)
-@pytest.mark.parametrize("x_dtype", [None, torch.float16, torch.bfloat16, torch.float32])
-def test_swapped(config, x_dtype):
-    check(
-        lambda op: hopper_swapped.variant(op, hopper_swapped.Config(*config)),
-        203,
-        2704,
-        x_dtype,
-        torch.float32,
-    )
+@pytest.mark.parametrize(
+    "config", [(64, 16, 1, 4, 1), (64, 16, 8, 2, 2), (128, 32, 2, 1, 1), (64, 64, 4, 1, 2)], ids=str
+)
+@pytest.mark.parametrize(
+    ("x_dtype", "blocks"),
+    [(None, False), (None, True), (torch.float16, False), (torch.bfloat16, True), (torch.float32, False)],
+)
+def test_swapped(config, x_dtype, blocks):
+    config = hopper_swapped.Config(*config)
+    check(lambda op: hopper_swapped.variant(op, config), 203, 2704, x_dtype, torch.float32, blocks=blocks)

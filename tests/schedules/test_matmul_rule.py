@@ -46,7 +46,7 @@ ODD = {"b": 3, "h": 2, "m": 37, "n": 51, "k": 77}
 LARGE = {"b": 12, "m": 400, "n": 336, "k": 336}
 # The last is the schedule on Hopper.
 MATMULS = [
-    ("mk,nk->mn", SIZES, (E4M3, E5M2), None, "hopper_wide"),
+    ("mk,nk->mn", SIZES | {"m": 2000, "n": 1104}, (E4M3, E5M2), None, "hopper_wide"),
     ("bmk,nk->bmn", SIZES, ("bfloat16", E4M3), None, "hopper_swapped"),
     ("k,nk->n", SIZES, (E4M3, E4M3), None, "hopper_swapped"),
     ("mk,nk->mn", dict.fromkeys("mnk", 16), (E4M3, E4M3), None, "hopper_swapped"),
@@ -186,7 +186,7 @@ def test_cast_reaches_relax_matmuls_and_quantized_layers():
         schedules = {
             choice.schedule.split()[0] for choice in fp8.explain(fp8.compile(mod, ADA, cast="direct"))
         }
-        assert schedules - {"cuda_quantize,"} == {"mma_direct"}
+        assert schedules - {"cuda_quantize_rows,"} == {"mma_direct"}
 
 
 @pytest.mark.gpu

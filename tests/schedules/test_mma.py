@@ -2,15 +2,11 @@
 
 import dataclasses
 import functools
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 from references import E2M5, E5M6, NF4, UE5M3
-from support import assert_linear, encoding, kernels_of, unscaled
+from support import assert_linear, encoding, kernels_of, needs_sanitizer, sanitize, unscaled
 
 import tvm_fp8 as fp8
 from tvm_fp8.lowering.pipeline import build
@@ -172,13 +168,8 @@ def test_an_infinite_weight_stays_infinite_against_float32():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs the CUDA toolkit")
+@needs_sanitizer
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 @pytest.mark.parametrize("cast", PATHS)
 def test_clean_under_the_sanitizer(cast, tool):
-    script = Path(__file__).with_name("sanitized.py")
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, script, cast]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
-    assert result.returncode == 0 and "all exact" in result.stdout, (
-        result.stdout[-3000:] + result.stderr[-1000:]
-    )
+    sanitize(tool, "sanitized.py", cast)

@@ -1,11 +1,12 @@
 """Emitting PTX from plain Python, inside a TVMScript function."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tvm import ir
 from tvm.script import tirx as T
+from tvm.script.ir_builder import IRBuilder
 
 WARP = 32
 WARPGROUP = 128
@@ -43,6 +44,19 @@ def when(condition: ir.Expr) -> Iterator[None]:
         yield
 
 
+def in_one_lane() -> contextlib.AbstractContextManager[None]:
+    """A whole warp must get here. Unlike a test of the lane, it lets the compiler issue TMA with no loop."""
+    return when(T.cuda.elect_sync() != 0)
+
+
+def either(condition: ir.Expr, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+    with T.If(condition):
+        with T.Then():
+            then()
+        with T.Else():
+            otherwise()
+
+
 def permute_bytes(low: ir.Expr, high: ir.Expr, selector: int) -> ir.Expr:
     """Each hexadecimal digit of `selector` picks one of the eight bytes."""
     result = register("uint32")
@@ -58,11 +72,15 @@ def pin(value: ir.Expr) -> None:
     T.evaluate(T.cuda.func_call("pin", value, source_code=_PIN))
 
 
+def from_lane(value: ir.Expr, lane: Any) -> ir.Expr:
+    result = register(str(value.ty.dtype))
+    emit("shfl_sync.idx.b32", result, value, T.Cast("uint32", lane), T.uint32(WARP - 1), T.uint32(0xFFFFFFFF))
+    return result
+
+
 def warp_uniform(value: ir.Expr) -> ir.Expr:
     """Lane 0's value, which the compiler then knows to be the same in the whole warp."""
-    result = register("int32")
-    emit("shfl_sync.idx.b32", result, value, T.uint32(0), T.uint32(WARP - 1), T.uint32(0xFFFFFFFF))
-    return result
+    return from_lane(value, 0)
 
 
 def exchange(value: ir.Expr, lane_mask: Any) -> ir.Expr:
@@ -79,18 +97,6 @@ def exchange(value: ir.Expr, lane_mask: Any) -> ir.Expr:
     return result
 
 
-def load_float(buffer: ir.Var, index: Any) -> ir.Expr:
-    """A global load, as float32, that stays behind `griddepcontrol.wait`.
-
-    The compiler is free to hoist a plain load of read-only memory above that wait.
-    """
-    dtype = str(buffer.dtype)
-    bits = 32 if dtype == "float32" else 16
-    raw = register(f"uint{bits}")
-    emit(f"ld.global.b{bits}", raw, buffer.ptr_to([index]))
-    return T.reinterpret(dtype, raw).astype("float32")
-
-
 def cluster_address(pointer: ir.Expr, rank: Any) -> ir.Expr:
     """Where `pointer` lies in the shared memory of another block of the cluster."""
     address = register("uint32")
@@ -98,7 +104,29 @@ def cluster_address(pointer: ir.Expr, rank: Any) -> ir.Expr:
     return address
 
 
-def cluster_sync() -> None:
-    """TVM's own `cluster_sync` lets the compiler move memory accesses across it."""
-    emit("barrier.cluster.arrive.release")
-    emit("barrier.cluster.wait.acquire")
+def sync(cluster: bool = False) -> None:
+    """Of the block or its cluster. TVM's own `cluster_sync` lets the compiler move accesses across it."""
+    if cluster:
+        emit("barrier.cluster.arrive.release")
+        emit("barrier.cluster.wait.acquire")
+    else:
+        T.evaluate(T.cuda.cta_sync())
+
+
+def sync_threads(count: int) -> None:
+    """Of the first `count` threads of the block."""
+    emit("bar.sync", T.uint32(1), T.uint32(count))
+
+
+def named(name: str, index: ir.Var) -> ir.Var:
+    """TVM leaves a statement with no effect, and so a warning, for a thread index with no name."""
+    return IRBuilder.name(name, index)
+
+
+def enter_device(blocks_per_sm: int | None = None) -> None:
+    """What follows is a kernel, with few enough registers for this many blocks to share an SM."""
+    T.device_entry()
+    if blocks_per_sm:
+        frame = T.attr({"tirx.launch_bounds_min_blocks_per_sm": blocks_per_sm})
+        frame.add_callback(lambda: frame.__exit__(None, None, None))  # when the enclosing frame ends
+        frame.__enter__()

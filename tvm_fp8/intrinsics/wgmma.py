@@ -7,7 +7,7 @@ from tvm import ir
 from tvm.script import tirx as T
 
 from .layouts import SWIZZLE_BYTES
-from .ptx import PTX_TYPES, emit, pin
+from .ptx import PTX_TYPES, emit, pin, warp_uniform
 
 ROWS = 64
 # The products that the tensor core adds, in its own 14 bits or so, between moves to float32.
@@ -25,13 +25,19 @@ def short_name(name: str) -> str:
     return name.replace("mma_async.sync.aligned.", "")
 
 
-def descriptor(tile: ir.Expr, byte_offset: Any = 0) -> ir.Expr:
-    """Describes the tile at `byte_offset` from a shared-memory pointer."""
-    address = T.cuda.cvta_generic_to_shared(tile)
-    # The address counts in 16 bytes. Inside a cluster its high bits hold the block's rank.
-    low = ((address & T.uint32(0x3FFFF)) >> 4) + T.Cast("uint32", byte_offset // 16)
+def position(pointer: ir.Expr) -> ir.Expr:
+    """Of a tile in shared memory, in the 16-byte units that a descriptor counts in."""
+    # Inside a cluster, the high bits of an address hold the block's rank.
+    return warp_uniform((T.cuda.cvta_generic_to_shared(pointer) & T.uint32(0x3FFFF)) >> 4)
+
+
+def advanced(start: ir.Expr, byte_offset: Any) -> ir.Expr:
+    return start + T.Cast("uint32", byte_offset // 16)
+
+
+def descriptor(start: ir.Expr, byte_offset: Any = 0) -> ir.Expr:
     rows_of_8_apart, swizzle_128b = (8 * SWIZZLE_BYTES // 16) << 32, 1 << 62
-    return T.Cast("uint64", low) | T.uint64(swizzle_128b | rows_of_8_apart)
+    return T.Cast("uint64", advanced(start, byte_offset)) | T.uint64(swizzle_128b | rows_of_8_apart)
 
 
 def multiply(name: str, sums: Sequence[ir.Expr], a: Sequence[ir.Expr], b: ir.Expr, keep_sums: Any) -> None:
@@ -40,22 +46,13 @@ def multiply(name: str, sums: Sequence[ir.Expr], a: Sequence[ir.Expr], b: ir.Exp
     emit(name, *sums, *a, b, keep_sums, 1, 1, *no_transpose)
 
 
-def multiply_tiles(
-    name: str, sums: Sequence[ir.Expr], a: tuple[ir.Expr, Any], b: tuple[ir.Expr, Any], keep_sums: Any
-) -> None:
-    """Issues the FP8 product of two tiles, each given as a pointer and a byte offset."""
-    emit("wgmma.fence.sync.aligned")
-    for step in range(STEPS):
-        a_step, b_step = (descriptor(tile, start + step * STEP_BYTES) for tile, start in (a, b))
-        multiply(name, sums, [a_step], b_step, keep_sums if step == 0 else True)
-    emit("wgmma.commit_group.sync.aligned")
-
-
 def wait(sums: Sequence[ir.Expr], pending: int = 0) -> None:
     emit("wgmma.wait_group.sync.aligned", pending)
     for value in sums:
         pin(value)
 
 
-def registers(array: ir.Var) -> list[ir.Expr]:
-    return [array[index] for index in range(int(array.shape[0]))]
+def registers(columns: int) -> list[ir.Expr]:
+    """A thread's share of the sums of a tile."""
+    array = T.alloc_local((columns // 2,), "float32")
+    return [array[index] for index in range(columns // 2)]

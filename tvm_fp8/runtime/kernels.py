@@ -31,7 +31,7 @@ def matrix_shape(tensor: Tensor) -> tuple[int, int]:
 
 
 @functools.cache
-def _kernel(op: Operator, device: Device) -> Callable[..., None]:
+def compiled(op: Operator, device: Device) -> Callable[..., None]:
     target = target_of(device)
 
     def compile_kernel() -> object:
@@ -46,4 +46,4 @@ def run(op: Operator, m: int, tensors: Mapping[str, Tensor]) -> None:
     if x.device.kind == "cpu":
         use_all_cores()
     with x.on_its_device():
-        _kernel(op, x.device)(*arguments)
+        compiled(op, x.device)(*arguments)

@@ -4,9 +4,11 @@ from typing import Any, get_args
 
 import numpy as np
 
+from ..formula import Activation, Draft, Formula, Source
 from ..lowering.targets import check_cast
 from ..ops import FLOAT_DTYPES, Accumulate, Linear
 from ..paths import Path
+from . import repeats
 from .kernels import matrix_shape, run, target_of
 from .quantized import QuantizedTensor
 from .tensors import Tensor, require_same_device, wrap
@@ -17,6 +19,18 @@ def _dtype_name(dtype: object) -> str:
     return np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
 
 
+def _epilogue(activation: Activation | None, residual: Tensor | None) -> Formula | None:
+    if activation is None and residual is None:
+        return None
+    draft = Draft()
+    value = draft.do("product")
+    if activation:
+        value = draft.activate(activation, value)
+    if residual:
+        draft.do("add", value, draft.load(Source("residual", residual.dtype, residual.shape[-1])))
+    return draft.formula()
+
+
 def plan_linear(
     x: Any,
     w: QuantizedTensor,
@@ -25,6 +39,8 @@ def plan_linear(
     accumulate: Accumulate = "float32",
     *,
     cast: Path | None = None,
+    activation: Activation | None = None,
+    residual: Any = None,
 ) -> tuple[Linear, int, dict[str, Tensor]]:
     """Checks the arguments of `linear`, and gives its operator, M and input tensors."""
     if not isinstance(w, QuantizedTensor):
@@ -35,6 +51,8 @@ def plan_linear(
         raise ValueError(f"out_dtype must be one of {', '.join(FLOAT_DTYPES)}, not {out_dtype!r}")
     if accumulate not in get_args(Accumulate):
         raise ValueError(f"accumulate must be 'float32' or 'fast', not {accumulate!r}")
+    if activation not in (None, *get_args(Activation)):
+        raise ValueError(f"activation must be one of {', '.join(get_args(Activation))}, not {activation!r}")
 
     if isinstance(x, QuantizedTensor):
         inputs = {"x": wrap(x.data, "x"), "x_scale": wrap(x.scale, "x.scale")}
@@ -55,6 +73,11 @@ def plan_linear(
         inputs["bias"].require_dtype(FLOAT_DTYPES)
         if inputs["bias"].shape != (n,):
             raise ValueError(f"bias must have the shape ({n},) to match w, not {inputs['bias'].shape}")
+    if residual is not None:
+        inputs["residual"] = wrap(residual, "residual")
+        inputs["residual"].require_dtype(FLOAT_DTYPES)
+        if inputs["residual"].shape != (shape := (*inputs["x"].shape[:-1], n)):
+            raise ValueError(f"residual must have the result's shape {shape}, not {inputs['residual'].shape}")
     require_same_device(*inputs.values())
     if cast is not None:
         check_cast(cast, target_of(inputs["x"].device))
@@ -68,6 +91,7 @@ def plan_linear(
         out_dtype=_dtype_name(out_dtype),
         accumulate=accumulate,
         cast=cast,
+        epilogue=_epilogue(activation, inputs.get("residual")),
     )
     return op, m, inputs
 
@@ -80,15 +104,31 @@ def linear(
     accumulate: Accumulate = "float32",
     *,
     cast: Path | None = None,
+    activation: Activation | None = None,
+    residual: Any = None,
 ) -> Any:
-    """`x @ w.T + bias`, in a tensor of the same kind as `x`, on the same device.
+    """`activation(x @ w.T + bias) + residual`, in a tensor of the same kind as `x`, on the same device.
 
     `x` has the shape (..., K) and is a QuantizedTensor, or a plain tensor for weight-only FP8.
     `w` has the shape (N, K). On Hopper, `accumulate="fast"` leaves the whole sum to the tensor
     cores, which keep about 14 bits; the default moves it to float32 every 128 products.
     `cast` forces a path to a GPU's tensor cores: "register", "shared", "direct" or "native".
+    `activation` is "relu", "gelu", "gelu_tanh" or "silu". The result is rounded once, at the end.
     """
-    op, m, inputs = plan_linear(x, w, bias, out_dtype, accumulate, cast=cast)
-    out = inputs["x"].new((*inputs["x"].shape[:-1], op.n), op.out_dtype)
-    run(op, m, inputs | {"out": out})
-    return out.value
+    key = None
+    if isinstance(w, QuantizedTensor):
+        values, held_as = (
+            ([x._data, x._scale], x._encoding) if isinstance(x, QuantizedTensor) else ([x], None)
+        )
+        values += [each for each in (w._data, w._scale, bias, residual) if each is not None]
+        options = held_as, w._encoding, bias is None, out_dtype, accumulate, cast, activation
+        key = repeats.signature(values, *options)
+        if repeat := repeats.known.get(key):
+            return repeat(values)[0]
+    op, m, inputs = plan_linear(
+        x, w, bias, out_dtype, accumulate, cast=cast, activation=activation, residual=residual
+    )
+    tensors = inputs | {"out": inputs["x"].new((*inputs["x"].shape[:-1], op.n), op.out_dtype)}
+    run(op, m, tensors)
+    repeats.remember(key, op, m, tensors, len(inputs))
+    return tensors["out"].value

@@ -10,6 +10,7 @@ from ..formats import E8M0, Format, get_format
 from ..lowering.pipeline import build
 from ..scaling import Encoding, Scaling, check_scaling
 from ..schedules.rules import apply_rules
+from . import repeats
 from .cache import load_or_build
 from .kernels import matrix_shape, run, target_of
 from .tensors import Device, Tensor, require_same_device, wrap
@@ -47,6 +48,12 @@ class QuantizedTensor:
                 f"not {scales.shape}"
             )
         self._scale = _typed(scales, grid, E8M0 if self.scaling == "mx" else None)
+
+    @classmethod
+    def _unchecked(cls, encoding: Encoding, data: Any, scale: Any) -> "QuantizedTensor":
+        tensor = cls.__new__(cls)
+        tensor._encoding, tensor._data, tensor._scale = encoding, data, scale
+        return tensor
 
     @property
     def data(self) -> Any:
@@ -116,9 +123,14 @@ def quantize(x: Any, format: str | Format = "e4m3", scaling: Scaling = "row") ->
     `x` is a float32, float16 or bfloat16 tensor of NumPy, PyTorch or TVM. The result holds
     tensors of the same kind on the same device.
     """
-    op, m = plan_quantize(x, format, scaling)
-    values, fmt = wrap(x, "x"), op.encoding.format
-    data = values.new(values.shape, values.dtype_for(fmt))
-    scale = values.new(op.encoding.grid(m, op.k), op.encoding.scale_dtype)
-    run(op, m, {"x": values, "data": data, "data_scale": scale})
-    return QuantizedTensor(data.value, scale.value, fmt, scaling)
+    encoding = Encoding(get_format(format), check_scaling(scaling))
+    key = repeats.signature([x], encoding)
+    if repeat := repeats.known.get(key):
+        return QuantizedTensor._unchecked(encoding, *repeat([x]))
+    (op, m), values = plan_quantize(x, format, scaling), wrap(x, "x")
+    data = values.new(values.shape, values.dtype_for(encoding.format))
+    scale = values.new(encoding.grid(m, op.k), values.dtype_for(E8M0) if scaling == "mx" else "float32")
+    tensors = {"x": values, "data": data, "data_scale": scale}
+    run(op, m, tensors)
+    repeats.remember(key, op, m, tensors, inputs=1)
+    return QuantizedTensor._unchecked(encoding, data.value, scale.value)

@@ -15,7 +15,7 @@ import tvm_ffi
 from ..formats import Format, is_built_in
 
 # What a GPU's vector loads and TMA need of a tensor's address.
-_ALIGNMENT = 16
+GPU_ALIGNMENT = 16
 # What TVM's generated code assumes of a buffer that does not say otherwise.
 BUFFER_ALIGNMENT = 64
 
@@ -117,7 +117,7 @@ class _Torch(Tensor):
 
     def view(self, shape: Sequence[int], dtype: str) -> Any:
         tensor = self.value.detach().contiguous()
-        if self.device.kind == "cuda" and tensor.data_ptr() % _ALIGNMENT:
+        if self.device.kind == "cuda" and tensor.data_ptr() % GPU_ALIGNMENT:
             tensor = tensor.clone()
         tensor = tensor.view(tuple(shape))
         if not tensor.numel():  # TVM checks the strides even of an empty tensor
@@ -147,7 +147,7 @@ class _TVM(Tensor):
         super().__init__(value, name, str(value.dtype), Device(value.device.type, value.device.index))
 
     def view(self, shape: Sequence[int], dtype: str) -> tvm.runtime.Tensor:
-        if not self.is_dense_at(_ALIGNMENT if self.device.kind == "cuda" else 1):
+        if not self.is_dense_at(GPU_ALIGNMENT if self.device.kind == "cuda" else 1):
             raise ValueError(f"{self.name} is a strided or misaligned view: TVM tensors must be contiguous")
         return self.value._create_view(tuple(shape), dtype)
 

@@ -1,0 +1,52 @@
+"""A call like an earlier one skips the checks, and must still notice whatever differs."""
+
+import pytest
+import torch
+from support import assert_linear
+
+import tvm_fp8 as fp8
+from tvm_fp8.runtime import repeats
+
+
+@pytest.mark.parametrize("scaling", ["row", "mx"])
+def test_a_repeated_call_gives_what_the_checked_one_does(scaling, device):
+    w, bias = (
+        fp8.quantize(torch.randn(48, 64, device=device)),
+        torch.randn(48, device=device, requires_grad=True),
+    )
+
+    def results(x):
+        quantized = fp8.quantize(x, scaling=scaling)
+        return quantized.data, quantized.scale, fp8.linear(quantized, w, bias)
+
+    first, second = torch.randn(2, 2, 3, 64, device=device)
+    repeats.known.clear()
+    expected = results(second)
+    repeats.known.clear()
+    results(first)
+    assert len(repeats.known) == 2
+    for got, checked in zip(results(second), expected, strict=True):
+        assert got.dtype == checked.dtype and not got.requires_grad
+        assert torch.equal(got.view(torch.uint8), checked.view(torch.uint8))
+
+
+def test_calls_that_only_look_alike_are_told_apart(device):
+    x, w = torch.randn(64, 64, device=device), fp8.quantize(torch.randn(48, 64, device=device))
+    row = torch.randn(48, device=device)
+    for _ in range(2):
+        for each in (x, x.T, torch.randn(64 * 64 + 1, device=device)[1:].view(64, 64)):
+            assert_linear(fp8.linear(each, w, row), each, w, row)
+        assert_linear(fp8.linear(x[0], w, row, activation="relu"), x[0], w, row, activation="relu")
+        after = {"activation": "relu", "residual": row}
+        assert_linear(fp8.linear(x[0], w, **after), x[0], w, **after)
+    with pytest.raises(TypeError, match="sparse"):
+        fp8.linear(x.to_sparse(), w, row)
+    with pytest.raises(ValueError, match="accumulate must be"):
+        fp8.linear(x, w, row, accumulate=["fast"])
+
+
+def test_changing_shapes_take_bounded_memory(monkeypatch):
+    monkeypatch.setattr(repeats, "_MOST_KEPT", 8)
+    for m in range(1, 30):
+        fp8.quantize(torch.ones(m, 64))
+    assert 0 < len(repeats.known) <= 8

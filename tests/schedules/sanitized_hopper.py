@@ -1,0 +1,38 @@
+"""One mode of `linear`, for compute-sanitizer, on TVM's tensors: torch's allocator hides an overrun."""
+
+import sys
+
+sys.modules["torch"] = None
+
+import numpy as np  # noqa: E402
+import tvm  # noqa: E402
+
+import tvm_fp8 as fp8  # noqa: E402
+
+mode, random = sys.argv[1], np.random.default_rng(0)
+N, K = 1096, 5264  # ragged both ways, and long enough for a cluster to split
+
+
+def on_gpu(values, dtype="float32"):
+    return tvm.runtime.tensor(values.astype(np.float32).astype(dtype), tvm.cuda())
+
+
+def signs(rows):
+    """With a largest value in each block that makes its scale a power of two."""
+    values = random.integers(-1, 2, (rows, K)).astype(np.float32)
+    values[:, ::128] = 1.75
+    return values
+
+
+w, bias = signs(N), random.integers(-3, 4, N)
+quantized = fp8.quantize(on_gpu(w), scaling=(128, 128) if mode == "block" else "row")
+for m in (5, 33, 200, 2100 if mode in ("row", "fast", "block") else 300):
+    values, residual = signs(m), random.integers(-3, 4, (m, N))
+    if mode in ("bfloat16", "float32"):
+        x = on_gpu(values, mode)
+    else:
+        x = fp8.quantize(on_gpu(values), scaling=(1, 128) if mode == "block" else "row")
+    accumulate = "fast" if mode == "fast" else "float32"
+    got = fp8.linear(x, quantized, on_gpu(bias), accumulate=accumulate, residual=on_gpu(residual))
+    np.testing.assert_array_equal(got.numpy(), values @ w.T + bias + residual)
+print("all exact")

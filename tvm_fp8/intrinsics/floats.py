@@ -1,0 +1,106 @@
+"""Neighbouring floats in global memory, held as float32 in registers, and fast arithmetic on them.
+
+Every load stays behind `griddepcontrol.wait`. The compiler may hoist a plain one above it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import ir
+from tvm.script import tirx as T
+
+from .mma import CHUNK_BYTES, load_words, store_words
+from .ptx import PTX_TYPES, assign, bind, emit, register
+
+_WORDS = CHUNK_BYTES // 4
+_LOG2_E = 1.4426950216293335  # the nearest float32
+
+
+def _unpack(word: ir.Expr, dtype: str) -> list[ir.Expr]:
+    if dtype == "float32":
+        return [T.reinterpret("float32", word)]
+    if dtype == "bfloat16":
+        return [T.reinterpret("float32", half) for half in (word << 16, word & T.uint32(0xFFFF0000))]
+    values = [register("float32"), register("float32")]
+    for value, half in zip(values, (word, word >> 16), strict=True):
+        emit("cvt.f32.f16", value, T.Cast("uint16", half))
+    return values
+
+
+def load(buffer: ir.Var, index: Any, count: int = 1) -> list[ir.Expr]:
+    """`count` is a power of two, and `index` a multiple of it."""
+    dtype, per_word = str(buffer.dtype), 32 // buffer.dtype.bits
+    if count < per_word:
+        half = register("uint16")
+        emit("ld.global.b16", half, buffer.ptr_to([index]))
+        return _unpack(half.astype("uint32"), dtype)[:1]
+    words = [register("uint32") for _ in range(count // per_word)]
+    for start in range(0, len(words), _WORDS):
+        load_words("global", words[start : start + _WORDS], buffer.ptr_to([index + start * per_word]))
+    return [value for word in words for value in _unpack(word, dtype)]
+
+
+def pack(values: Sequence[ir.Expr], dtype: str) -> list[ir.Expr]:
+    """Rounds to the dtype, and gives 32-bit words."""
+    if dtype == "float32":
+        return [T.reinterpret("uint32", bind(value)) for value in values]
+    words = [register("uint32") for _ in values[::2]]
+    for word, low, high in zip(words, values[::2], values[1::2], strict=True):
+        emit(f"cvt.rn.{PTX_TYPES[dtype]}x2.f32", word, high, low)
+    return words
+
+
+def store(buffer: ir.Var, index: Any, values: Sequence[ir.Expr]) -> None:
+    if len(values) == 1:
+        assign(buffer[index], values[0].astype(buffer.dtype))
+        return
+    words, per_word = pack(values, str(buffer.dtype)), 32 // buffer.dtype.bits
+    for start in range(0, len(words), _WORDS):
+        store_words("global", buffer.ptr_to([index + start * per_word]), words[start : start + _WORDS])
+
+
+def sigmoid(x: ir.Expr) -> ir.Expr:
+    """In the special-function unit: within 4 + |x| units of float32's last place."""
+    power, result = register("float32"), register("float32")
+    emit("ex2.approx.ftz.f32", power, x * T.float32(-_LOG2_E))
+    emit("rcp.approx.ftz.f32", result, power + T.float32(1))
+    return result
+
+
+def maximum(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    """NaN if either is."""
+    result = register("float32")
+    emit("max.NaN.f32", result, a, b)
+    return result
+
+
+def _fused(a: ir.Expr, b: ir.Expr, c: ir.Expr) -> ir.Expr:
+    result = register("float32")
+    emit("fma.rn.f32", result, a, b, c)
+    return result
+
+
+def _negated(value: ir.Expr) -> ir.Expr:
+    result = register("float32")
+    emit("neg.f32", result, value)
+    return result
+
+
+def divide_all(values: Sequence[ir.Expr], divisor: ir.Expr) -> list[ir.Expr]:
+    """IEEE's quotients by one positive divisor, wherever they lie between 2^-24 and 2^24.
+
+    One reciprocal serves them all: Brisebarre, Muller and Raina (2004), algorithm 1.
+    """
+    # A power of two brings the divisor to where neither its reciprocal nor a remainder underflows.
+    smaller = T.Select(divisor > T.float32(2.0**60), T.float32(2.0**-70), T.float32(1))
+    shift = bind(T.Select(divisor < T.float32(2.0**-60), T.float32(2.0**70), smaller))
+    shifted, reciprocal = bind(divisor * shift), register("float32")
+    emit("rcp.rn.f32", reciprocal, shifted)
+    finite = bind(T.min(shifted, T.float32(2.0**100)))  # so that a number over infinity is zero
+    quotients = []
+    for value in values:
+        dividend = bind(value * shift)
+        estimate = bind(dividend * reciprocal)
+        excess = _fused(estimate, finite, _negated(dividend))  # this way round, -0 keeps its sign
+        quotients.append(_fused(_negated(excess), reciprocal, estimate))
+    return quotients
