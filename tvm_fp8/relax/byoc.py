@@ -83,7 +83,11 @@ def match_function(func: relax.Function, cast: Path | None) -> Match:
     )
 
 
-def _parameter(ty: ir.Type, name: str) -> ir.Var:
+def types_of(value: ir.Expr) -> list[ir.Type]:
+    return list(value.ty.fields) if isinstance(value.ty, ir.TupleType) else [value.ty]
+
+
+def parameter_of(ty: ir.Type, name: str) -> ir.Var:
     if not isinstance(ty, relax.TensorType):  # the symbolic sizes, which the tensors give too
         return tirx.Var(name, "handle")
     sizes = [size if isinstance(size, tirx.IntImm) else tirx.Var("size", "int64") for size in ty.shape.values]
@@ -92,11 +96,11 @@ def _parameter(ty: ir.Type, name: str) -> ir.Var:
 
 def _kernel(func: relax.Function, target: Target, cast: Path | None) -> tirx.PrimFunc:
     (op, inputs), composite = match_function(func, cast), _composite(func)
-    params = {value: _parameter(value.ty, f"input{index}") for index, value in enumerate(composite.params)}
-    result = composite.body.body.ty
+    params = {value: parameter_of(value.ty, f"input{index}") for index, value in enumerate(composite.params)}
     names = [name for name in op.operands(1) if name not in inputs]
-    types = result.fields if isinstance(result, ir.TupleType) else [result]
-    outputs = {name: _parameter(ty, name) for name, ty in zip(names, types, strict=True)}
+    outputs = {
+        name: parameter_of(ty, name) for name, ty in zip(names, types_of(composite.body.body), strict=True)
+    }
     operands = {name: params[value] for name, value in inputs.items()} | outputs
     signature, symbol = [*params.values(), *outputs.values()], str(func.attrs["global_symbol"])
     return function_of(op, selection.variants(op, target), operands, signature, symbol)

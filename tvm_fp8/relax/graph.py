@@ -1,8 +1,10 @@
 """Reading Relax expressions."""
 
+import collections
 from collections.abc import Mapping
 from typing import Any
 
+import tvm_ffi
 from tvm import ir, relax, tirx
 from tvm.runtime import Tensor
 
@@ -11,6 +13,15 @@ Bindings = Mapping[ir.Var, ir.Expr]
 
 def bindings_of(func: relax.Function) -> dict[ir.Var, ir.Expr]:
     return {binding.var: binding.value for block in func.body.blocks for binding in block.bindings}
+
+
+def users_of(func: relax.Function) -> dict[ir.Expr, set[ir.Var]]:
+    """The bindings that read each variable, those that hold a branch or a closure included."""
+    users = collections.defaultdict(set)
+    for var, value in bindings_of(func).items():
+        for used in relax.analysis.free_vars(value):
+            users[used].add(var)
+    return users
 
 
 def op_name(expr: ir.Expr) -> str:
@@ -23,6 +34,16 @@ def producer(expr: ir.Expr, name: str, bindings: Bindings) -> Any:
     while isinstance(expr, ir.Var) and expr in bindings:
         expr = bindings[expr]
     return expr if op_name(expr) == name else None
+
+
+def is_same_value(a: ir.Expr, b: ir.Expr, bindings: Bindings) -> bool:
+    """Importers reshape an input anew for each layer that reads it."""
+    for name in ("reshape", "astype"):
+        first, second = (producer(each, name, bindings) for each in (a, b))
+        if first is not None and second is not None and shape_of(first) is not None:
+            is_alike = tvm_ffi.structural_equal(first.ty, second.ty)
+            return is_alike and is_same_value(first.args[0], second.args[0], bindings)
+    return a.same_as(b)
 
 
 def dtype_of(expr: ir.Expr) -> str:

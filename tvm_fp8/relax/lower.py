@@ -11,6 +11,7 @@ from ..schedules import selection
 from ..schedules.rules import apply_rules
 from ..schedules.selection import Choice
 from .byoc import BACKEND, match_function, patterns_for
+from .fuse import fuse_kernels
 from .small_floats import retype_as_codes, widen_operators
 
 
@@ -43,8 +44,10 @@ def lower(mod: ir.IRModule, target: Target, cast: Path | None = None) -> tuple[i
     )
     fuse = [passes.LegalizeOps(), passes.AnnotateTIROpPattern(), passes.FuseOps(), passes.FuseTIR()]
     with target:
-        prepare = [passes.DecomposeOpsForInference(), passes.ConvertToDataflow(), partition]
+        prepare = [passes.DecomposeOpsForInference(), passes.ConvertToDataflow()]
         mod = transform.Sequential(prepare)(widen_operators(mod))
+        mod, fused = fuse_kernels(mod, target, cast) if is_cuda(target) else (mod, [])
+        mod = partition(mod)
         ours = [func for func in mod.functions.values() if func.attrs.get("Codegen") == BACKEND]
         ops = sorted({match_function(func, cast).op for func in ours}, key=repr)
         mod = transform.Sequential([*dispatch, *fuse])(
@@ -53,4 +56,4 @@ def lower(mod: ir.IRModule, target: Target, cast: Path | None = None) -> tuple[i
         mod, others = schedule_functions(mod, target, cast)
         mod = retype_as_codes(mod)
         mod = transform.Sequential([*stock.dataflow_lower_passes(target), *_final_passes(mod, target)])(mod)
-    return mod, [choice for op in ops for choice in selection.choices(op, target)] + others
+    return mod, fused + [choice for op in ops for choice in selection.choices(op, target)] + others

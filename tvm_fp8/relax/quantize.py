@@ -16,6 +16,7 @@ from ..ops import FLOAT_DTYPES
 from ..runtime.quantized import quantize
 from ..scaling import Encoding
 from . import graph, operators
+from .merge import merge_layers
 from .recipe import Recipe, check_recipe
 from .report import Layer, Report
 
@@ -80,6 +81,7 @@ class _Rewriter(PyExprMutator):
         self.values = dict(zip(list(func.params)[len(self.inputs) :], values, strict=True))
         self.layers: list[Layer] = []
         self.stored: dict[tuple[ir.Expr, bool], tuple[ir.Expr, ir.Expr, float]] = {}
+        self.prepared: dict[ir.Expr, list[ir.Expr]] = {}
         self.users = collections.defaultdict(list)
         for var, value in self.bindings.items():
             for arg in getattr(value, "args", None) or getattr(value, "fields", ()):
@@ -95,7 +97,7 @@ class _Rewriter(PyExprMutator):
         func = relax.Function(
             [*self.inputs, *self.values], body, self.func.ret_ty, self.func.is_pure, self.func.attrs
         )
-        func = relax.analysis.remove_all_unused(func)
+        func = merge_layers(relax.analysis.remove_all_unused(func), self.values)
         if not self.values:
             return func
         used = set(relax.analysis.free_vars(func.body))
@@ -105,6 +107,11 @@ class _Rewriter(PyExprMutator):
         }
         func = relax.Function([*self.inputs, *kept], func.body, func.ret_ty, func.is_pure, func.attrs)
         return func.with_attr("params", list(kept.values()))
+
+    def visit_dataflow_block_(self, block: relax.DataflowBlock) -> relax.BindingBlock:
+        visited = super().visit_dataflow_block_(block)
+        self.prepared.clear()  # its variables end with it
+        return visited
 
     def visit_var_binding_(self, binding: relax.VarBinding) -> None:
         name = graph.op_name(binding.value)
@@ -171,12 +178,20 @@ class _Rewriter(PyExprMutator):
         data, scale, error = self.stored[weight, is_n_by_k]
         self.layers.append(Layer(name, True, str(self.recipe), shape, before, after, error))
 
-        x = [self.visit_expr(graph.before_widening(call.args[0], self.bindings))]
-        if self.x_encoding:
-            pair = self.builder_.emit(operators.quantize(x[0], self.x_encoding))
-            x = [self.builder_.emit(relax.TupleGetItem(pair, index)) for index in (0, 1)]
+        x = self._activations(graph.before_widening(call.args[0], self.bindings))
         layer = operators.linear([*x, data, scale], self.x_encoding, self.w_encoding, graph.dtype_of(call))
         return self.builder_.normalize(layer)
+
+    def _activations(self, x: ir.Expr) -> list[ir.Expr]:
+        """The operands that stand for x. An input that several layers read is quantized once."""
+        for earlier, operands in self.prepared.items():
+            if graph.is_same_value(x, earlier, self.bindings):
+                return operands
+        self.prepared[x] = [self.visit_expr(x)]
+        if self.x_encoding:
+            pair = self.builder_.emit(operators.quantize(self.prepared[x][0], self.x_encoding))
+            self.prepared[x] = [self.builder_.emit(relax.TupleGetItem(pair, index)) for index in (0, 1)]
+        return self.prepared[x]
 
     def _store(self, name: str, weight: ir.Expr, is_n_by_k: bool, array: np.ndarray) -> int:
         """Quantizes a weight, and gives its new size."""
