@@ -121,6 +121,8 @@ def test_compile_an_encoder(run, tmp_path):
         (["compile", "./nowhere", "-o", "out", "--format", "e9m9"], "unknown format"),
         (["bench", "--shape", "1,2"], "three positive numbers"),
         (["bench", "--shape", "9999999,9999999,1"], "do not fit"),
+        (["bench", "--mlp", "--target", "llvm"], "--mlp measures a GPU"),
+        (["bench", "--calls", "--shape", "1,16,16"], "--shape and --calls do not go together"),
         (["demo", "--target", "tpu"], "not a target"),
     ],
 )

@@ -3,12 +3,14 @@
 import importlib.util
 import itertools
 import statistics
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
 
 import numpy as np
 import psutil
 import tvm
 import typer
+from rich.table import Table
 from tvm.target import Target
 
 from ..frontends.compile_model import step
@@ -18,17 +20,35 @@ from ..lowering.targets import describe, is_cuda
 from ..runtime.linear import linear
 from ..runtime.quantized import quantize
 from ..runtime.threads import cpu_threads
-from . import bench_casts
+from . import bench_calls, bench_casts
 from .output import AsJson, TargetName, show, show_json, table
 
 Shape = tuple[int, int, int]
 
 _LLAMA_3_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
-_GPU_GRID = [(m, n, k) for m in (1, 16, 128, 1024, 4096) for n, k in _LLAMA_3_8B]
+_QWEN_2_5_7B = ((4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944))
+_GRID_M, _ODD_M = (1, 16, 128, 1024, 4096), (3, 48, 200, 3000)
+_GPU_GRID = [(m, n, k) for m in _GRID_M for n, k in _LLAMA_3_8B]
+_MORE_SHAPES = [
+    (m, n, k)
+    for rows, layers in ((_GRID_M, _QWEN_2_5_7B), (_ODD_M, _LLAMA_3_8B))
+    for m in rows
+    for n, k in layers
+]
+_QUANTIZE_GRID = [(m, k) for m in _GRID_M for k in (4096, 14336)]
+_MLP_GRID = [(1,), (16,), (2048,)]
 _PATHS_GRID = [(m, 4096, 4096) for m in (1, 16, 32, 64, 128, 256, 512, 1024, 4096)]
 _CPU_GRID = [(m, 4096, 4096) for m in (1, 16, 128, 512)]
 # Each ratio is the peer's time over ours.
-_GPU_RATIOS = [("torch_rowwise", "rowwise"), ("cublaslt_tensor", "rowwise"), ("cublas_bf16", "weight_only")]
+_GPU_RATIOS = [
+    ("torch_rowwise", "rowwise"),
+    ("cublaslt_tensor", "rowwise"),
+    ("best_fast", "rowwise_fast"),
+    ("torch_block", "block"),
+    ("cublas_bf16", "weight_only"),
+]
+_QUANTIZE_RATIOS = [("torch_by_row", "by_row"), ("torch_by_block", "by_block")]
+_MLP_RATIOS = [("torch_bf16", "relax_fp8")]
 _CPU_RATIOS = [("numpy_float32", "weight_only"), ("numpy_float32", "rowwise")]
 
 
@@ -107,69 +127,103 @@ def _bench_paths(shapes: list[Shape], machine: str, as_json: bool) -> None:
         )
 
 
+def _bench_calls(machine: str, as_json: bool) -> None:
+    with step("Timing calls"):
+        seconds = bench_calls.time_calls()
+    if as_json:
+        show_json({"machine": machine, "seconds": seconds})
+    else:
+        show(
+            f"{machine}.",
+            table(["Call", "Seconds"], ([name, f"{time:.3g}"] for name, time in seconds.items())),
+        )
+
+
+def _compare(
+    measure: Callable[..., dict[str, float | None]],
+    shapes: Sequence[tuple[int, ...]],
+    ratios: list[tuple[str, str]],
+    machine: str,
+    as_json: bool,
+) -> None:
+    times, speedups = [], []
+    for size in shapes:
+        with step(f"Timing {' x '.join(map(str, size))}"):
+            times.append(measure(*size))
+        pairs = {f"{peer}/{ours}": (times[-1][peer], times[-1][ours]) for peer, ours in ratios}
+        speedups.append(
+            {name: peer / ours if peer and ours else None for name, (peer, ours) in pairs.items()}
+        )
+    columns = {name: list(filter(None, (row[name] for row in speedups))) for name in speedups[0]}
+    means, worst = (
+        {name: summary(column) if column else None for name, column in columns.items()}
+        for summary in (statistics.geometric_mean, min)
+    )
+    if as_json:
+        rows = zip(shapes, times, speedups, strict=True)
+        results = [{"shape": size, "microseconds": own, "ratios": ratio} for size, own, ratio in rows]
+        show_json({"machine": machine, "results": results, "geometric_means": means, "worst": worst})
+        return
+
+    labels = [*(" x ".join(map(str, size)) for size in shapes), "Geometric mean", "Worst"]
+
+    def tabled(rows: list[dict[str, float | None]], digits: int) -> Table:
+        corner = {1: "M", 2: "M x K", 3: "M x N x K"}[len(shapes[0])]
+        cells = (
+            [label, *("refused" if value is None else f"{value:.{digits}f}" for value in row.values())]
+            for label, row in zip(labels, rows, strict=False)
+        )
+        return table([corner, *(name.replace("/", " /\n").replace("_", "\n") for name in rows[0])], cells)
+
+    show(f"{machine}. Median microseconds.", tabled(times, 1), "")
+    show("A ratio above 1 means that tvm_fp8 is faster.", tabled([*speedups, means, worst], 2))
+
+
+def _flag(name: str, text: str) -> Any:
+    return typer.Option(name, help=text)
+
+
 def bench(
     shape: Annotated[
         list[str] | None, typer.Option(help="M,N,K in place of the default grid. Repeatable.")
     ] = None,
-    casts: Annotated[bool, typer.Option("--casts", help="Time e4m3 casts in place of linear.")] = False,
-    paths: Annotated[
-        bool, typer.Option("--paths", help="Compare the paths to a GPU's tensor cores.")
-    ] = False,
+    casts: Annotated[bool, _flag("--casts", "Time e4m3 casts in place of linear.")] = False,
+    paths: Annotated[bool, _flag("--paths", "Compare the paths to a GPU's tensor cores.")] = False,
     target: TargetName = None,
     as_json: AsJson = False,
+    more_shapes: Annotated[bool, _flag("--more-shapes", "Add a second model's layers, and odd M.")] = False,
+    quantizing: Annotated[bool, _flag("--quantize", "Time quantize beside torch.compile.")] = False,
+    mlp: Annotated[bool, _flag("--mlp", "Time a Llama MLP block in Relax beside torch.compile.")] = False,
+    calls: Annotated[bool, _flag("--calls", "Time a first, a cached and an eager call on the host.")] = False,
 ) -> None:
     """Time linear beside PyTorch and cuBLASLt on a GPU, or beside NumPy on a CPU."""
     resolved = runnable_target(target)
     memory = tvm.cuda().total_global_memory if is_cuda(resolved) else psutil.virtual_memory().total
     shapes = [_parse_shape(text, memory) for text in shape or ()]
-    if casts and (shapes or paths):
-        raise ValueError("--shape and --paths are for linear, so they do not go with --casts")
-    if paths and not is_cuda(resolved):
-        raise ValueError("--paths compares the paths to a GPU's tensor cores, and the target is a CPU")
+    for_gpu = {"--more-shapes": more_shapes, "--quantize": quantizing, "--mlp": mlp, "--calls": calls}
+    chosen = [name for name, is_set in ({"--casts": casts, "--paths": paths} | for_gpu).items() if is_set]
+    if len(chosen) > 1 or (shapes and chosen and not paths):
+        raise ValueError(f"{' and '.join(['--shape'] * bool(shapes) + chosen)} do not go together")
+    if chosen and not casts and not is_cuda(resolved):
+        raise ValueError(f"{chosen[0]} measures a GPU, and the target is a CPU")
     machine = _machine(resolved)
-    if paths:
-        _bench_paths(shapes or _PATHS_GRID, machine, as_json)
-        return
     if casts:
         _bench_casts(resolved, machine, as_json)
-        return
-    if is_cuda(resolved):
+    elif paths:
+        _bench_paths(shapes or _PATHS_GRID, machine, as_json)
+    elif calls:
+        _bench_calls(machine, as_json)
+    elif is_cuda(resolved):
+        from .bench_fused import time_mlp, time_quantize
         from .bench_gpu import time_gpu
 
-        measure, grid, ratios = time_gpu, _GPU_GRID, _GPU_RATIOS
+        if quantizing:
+            _compare(time_quantize, _QUANTIZE_GRID, _QUANTIZE_RATIOS, machine, as_json)
+        elif mlp:
+            _compare(time_mlp, _MLP_GRID, _MLP_RATIOS, machine, as_json)
+        else:
+            _compare(
+                time_gpu, shapes or _GPU_GRID + _MORE_SHAPES * more_shapes, _GPU_RATIOS, machine, as_json
+            )
     else:
-        measure, grid, ratios = _time_cpu, _CPU_GRID, _CPU_RATIOS
-
-    results = []
-    for m, n, k in shapes or grid:
-        with step(f"Timing {m} x {n} x {k}"):
-            times = measure(m, n, k)
-        pairs = {f"{peer}/{ours}": (times[peer], times[ours]) for peer, ours in ratios}
-        speedups = {name: peer / ours if peer and ours else None for name, (peer, ours) in pairs.items()}
-        results.append(((m, n, k), times, speedups))
-    columns = {name: [row[name] for _, _, row in results] for name in results[0][2]}
-    means = {
-        name: statistics.geometric_mean(filter(None, column)) if all(column) else None
-        for name, column in columns.items()
-    }
-
-    if as_json:
-        rows = [
-            {"shape": size, "microseconds": times, "ratios": speedups} for size, times, speedups in results
-        ]
-        show_json({"machine": machine, "results": rows, "geometric_means": means})
-        return
-
-    def cells(values: dict[str, float | None], digits: int) -> list[str]:
-        return ["refused" if value is None else f"{value:.{digits}f}" for value in values.values()]
-
-    lines = [
-        [" x ".join(map(str, size)), *cells(times, 1), *cells(speedups, 2)]
-        for size, times, speedups in results
-    ]
-    lines.append(["Geometric mean", *[""] * len(results[0][1]), *cells(means, 2)])
-    headers = ["M x N x K", *results[0][1], *(name.replace("/", " /\n") for name in means)]
-    show(
-        f"{machine}. Median microseconds; a ratio above 1 means that tvm_fp8 is faster.",
-        table(headers, lines),
-    )
+        _compare(_time_cpu, shapes or _CPU_GRID, _CPU_RATIOS, machine, as_json)

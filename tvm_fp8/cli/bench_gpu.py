@@ -15,6 +15,10 @@ def operand_sets(m: int, n: int, k: int) -> int:
     return max(2, min(64, -(-_OPERAND_BYTES // (m * k + n * k))))
 
 
+def draw(rows: int, columns: int, sets: int) -> list[torch.Tensor]:
+    return [torch.randn(rows, columns, device="cuda", dtype=torch.bfloat16) for _ in range(sets)]
+
+
 def race(calls: Mapping[str, Callable[[int], object]], sets: int) -> dict[str, float]:
     """The median microseconds of each `call(i)`, where i picks one of the sets of operands."""
     length, graphs = max(sets, 8), {}
@@ -38,10 +42,10 @@ def race(calls: Mapping[str, Callable[[int], object]], sets: int) -> dict[str, f
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
-def check(got: torch.Tensor, x: torch.Tensor, w: torch.Tensor) -> None:
+def check(got: torch.Tensor, x: torch.Tensor, w: torch.Tensor, truncation: float = 2**-8) -> None:
     expected = x.float() @ w.T
     # One bfloat16 rounding of each element, and the tensor core's truncation of its sum.
-    allowed = expected.abs() * 2**-8 + expected.abs().mean() * 2**-8
+    allowed = expected.abs() * 2**-8 + expected.abs().mean() * truncation
     if not ((got.float() - expected).abs() <= allowed).all():
         raise RuntimeError(f"linear gives a wrong result for x {tuple(x.shape)} and w {tuple(w.shape)}")
 
@@ -49,23 +53,36 @@ def check(got: torch.Tensor, x: torch.Tensor, w: torch.Tensor) -> None:
 def time_gpu(m: int, n: int, k: int) -> dict[str, float | None]:
     sets, bf16 = operand_sets(m, n, k), torch.bfloat16
     torch.manual_seed(0)
-    x_wide, w_wide = (
-        [torch.randn(rows, k, device="cuda", dtype=bf16) for _ in range(sets)] for rows in (m, n)
-    )
+    x_wide, w_wide = draw(m, k, sets), draw(n, k, sets)
     x, w = ([quantize(matrix) for matrix in matrices] for matrices in (x_wide, w_wide))
+    x_blocks = [quantize(matrix, scaling=(1, 128)) for matrix in x_wide]
+    w_blocks = [quantize(matrix, scaling=(128, 128)) for matrix in w_wide]
+    by_column = [each.scale.T.contiguous().T for each in x_blocks]  # as torch wants them
     one = torch.ones((), device="cuda")
 
     calls: dict[str, Callable[[int], torch.Tensor]] = {
         "rowwise": lambda i: linear(x[i], w[i], out_dtype=bf16),
+        "rowwise_fast": lambda i: linear(x[i], w[i], out_dtype=bf16, accumulate="fast"),
+        "block": lambda i: linear(x_blocks[i], w_blocks[i], out_dtype=bf16),
         "weight_only": lambda i: linear(x_wide[i], w[i], out_dtype=bf16),
     }
     check(calls["rowwise"](0), x[0].dequantize(), w[0].dequantize())
+    check(calls["rowwise_fast"](0), x[0].dequantize(), w[0].dequantize(), truncation=2**-4)
+    check(calls["block"](0), x_blocks[0].dequantize(), w_blocks[0].dequantize())
     check(calls["weight_only"](0), x_wide[0], w[0].dequantize())
+
+    def scaled_mm(i: int, by_row: bool, fast: bool) -> torch.Tensor:
+        scales = (x[i].scale, w[i].scale.T) if by_row else (one, one)
+        return torch._scaled_mm(x[i].data, w[i].data.T, *scales, out_dtype=bf16, use_fast_accum=fast)
+
     peers: dict[str, Callable[[int], torch.Tensor]] = {
-        "torch_rowwise": lambda i: torch._scaled_mm(
-            x[i].data, w[i].data.T, x[i].scale, w[i].scale.T, out_dtype=bf16
+        "torch_rowwise": lambda i: scaled_mm(i, by_row=True, fast=False),
+        "cublaslt_tensor": lambda i: scaled_mm(i, by_row=False, fast=False),
+        "torch_rowwise_fast": lambda i: scaled_mm(i, by_row=True, fast=True),
+        "cublaslt_tensor_fast": lambda i: scaled_mm(i, by_row=False, fast=True),
+        "torch_block": lambda i: torch._scaled_mm(
+            x_blocks[i].data, w_blocks[i].data.T, by_column[i], w_blocks[i].scale.T, out_dtype=bf16
         ),
-        "cublaslt_tensor": lambda i: torch._scaled_mm(x[i].data, w[i].data.T, one, one, out_dtype=bf16),
         "cublas_bf16": lambda i: x_wide[i] @ w_wide[i].T,
     }
     names = [*calls, *peers]
@@ -76,4 +93,5 @@ def time_gpu(m: int, n: int, k: int) -> dict[str, float | None]:
             continue
         calls[name] = peer
     times = race(calls, sets)
-    return {name: times.get(name) for name in names}
+    fast = [times[name] for name in peers if name.endswith("_fast") and name in times]
+    return {name: times.get(name) for name in names} | {"best_fast": min(fast, default=None)}

@@ -9,7 +9,7 @@ from ..lowering.targets import compute_capability, cuda_target
 from ..paths import FP8_CAPABILITY, Path
 from ..runtime.linear import linear
 from ..runtime.quantized import quantize
-from .bench_gpu import check, operand_sets, race
+from .bench_gpu import check, draw, operand_sets, race
 
 
 def time_paths(size: tuple[int, int, int], weight_only: bool) -> dict[str, float]:
@@ -17,9 +17,7 @@ def time_paths(size: tuple[int, int, int], weight_only: bool) -> dict[str, float
     m, n, k = size
     sets, bf16 = operand_sets(m, n, k), torch.bfloat16
     torch.manual_seed(0)
-    x_wide, w_wide = (
-        [torch.randn(rows, k, device="cuda", dtype=bf16) for _ in range(sets)] for rows in (m, n)
-    )
+    x_wide, w_wide = draw(m, k, sets), draw(n, k, sets)
     x: list[Any] = [each.half() if weight_only else quantize(each) for each in x_wide]
     w = [quantize(each) for each in w_wide]
 

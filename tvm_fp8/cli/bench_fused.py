@@ -1,0 +1,89 @@
+"""`tvm-fp8 bench --quantize` and `--mlp`: our kernels beside what torch.compile makes of the same code."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import tvm
+from torch.nn import functional as F
+from tvm import relax, tirx
+from tvm.relax import op as R
+
+from ..formats import E4M3
+from ..programs import compile
+from ..relax.quantize import quantize_module
+from ..runtime.quantized import quantize
+from ..runtime.tensors import wrap
+from ..scaling import MIN_SCALE
+from .bench_gpu import draw, operand_sets, race
+
+_HIDDEN, _INTERMEDIATE, _EPSILON = 4096, 14336, 1e-5  # Llama-3-8B's
+
+
+def _torch_quantize(x: torch.Tensor, width: int) -> tuple[torch.Tensor, torch.Tensor]:
+    blocks = x.view(len(x), -1, width).float()
+    scale = (blocks.abs().amax(-1, keepdim=True) / E4M3.max).clamp(min=MIN_SCALE)
+    return (blocks / scale).to(torch.float8_e4m3fn).view(x.shape), scale.squeeze(-1)
+
+
+def time_quantize(m: int, k: int) -> dict[str, float | None]:
+    x = draw(m, k, operand_sets(m, 0, k))
+    torch.compiler.reset()  # so that each shape gets kernels of its own
+    peer = torch.compile(_torch_quantize, dynamic=False)
+    for scaling, width in (("row", k), ((1, 128), 128)):
+        got, (data, scale) = quantize(x[0], scaling=scaling), _torch_quantize(x[0].cpu(), width)  # type: ignore[arg-type]
+        if not (torch.equal(got.data.cpu().float(), data.float()) and torch.equal(got.scale.cpu(), scale)):
+            raise RuntimeError(f"quantize gives a wrong result for {m},{k}")
+    calls = {
+        "by_row": lambda i: quantize(x[i]),
+        "by_block": lambda i: quantize(x[i], scaling=(1, 128)),
+        "torch_by_row": lambda i: peer(x[i], k),
+        "torch_by_block": lambda i: peer(x[i], 128),
+    }
+    return {**race(calls, len(x))}
+
+
+def _torch_mlp(x: Any, norm: Any, gate: Any, up: Any, down: Any, linear: Callable = F.linear) -> Any:
+    normal = F.rms_norm(x, norm.shape, norm, _EPSILON)
+    return x + linear(F.silu(linear(normal, gate)) * linear(normal, up), down)
+
+
+def _emulated_linear(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+    return (quantize(x).dequantize() @ quantize(w).dequantize().T).to(x.dtype)
+
+
+@functools.cache
+def _mlp() -> tuple[list[torch.Tensor], Callable[[torch.Tensor], Any]]:
+    """Seeded weights, and the block in Relax with the default recipe and a symbolic M."""
+    torch.manual_seed(0)
+    shapes = (_INTERMEDIATE, _HIDDEN), (_INTERMEDIATE, _HIDDEN), (_HIDDEN, _INTERMEDIATE)
+    weights = [1 + draw(1, _HIDDEN, 1)[0][0] / 8, *(draw(n, k, 1)[0] / k**0.5 for n, k in shapes)]
+    x = relax.Var("x", relax.TensorType((tirx.Var("m", "int64"), _HIDDEN), "bfloat16"))
+    norm, gate, up, down = params = [
+        relax.Var(name, relax.TensorType(tuple(weight.shape), "bfloat16"))
+        for name, weight in zip(("norm", "gate", "up", "down"), weights, strict=True)
+    ]
+    values = [tvm.runtime.tensor(wrap(weight, "weight").numpy()) for weight in weights]
+    builder = relax.BlockBuilder()
+    with builder.function("main", [x, *params], attrs={"num_input": 1, "params": values}):
+        with builder.dataflow():
+            normal = builder.emit(R.nn.rms_norm(x, norm, -1, _EPSILON))
+            gated = R.multiply(R.nn.silu(R.linear(normal, gate)), R.linear(normal, up))
+            output = builder.emit_output(R.add(x, R.linear(gated, down)))
+        builder.emit_func_output(output)
+    mod, stored = relax.frontend.detach_params(quantize_module(builder.get())[0])
+    main = relax.VirtualMachine(compile(mod, "cuda"), tvm.cuda())["main"]
+    on_gpu = [value.copyto(tvm.cuda()) for value in stored["main"]]
+    return weights, lambda x: main(x, *on_gpu)
+
+
+def time_mlp(m: int) -> dict[str, float | None]:
+    (weights, ours), x = _mlp(), draw(m, _HIDDEN, 2)  # the weights alone overflow L2
+    expected = _torch_mlp(x[0], *weights, _emulated_linear).float()  # type: ignore[call-arg]
+    # A value near a tie may round to the other FP8 neighbour, which moves its whole row a little.
+    if not ((torch.from_dlpack(ours(x[0])) - expected).abs() <= 2**-6 * (expected.abs() + 4)).all():
+        raise RuntimeError(f"the MLP block gives a wrong result for M={m}")
+    torch.compiler.reset()
+    peer = torch.compile(_torch_mlp, dynamic=False)
+    return {**race({"relax_fp8": lambda i: ours(x[i]), "torch_bf16": lambda i: peer(x[i], *weights)}, len(x))}
