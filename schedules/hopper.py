@@ -13,18 +13,27 @@ from ..intrinsics import tma
 from ..intrinsics.wgmma import ROWS, TILE_K
 from ..ops import Linear
 from . import hopper_swapped, hopper_wide
+from .hopper_scales import changes_along_k
 from .kernel import Variant, ceil_div
 
 Config = hopper_swapped.Config | hopper_wide.Config
 
 # Nanoseconds for a block to do one K tile, by its tokens and its rows of the weights.
-_WIDE_NS = {(128, 64): 195, (128, 128): 303, (128, 192): 433, (128, 256): 590}
+_WIDE_NS = {
+    (128, 64): 195,
+    (128, 128): 303,
+    (128, 160): 370,
+    (128, 192): 433,
+    (128, 224): 528,
+    (128, 256): 590,
+}
 _SWAPPED_NS = {(16, 64): 130, (64, 64): 160, (128, 64): 255, (64, 128): 230, (128, 128): 380}
 _WEIGHT_ONLY_NS = {(16, 64): 220, (64, 64): 265, (128, 64): 500, (64, 128): 580, (128, 128): 870}
 _FINISH_NS, _SPLIT_NS = 1000, 3000
+_SCALES_NS = 60  # more for a K tile that has scales of its own, unless a second team hides that
 
 # Each variant adds half a second to the first call.
-_MOST_VARIANTS = 7
+_MOST_VARIANTS = 9
 _LIKELY_M = (*range(128, 1024, 64), *range(1024, 8193, 512))
 
 
@@ -56,7 +65,9 @@ def nanoseconds(op: Linear, config: Config, sm_count: int, m: Any) -> Any:
         tile, split = (config.tokens, config.rows), config.split
         table = _WEIGHT_ONLY_NS if op.is_weight_only else _SWAPPED_NS
     blocks = ceil_div(m, tile[0]) * (ceil_div(op.n, tile[1]) * split)
-    each = ceil_div(op.k, TILE_K * split) * table[tile] + _FINISH_NS + (_SPLIT_NS if split > 1 else 0)
+    is_hidden = isinstance(config, hopper_swapped.Config) and config.teams > 1
+    k_tile = table[tile] + (_SCALES_NS if changes_along_k(op, "x") and not is_hidden else 0)
+    each = ceil_div(op.k, TILE_K * split) * k_tile + _FINISH_NS + (_SPLIT_NS if split > 1 else 0)
     return ceil_div(blocks, _sms_in_reach(split, sm_count)) * each
 
 

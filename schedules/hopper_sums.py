@@ -26,8 +26,8 @@ def promotes(op: Linear) -> bool:
 
 
 def product_columns(op: Linear, columns: int) -> int:
-    """Of one instruction. A second set of 256 columns of sums would not fit in the registers."""
-    return columns // 2 if columns == 256 and promotes(op) else columns
+    """Of one instruction. A second set of more than 192 columns of sums would not fit in the registers."""
+    return columns // 2 if columns > 192 and promotes(op) else columns
 
 
 class Sums:
@@ -66,14 +66,12 @@ class Sums:
             ring.advance(first)
         with T.serial(ceil_div(k_tiles - first, stride), unroll=False) as turn:
             k_tile = first + turn * stride
-            self._scales.wait_for(k_tile, stride)
-            scales = self._load_scales(k_tile)  # early, so that no wgmma waits to be issued behind them
             ring.wait_until_full()
             steps = steps_of(k_tile)
             # Registers that hold A cannot be refilled while it is being multiplied.
             runs_ahead = not self._partial and len(steps[0][0]) == 1
             if self._partial:
-                self._add_promoted(ring, steps, scales)
+                self._add_promoted(ring, steps, k_tile, stride)
             elif runs_ahead:
                 self._issue(self.values, steps, 0, keep_sums=turn > 0)
                 wgmma.wait([], pending=1)
@@ -113,10 +111,13 @@ class Sums:
         sides = [(axis, name) for axis, name in enumerate(self._names) if name in self._scales.sharing]
         return [tuple(scale(*side, index) for side in sides) for index in range(len(self.values))]
 
-    def _add_promoted(self, ring: tma.Ring, steps: Steps, scales: list[tuple[ir.Expr, ...]]) -> None:
+    def _add_promoted(self, ring: tma.Ring, steps: Steps, k_tile: ir.Expr, stride: int) -> None:
         count = len(self._partial)
         for first in range(0, len(self.values), count):
             self._issue(self._partial, steps, 2 * first, keep_sums=False)
+            if not first:  # only now, so that the wgmma hides their latency
+                self._scales.wait_for(k_tile, stride)
+                scales = self._load_scales(k_tile)
             own = scales[first : first + count]
             factors = {
                 each: bind(functools.reduce(operator.mul, each)) for each in dict.fromkeys(own) if each

@@ -209,13 +209,13 @@ class _Kernel:
             x_scale = load_factor(op, self.tensors, "x_scale", self.token + thread % config.tokens)
         sums.multiply(self.ring, self.k_tiles, self._steps, team if config.teams > 1 else 0, config.teams)
 
+        if "x_scale" in factors_of(op):  # before the block's barrier: racecheck does not see the cluster's
+            with when(thread < config.tokens):
+                assign(self.x_scales[thread], x_scale)
         ptx.sync_threads(config.consumers)
         for index, value in enumerate(sums.values):
             row, token = accumulator_position(member, index)
             assign(self.sums[team, token, row], value)
-        if "x_scale" in factors_of(op):
-            with when(thread < config.tokens):
-                assign(self.x_scales[thread], x_scale)
         self._finish(left, factors)
 
     def _total(self, token: ir.Expr, left: ir.Expr) -> list[ir.Expr]:

@@ -25,6 +25,7 @@ from .hopper_sums import Steps, Sums, product_columns, promotes
 from .kernel import Tensors, Variant, ceil_div, function, source_index, tile_position
 
 TILE_M = 2 * wgmma.ROWS
+WIDTHS = 64, 128, 160, 192, 224, 256
 _CONSUMERS = 2 * WARPGROUP
 _PART_BYTES = TILE_M * SWIZZLE_BYTES  # of the output, which leaves in parts 128 bytes wide
 _SLOTS = 2  # parts that shared memory holds
@@ -34,7 +35,6 @@ _PART_WORDS = _PART_BYTES // 4 // _CONSUMERS
 @dataclass(frozen=True)
 class Config:
     tile_n: int
-    lag: int = 0
 
     @property
     def rows(self) -> dict[str, int]:
@@ -64,8 +64,8 @@ def decline(op: Linear) -> str:
 
 def configs(op: Linear) -> Iterator[Config]:
     if not decline(op):
-        for tile_n in (64, 128, 192, 256):
-            if tile_n - 64 < op.n:
+        for narrower, tile_n in itertools.pairwise((0, *WIDTHS)):
+            if narrower < op.n:
                 yield Config(tile_n)
 
 
@@ -189,7 +189,8 @@ class _Kernel:
         x_start = wgmma.position(self.tiles["x"].ptr_to([0, self.warp // 4 * wgmma.ROWS, 0]))
         w_start = wgmma.position(self.tiles["w"].ptr_to([0, 0, 0]))
         self.slot, top, left = (register("int32", T.int32(start)) for start in (0, -1, 0))
-        columns = range(0, config.tile_n, width)
+        # Where parts do not divide the tile, the last overlaps the one before.
+        columns = [min(column, config.tile_n - width) for column in range(0, config.tile_n, width)]
         held = {
             column: [register("uint32", T.uint32(0)) for _ in range(_PART_WORDS)]
             for column in columns[max(0, len(columns) - _held_parts(op)) :]
@@ -200,11 +201,6 @@ class _Kernel:
                 for nth, (column, words) in enumerate(held.items()):
                     with when(k_tile == min(2 * nth + 1, self.k_tiles - 1)):
                         self._store(words, top, left + column)
-
-        if config.lag:
-            with when(self.warp >= 4):
-                self.ring.wait_until_full()
-                T.evaluate(T.cuda.nano_sleep(config.lag))
 
         def steps(_: ir.Expr) -> Steps:
             x, w = (self.ring.stage * (rows * TILE_K) for rows in config.rows.values())
@@ -219,8 +215,10 @@ class _Kernel:
             assign(top, self.corner[0])
             assign(left, self.corner[1])
             outputs = self._outputs(sums.values, top, left)
-            for column in columns:
-                words = floats.pack(list(itertools.islice(outputs, width // 2)), op.out_dtype)
+            packed: list[ir.Expr] = []
+            for before, column in itertools.pairwise([-width, *columns]):
+                packed += floats.pack(list(itertools.islice(outputs, (column - before) // 2)), op.out_dtype)
+                words = packed[-_PART_WORDS:]
                 if column in held:
                     for kept, word in zip(held[column], words, strict=True):
                         assign(kept, word)

@@ -29,7 +29,7 @@ def check(variant_of, n, k, x_dtype, out_dtype, accumulate="float32", blocks=Fal
         assert out[m:].isnan().all()
 
 
-@pytest.mark.parametrize("tile_n", [64, 128, 192, 256])
+@pytest.mark.parametrize("tile_n", hopper_wide.WIDTHS)
 @pytest.mark.parametrize(
     ("k", "out_dtype", "accumulate", "blocks"),
     [
