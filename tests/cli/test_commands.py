@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 import torch
@@ -50,6 +51,16 @@ def test_bench_times_us_beside_the_peers(run, target):
     for name, ratio in result["ratios"].items():
         peer, ours = (result["microseconds"][part] for part in name.split("/"))
         assert ratio == pytest.approx(peer / ours)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("flag", "grid", "size"), [("--quantize", "_QUANTIZE_GRID", (16, 512)), ("--mlp", "_MLP_GRID", (16,))]
+)
+def test_bench_times_us_beside_torch_compile(run, monkeypatch, flag, grid, size):
+    monkeypatch.setattr(sys.modules["tvm_fp8.cli.bench"], grid, [size])
+    code, out = run("bench", flag, "--json")
+    assert code == 0 and all(ratio > 0 for ratio in json.loads(out)["worst"].values())
 
 
 def test_bench_prints_a_table(run):

@@ -78,12 +78,21 @@ def _mlp() -> tuple[list[torch.Tensor], Callable[[torch.Tensor], Any]]:
     return weights, lambda x: main(x, *on_gpu)
 
 
+def _check_mlp(got: torch.Tensor, x: torch.Tensor, weights: list[torch.Tensor]) -> None:
+    """In units of what FP8 itself costs a row.
+
+    Where the last bit of a row's largest value tips, so does its scale, and the row rounds afresh.
+    """
+    expected = _torch_mlp(x, *weights, _emulated_linear).float()  # type: ignore[call-arg]
+    cost = (expected - _torch_mlp(x, *weights)).square().mean(1, keepdim=True).sqrt()
+    errors = (got - expected).abs() / cost
+    if not (errors.max() <= 4 and errors.median() <= 0.25):
+        raise RuntimeError(f"the MLP block gives a wrong result for M={len(x)}")
+
+
 def time_mlp(m: int) -> dict[str, float | None]:
     (weights, ours), x = _mlp(), draw(m, _HIDDEN, 2)  # the weights alone overflow L2
-    expected = _torch_mlp(x[0], *weights, _emulated_linear).float()  # type: ignore[call-arg]
-    # A value near a tie may round to the other FP8 neighbour, which moves its whole row a little.
-    if not ((torch.from_dlpack(ours(x[0])) - expected).abs() <= 2**-6 * (expected.abs() + 4)).all():
-        raise RuntimeError(f"the MLP block gives a wrong result for M={m}")
+    _check_mlp(torch.from_dlpack(ours(x[0])), x[0], weights)
     torch.compiler.reset()
     peer = torch.compile(_torch_mlp, dynamic=False)
     return {**race({"relax_fp8": lambda i: ours(x[i]), "torch_bf16": lambda i: peer(x[i], *weights)}, len(x))}

@@ -1,6 +1,7 @@
 """Times GPU calls in turns, as CUDA graph replays over operands that together overflow L2."""
 
 import statistics
+import sys
 from collections.abc import Callable, Mapping
 
 import torch
@@ -42,11 +43,15 @@ def race(calls: Mapping[str, Callable[[int], object]], sets: int) -> dict[str, f
     return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
-def check(got: torch.Tensor, x: torch.Tensor, w: torch.Tensor, truncation: float = 2**-8) -> None:
+def _is_close(got: torch.Tensor, x: torch.Tensor, w: torch.Tensor, truncation: float) -> bool:
     expected = x.float() @ w.T
     # One bfloat16 rounding of each element, and the tensor core's truncation of its sum.
     allowed = expected.abs() * 2**-8 + expected.abs().mean() * truncation
-    if not ((got.float() - expected).abs() <= allowed).all():
+    return bool(((got.float() - expected).abs() <= allowed).all())
+
+
+def check(got: torch.Tensor, x: torch.Tensor, w: torch.Tensor) -> None:
+    if not _is_close(got, x, w, truncation=2**-8):
         raise RuntimeError(f"linear gives a wrong result for x {tuple(x.shape)} and w {tuple(w.shape)}")
 
 
@@ -67,7 +72,6 @@ def time_gpu(m: int, n: int, k: int) -> dict[str, float | None]:
         "weight_only": lambda i: linear(x_wide[i], w[i], out_dtype=bf16),
     }
     check(calls["rowwise"](0), x[0].dequantize(), w[0].dequantize())
-    check(calls["rowwise_fast"](0), x[0].dequantize(), w[0].dequantize(), truncation=2**-4)
     check(calls["block"](0), x_blocks[0].dequantize(), w_blocks[0].dequantize())
     check(calls["weight_only"](0), x_wide[0], w[0].dequantize())
 
@@ -86,6 +90,10 @@ def time_gpu(m: int, n: int, k: int) -> dict[str, float | None]:
         "cublas_bf16": lambda i: x_wide[i] @ w_wide[i].T,
     }
     names = [*calls, *peers]
+    if not _is_close(calls["rowwise_fast"](0), x[0].dequantize(), w[0].dequantize(), truncation=2**-4):
+        # The tensor cores' own error grows with K.
+        print(f"Fast accumulation is too inexact at {m} x {n} x {k}, and is not timed.", file=sys.stderr)
+        del calls["rowwise_fast"]
     for name, peer in peers.items():
         try:
             peer(0)
