@@ -30,6 +30,7 @@ def test_a_repeated_call_gives_what_the_checked_one_does(scaling, device):
         assert torch.equal(got.view(torch.uint8), checked.view(torch.uint8))
 
 
+@pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage)")
 def test_calls_that_only_look_alike_are_told_apart(device):
     x, w = torch.randn(64, 64, device=device), fp8.quantize(torch.randn(48, 64, device=device))
     row = torch.randn(48, device=device)
@@ -39,8 +40,12 @@ def test_calls_that_only_look_alike_are_told_apart(device):
         assert_linear(fp8.linear(x[0], w, row, activation="relu"), x[0], w, row, activation="relu")
         after = {"activation": "relu", "residual": row}
         assert_linear(fp8.linear(x[0], w, **after), x[0], w, **after)
-    with pytest.raises(TypeError, match="sparse"):
-        fp8.linear(x.to_sparse(), w, row)
+    for sparse in (x.to_sparse(), x.to_sparse_csr()):
+        with pytest.raises(TypeError, match="sparse"):
+            fp8.linear(sparse, w, row)
+    for layout in (torch.strided, torch.jagged):
+        with pytest.raises(TypeError, match="nested"):
+            fp8.linear(torch.nested.as_nested_tensor([x, x[:3]], layout=layout), w, row)
     with pytest.raises(ValueError, match="accumulate must be"):
         fp8.linear(x, w, row, accumulate=["fast"])
 

@@ -117,13 +117,17 @@ def linear(
     """
     key = None
     if isinstance(w, QuantizedTensor):
-        values, held_as = (
-            ([x._data, x._scale], x._encoding) if isinstance(x, QuantizedTensor) else ([x], None)
-        )
-        values += [each for each in (w._data, w._scale, bias, residual) if each is not None]
-        options = held_as, w._encoding, bias is None, out_dtype, accumulate, cast, activation
-        key = repeats.signature(values, *options)
-        if repeat := repeats.known.get(key):
+        if isinstance(x, QuantizedTensor):
+            values, held_as = [x._data, x._scale, w._data, w._scale], x._encoding
+        else:
+            values, held_as = [x, w._data, w._scale], None
+        if bias is not None:
+            values.append(bias)
+        if residual is not None:
+            values.append(residual)
+        options = [held_as, w._encoding, bias is None, out_dtype, accumulate, cast, activation]
+        key, repeat = repeats.find(values, options)
+        if repeat:
             return repeat(values)[0]
     op, m, inputs = plan_linear(
         x, w, bias, out_dtype, accumulate, cast=cast, activation=activation, residual=residual

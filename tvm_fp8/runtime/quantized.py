@@ -124,8 +124,8 @@ def quantize(x: Any, format: str | Format = "e4m3", scaling: Scaling = "row") ->
     tensors of the same kind on the same device.
     """
     encoding = Encoding(get_format(format), check_scaling(scaling))
-    key = repeats.signature([x], encoding)
-    if repeat := repeats.known.get(key):
+    key, repeat = repeats.find([x], [encoding])
+    if repeat:
         return QuantizedTensor._unchecked(encoding, *repeat([x]))
     (op, m), values = plan_quantize(x, format, scaling), wrap(x, "x")
     data = values.new(values.shape, values.dtype_for(encoding.format))

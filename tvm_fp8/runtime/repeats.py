@@ -14,24 +14,28 @@ _MOST_KEPT = 4096
 known: dict[Hashable, "Repeat"] = {}
 
 
-def signature(values: Sequence[Any], *options: Any) -> Hashable:
-    """All that the checks depend on, or None if a value is not a torch tensor that a kernel can take."""
-    torch, parts = sys.modules.get("torch"), [*options]
+def find(values: Sequence[Any], options: list[Any]) -> tuple[Hashable, "Repeat | None"]:
+    """A key of all that the checks depend on, and its short way if the call has been made before.
+
+    The key is None if a value is not a torch tensor that a kernel can take as it is.
+    """
+    torch = sys.modules.get("torch")
     if torch is None:
-        return None
-    for value in values:
-        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided or value.is_nested:
-            return None
-        if not value.is_contiguous() or value.data_ptr() % GPU_ALIGNMENT:
-            return None
-        parts += value.shape, value.dtype, value.device
-    if values[0].is_cuda and values[0].get_device() != torch.cuda.current_device():
-        return None
+        return None, None
+    tensor_type = torch.Tensor
     try:
-        hash(key := tuple(parts))
-    except TypeError:  # a bad option, which the checks will name
-        return None
-    return key
+        for value in values:
+            if not (isinstance(value, tensor_type) and value.is_contiguous()):
+                return None, None
+            if value.data_ptr() % GPU_ALIGNMENT:
+                return None, None
+            options += value.shape, value.dtype, value.device
+        if value.is_cuda and value.get_device() != torch.cuda.current_device():
+            return None, None
+        key = tuple(options)
+        return key, known.get(key)
+    except (RuntimeError, TypeError):  # a sparse or nested tensor, or a bad option: the checks name it
+        return None, None
 
 
 class Repeat:
@@ -49,11 +53,15 @@ class Repeat:
             if view != own
         ]
 
-    def __call__(self, values: Sequence[Any]) -> list[Any]:
-        outputs = [
-            self._torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in self._outputs
-        ]
-        arguments = [value.detach() if value.requires_grad else value for value in values] + outputs
+    def __call__(self, arguments: list[Any]) -> list[Any]:
+        """Uses up the list of inputs. Plain loops, as each comprehension costs a share of the call."""
+        for index, value in enumerate(arguments):
+            if value.requires_grad:
+                arguments[index] = value.detach()
+        outputs = []
+        for shape, dtype in self._outputs:
+            outputs.append(self._torch.empty(*shape, dtype=dtype, device=self._device))
+        arguments += outputs
         for index, view in self._views:
             arguments[index] = arguments[index].view(
                 getattr(self._torch, view) if isinstance(view, str) else view
