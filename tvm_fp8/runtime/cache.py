@@ -7,6 +7,7 @@ Each file ends with its own checksum, because loading a damaged library can cras
 import functools
 import hashlib
 import os
+import shutil
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -45,14 +46,17 @@ def _is_intact(path: Path) -> bool:
     return hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() == content[-_CHECKSUM_BYTES:]
 
 
-def _store(executable: Executable, path: Path) -> None:
+def _store(executable: Executable, path: Path) -> Module:
+    """Gives a loaded copy, which is quicker than generating the code again in memory."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".building-") as folder:
         draft = Path(folder, path.name)
         executable.export_library(str(draft))
         with draft.open("r+b") as file:
             file.write(hashlib.sha256(file.read()).digest())
+        own = shutil.copy(draft, draft.with_stem("own"))
         draft.replace(path)
+        return tvm.runtime.load_module(str(own))
 
 
 def load_or_build(description: str, target: Target, build: Callable[[], Executable]) -> Module:
@@ -68,10 +72,10 @@ def load_or_build(description: str, target: Target, build: Callable[[], Executab
             return build().jit()
     executable = build()
     try:
-        _store(executable, path)
+        return _store(executable, path)
     except (OSError, RuntimeError, ValueError) as error:
         _warn(path, error)
-    return executable.jit()
+        return executable.jit()
 
 
 def _warn(path: Path, error: Exception) -> None:
