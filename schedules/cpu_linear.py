@@ -4,7 +4,11 @@ With few tokens, each weight goes from memory to a register and straight into do
 many, a few weight rows are widened into the L1 cache and multiplied with transposed activations.
 """
 
+import functools
+import itertools
+import math
 import operator
+from dataclasses import asdict, dataclass, replace
 
 from tvm import ir, tirx
 from tvm.script import tirx as T
@@ -12,35 +16,73 @@ from tvm.script import tirx as T
 from ..ops import Linear
 from .cpu_vectors import Vectors, scratch
 from .kernel import Operands, Variant, ceil_div, offset, scaled
+from .parsing import inline, script
 
-_DEPTH = 512  # of K at a time, so that a task's activations stay in L2
 _TASK_TOKENS = 256
-_TASK_PANELS = 8  # of weight rows
+
+
+@dataclass(frozen=True)
+class Dots:
+    tokens: int
+    rows: int  # of the weights
+
+
+@dataclass(frozen=True)
+class Panels:
+    vectors: int  # of tokens
+    rows: int  # of the weights, in a panel
+    depth: int = 512  # of K at a time, so that a task's activations stay in L2
+    panels: int = 8  # in a task
+
+
+def _variant(op: Linear, vectors: Vectors, config: Dots | Panels) -> Variant:
+    if isinstance(config, Dots):
+        family, tokens, build = "cpu_dots", config.tokens, functools.partial(_dots, op, vectors, config)
+    else:
+        family, tokens = "cpu_panels", config.vectors * vectors.lanes
+        build = functools.partial(_panels, op, vectors, config)
+    name, instruction = f"{family} {tokens}x{config.rows}", f"{vectors.name} float32 multiply-add"
+    return Variant(name, instruction, build, knobs=asdict(config), tile_m=tokens)
 
 
 def variants(op: Linear, vectors: Vectors) -> list[Variant]:
-    instruction = f"{vectors.name} float32 multiply-add"
-
-    def dots(tokens: int, max_m: int) -> Variant:
-        rows = 4 if tokens == 1 else vectors.registers // 8
-        name = f"cpu_dots {tokens}x{rows}"
-        return Variant(name, instruction, lambda ops: _dots(op, vectors, tokens, rows, ops), max_m)
-
-    tokens, rows = 2 * vectors.lanes, vectors.registers * 3 // 8
-    panels = Variant(f"cpu_panels {tokens}x{rows}", instruction, lambda ops: _panels(op, vectors, rows, ops))
-    return [dots(1, max_m=1), dots(4, max_m=vectors.lanes), panels]
+    return [
+        replace(_variant(op, vectors, Dots(1, 4)), max_m=1),
+        replace(_variant(op, vectors, Dots(4, vectors.registers // 8)), max_m=vectors.lanes),
+        _variant(op, vectors, Panels(2, vectors.registers * 3 // 8)),
+    ]
 
 
-def _dots(op: Linear, vectors: Vectors, tokens: int, rows: int, operands: Operands) -> tirx.PrimFunc:
-    m, n, k, lanes = operands.m, op.n, op.k, vectors.lanes
+def candidates(op: Linear, vectors: Vectors) -> list[Variant]:
+    """Their sums take at most three quarters of the registers."""
+    most = vectors.registers * 3 // 4
+    dots = [
+        Dots(*tile) for tile in itertools.product((1, 2, 4, 8), (1, 2, 3, 4, 6, 8)) if math.prod(tile) <= most
+    ]
+    panels = [
+        Panels(count, rows, depth, group)
+        for count, depth, group in itertools.product((1, 2, 4), (256, 512, 1024), (2, 8, 32))
+        for rows in (most // count, most // count * 2 // 3)
+        if depth < 2 * op.k or depth == 256
+    ]
+    configs: list[Dots | Panels] = [*dots, *panels]
+    return [_variant(op, vectors, config) for config in configs]
 
-    @T.prim_func(check_well_formed=False)
+
+@inline
+def widen_activations(x: ir.Var, operands: Operands, k: int) -> None:
+    for i in range(operands.m):
+        for column in range(k):
+            x[offset(i, k, column)] = operands.load("x", i, column)
+
+
+def _dots(op: Linear, vectors: Vectors, config: Dots, operands: Operands) -> tirx.PrimFunc:
+    m, n, k, lanes, tokens, rows = operands.m, op.n, op.k, vectors.lanes, config.tokens, config.rows
+
+    @script
     def kernel() -> None:
         x = scratch(offset(m, k, 1))
-        for i in range(m):
-            for column in range(k):
-                x[offset(i, k, column)] = operands.load("x", i, column)
-
+        widen_activations(x, operands, k)
         for task in T.parallel(ceil_div(n, rows)):
             for group in range(ceil_div(m, tokens)):
                 # Past an edge the last row or token is repeated, and its result dropped.
@@ -75,13 +117,14 @@ def _dots(op: Linear, vectors: Vectors, tokens: int, rows: int, operands: Operan
     return kernel
 
 
-def _panels(op: Linear, vectors: Vectors, rows: int, operands: Operands) -> tirx.PrimFunc:
+def _panels(op: Linear, vectors: Vectors, config: Panels, operands: Operands) -> tirx.PrimFunc:
     m, n, k, lanes = operands.m, op.n, op.k, vectors.lanes
-    tokens, task_rows = 2 * lanes, rows * _TASK_PANELS
-    pitch = _DEPTH + lanes  # rows a power of two apart would share cache sets
+    rows, across, whole_depth = config.rows, config.vectors, config.depth
+    tokens, task_rows = across * lanes, rows * config.panels
+    pitch = whole_depth + lanes  # rows a power of two apart would share cache sets
     row_tasks = max(1, ceil_div(n, task_rows))
 
-    @T.inline
+    @inline
     def widen(panel: ir.Var, name: str, first_row: ir.Expr, start: ir.Expr, depth: ir.Expr) -> None:
         count, extent = T.meta_var((rows, n) if name == "w" else (tokens, m))
         for j in range(count):
@@ -93,35 +136,35 @@ def _panels(op: Linear, vectors: Vectors, rows: int, operands: Operands) -> tirx
             for column in range(depth // lanes * lanes, depth):
                 panel[j * pitch + column] = operands.load(name, source, start + column)
 
-    @T.inline
+    @inline
     def multiply(
         totals: ir.Var, corner: ir.Expr, panel: ir.Var, x: ir.Var, start: ir.Expr, depth: ir.Expr
     ) -> None:
-        sums = vectors.variables((rows, 2))
+        sums = vectors.variables((rows, across))
         for j in T.unroll(rows):
-            for half in T.unroll(2):
-                sums[j, half] = vectors.splat(T.float32(0))
+            for part in T.unroll(across):
+                sums[j, part] = vectors.splat(T.float32(0))
         for d in range(depth):
             for j in T.unroll(rows):
-                for half in T.unroll(2):
-                    activations = T.meta_var(x[vectors.at(start + offset(d, tokens, half * lanes))])
-                    sums[j, half] = activations * vectors.splat(panel[j * pitch + d]) + sums[j, half]
+                for part in T.unroll(across):
+                    activations = T.meta_var(x[vectors.at(start + offset(d, tokens, part * lanes))])
+                    sums[j, part] = activations * vectors.splat(panel[j * pitch + d]) + sums[j, part]
         for j in T.unroll(rows):
-            for half in T.unroll(2):
-                at = T.meta_var(vectors.at(corner + j * tokens + half * lanes))
-                totals[at] = totals[at] + sums[j, half]
+            for part in T.unroll(across):
+                at = T.meta_var(vectors.at(corner + j * tokens + part * lanes))
+                totals[at] = totals[at] + sums[j, part]
 
-    @T.prim_func(check_well_formed=False)
+    @script
     def kernel() -> None:
         x = scratch(offset(ceil_div(m, tokens) * tokens, k, 1))  # [group of tokens][K][token]
         for group in T.parallel(ceil_div(m, tokens)):
             widened = scratch(tokens * pitch)
-            for block in range(ceil_div(k, _DEPTH)):
-                depth = T.meta_var(T.min(_DEPTH, k - block * _DEPTH))
-                widen(widened, "x", group * tokens, block * _DEPTH, depth)
+            for block in range(ceil_div(k, whole_depth)):
+                depth = T.meta_var(T.min(whole_depth, k - block * whole_depth))
+                widen(widened, "x", group * tokens, block * whole_depth, depth)
                 for d in range(depth):
                     for i in range(tokens):
-                        x[offset(group, k, block * _DEPTH + d) * tokens + i] = widened[i * pitch + d]
+                        x[offset(group, k, block * whole_depth + d) * tokens + i] = widened[i * pitch + d]
 
         for task in T.parallel(ceil_div(m, _TASK_TOKENS) * row_tasks):
             top, left = T.meta_var((task // row_tasks * _TASK_TOKENS, task % row_tasks * task_rows))
@@ -130,12 +173,12 @@ def _panels(op: Linear, vectors: Vectors, rows: int, operands: Operands) -> tirx
             panel = scratch(rows * pitch)
             for index in range(ceil_div(height, tokens) * tokens * task_rows):
                 totals[index] = T.float32(0)
-            for block in range(ceil_div(k, _DEPTH)):
-                depth = T.meta_var(T.min(_DEPTH, k - block * _DEPTH))
+            for block in range(ceil_div(k, whole_depth)):
+                depth = T.meta_var(T.min(whole_depth, k - block * whole_depth))
                 for p in range(ceil_div(width, rows)):
-                    widen(panel, "w", left + p * rows, block * _DEPTH, depth)
+                    widen(panel, "w", left + p * rows, block * whole_depth, depth)
                     for group in range(ceil_div(height, tokens)):
-                        start = T.meta_var(offset(top // tokens + group, k, block * _DEPTH) * tokens)
+                        start = T.meta_var(offset(top // tokens + group, k, block * whole_depth) * tokens)
                         multiply(totals, (group * task_rows + p * rows) * tokens, panel, x, start, depth)
             for i in range(height):
                 for j in range(width):

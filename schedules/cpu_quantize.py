@@ -7,6 +7,7 @@ from ..lowering.casts import encode
 from ..ops import Quantize, scale_value
 from .cpu_vectors import Vectors, scratch
 from .kernel import Operands, Variant, ceil_div, offset
+from .parsing import inline, script
 
 
 def variant(op: Quantize, vectors: Vectors) -> Variant:
@@ -18,7 +19,7 @@ def _kernel(op: Quantize, vectors: Vectors, operands: Operands) -> tirx.PrimFunc
     data, scales = operands["data"], operands["data_scale"]
     height, width, across = op.encoding.block[0], op.encoding.block[1] or k, op.encoding.grid(1, k)[1]
 
-    @T.inline
+    @inline
     def measure(largest: ir.Var, row: ir.Expr, left: ir.Expr, count: ir.Expr) -> None:
         for step in range(count // lanes):
             values = T.meta_var(operands.load("x", row, left + step * lanes, lanes))
@@ -27,7 +28,7 @@ def _kernel(op: Quantize, vectors: Vectors, operands: Operands) -> tirx.PrimFunc
             value = T.meta_var(operands.load("x", row, left + column))
             largest[0] = T.max(largest[0], vectors.splat(op.magnitude_bits(value)))
 
-    @T.inline
+    @inline
     def encode_row(scale: ir.Expr, row: ir.Expr, left: ir.Expr, count: ir.Expr) -> None:
         for step in range(count // lanes):
             values = T.meta_var(operands.load("x", row, left + step * lanes, lanes))
@@ -35,7 +36,7 @@ def _kernel(op: Quantize, vectors: Vectors, operands: Operands) -> tirx.PrimFunc
         for column in range(count // lanes * lanes, count):
             data[offset(row, k, left + column)] = encode(operands.load("x", row, left + column) / scale, fmt)
 
-    @T.prim_func(check_well_formed=False)
+    @script
     def kernel() -> None:
         if height is None:
             of_rows = scratch(m + 1, "uint32")

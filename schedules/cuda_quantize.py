@@ -13,6 +13,7 @@ from ..lowering.lanes import float_bits
 from ..ops import Quantize, item_bytes, scale_value
 from ..scaling import MIN_SCALE
 from .kernel import Operands, Variant, ceil_div, offset
+from .parsing import script
 
 Phase = Literal["measure", "encode", "both"]
 
@@ -62,7 +63,7 @@ def variant(op: Quantize) -> Variant:
 
 
 def _reset_scale(operands: Operands) -> tirx.PrimFunc:
-    @T.prim_func(check_well_formed=False)
+    @script
     def kernel() -> None:
         T.device_entry()
         T.cta_id([1])
@@ -86,7 +87,7 @@ def _blocks(op: Quantize, phase: Phase, layout: _Layout, operands: Operands) -> 
         column = block % across * layout.width + vector % row_vectors * lanes
         return offset(row, op.k, column), tirx.all(vector < layout.vectors, row < m, column < op.k)
 
-    @T.prim_func(check_well_formed=False)
+    @script
     def kernel() -> None:
         T.device_entry()
         group = T.cta_id([T.Cast("int32", ceil_div(blocks, layout.teams))])

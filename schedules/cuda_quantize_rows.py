@@ -6,7 +6,7 @@ The values may be those of a formula, such as a normalization or a gated activat
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from tvm import ir, tirx
 from tvm.script import tirx as T
@@ -72,6 +72,7 @@ def variant(op: Quantize, config: Config, dependent_launch: bool) -> Variant:
         "cvt.rn.satfinite",
         lambda operands: function(lambda: _Kernel(op, config, operands).emit(dependent_launch)),
         dependent_launch=dependent_launch,
+        knobs=asdict(config),
     )
 
 

@@ -111,6 +111,11 @@ def variant(op: Linear, config: Config, sm_count: int) -> Variant:
     return hopper_swapped.variant(op, config)
 
 
+def candidates(op: Linear, sm_count: int) -> list[Variant]:
+    configs: list[Config] = [*hopper_swapped.configs(op), *hopper_wide.configs(op)]
+    return [variant(op, config, sm_count) for config in configs]
+
+
 def variants(op: Linear, sm_count: int) -> list[Variant]:
     """Up to 64 tokens, a layer is bound by reading its weights, and one block takes them all."""
     tiny, small = (

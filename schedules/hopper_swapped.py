@@ -8,7 +8,7 @@ shared memory.
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from tvm import ir, tirx
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
@@ -96,6 +96,8 @@ def variant(op: Linear, config: Config) -> Variant:
         wgmma.short_name(_instruction(op, config)),
         lambda tensors: function(lambda: _Kernel(op, config, tensors).emit()),
         dependent_launch=True,
+        knobs=asdict(config),
+        tile_m=config.tokens,
     )
 
 

@@ -6,7 +6,7 @@ keeps the tensor cores busy. In the third, one warp drives TMA and two others fe
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from tvm import ir, tirx
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
@@ -84,6 +84,8 @@ def variant(op: Linear, config: Config, sm_count: int) -> Variant:
         wgmma.short_name(_instruction(op, config)),
         lambda tensors: function(lambda: _Kernel(op, config, tensors).emit(sm_count)),
         dependent_launch=True,
+        knobs=asdict(config),
+        tile_m=TILE_M,
     )
 
 

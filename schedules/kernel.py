@@ -1,9 +1,8 @@
 """What all schedules share: their operands, and the entry function that picks one by M."""
 
-import gc
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tvm import ir, tirx
@@ -65,7 +64,7 @@ class Operands(Tensors):
 
         A vector must start at a multiple of its lanes.
         """
-        stored = self[name][_consecutive(offset(row, self._k, column), lanes)]
+        stored = self[name][spaced(offset(row, self._k, column), lanes)]
         encoding = self._encodings.get(name)
         if encoding is None:
             return convert("float32", stored)
@@ -78,12 +77,13 @@ class Operands(Tensors):
         if width is None or width % lanes == 0:
             return splat(self.scale(name, row, column), like)
         start = offset(encoding.block_of(row, column)[0], encoding.grid(1, self._k)[1])
-        blocks = _consecutive(offset(0, 0, column), lanes) // width
+        blocks = spaced(offset(0, 0, column), lanes) // width
         return scale_value(self[f"{name}_scale"][splat(start, like) + blocks], encoding)
 
 
-def _consecutive(start: ir.Expr, lanes: int) -> ir.Expr:
-    return tirx.Ramp(start, tirx.const(1, "int64"), lanes) if lanes > 1 else start
+def spaced(start: ir.Expr, lanes: int, step: Any = 1) -> ir.Expr:
+    """The index of a vector."""
+    return tirx.Ramp(start, offset(0, 0, step), lanes) if lanes > 1 else start
 
 
 def offset(row: Any, width: Any, column: Any = 0) -> ir.Expr:
@@ -105,6 +105,8 @@ def scale_index(scaling: Scaling | None, row: Any) -> Any:
 
 def scaled(op: Linear, operands: Operands, total: ir.Expr, row: Any, column: Any) -> ir.Expr:
     """An element of a linear layer's output, from its sum of products."""
+    if operands.epilogue:
+        return operands.epilogue(row, column, total)
     for name, index in (("x", row), ("w", column)):
         encoding = op.encodings.get(name)
         if encoding and encoding.scales_the_sum:
@@ -145,6 +147,18 @@ class Variant:
     cost: Callable[[Any], Any] | None = None  # of M; it runs only if no later variant costs less
     declined: str = ""
     dependent_launch: bool = False
+    knobs: Mapping[str, int] = field(default_factory=dict)  # what tells it from the others of its family
+    tile_m: int = 1
+    min_m: int = 1
+
+    @property
+    def family(self) -> str:
+        return self.schedule.split()[0].rstrip(",")
+
+    @property
+    def config(self) -> str:
+        """As tuning records name it."""
+        return " ".join([self.family, *(f"{name}={int(value)}" for name, value in self.knobs.items())])
 
     def after_declining(self, reason: str) -> "Variant":
         return replace(self, declined="; ".join(filter(None, (reason, self.declined))))
@@ -152,7 +166,7 @@ class Variant:
     def conditions(self, m: Any, later: Sequence["Variant"]) -> list[Any]:
         """For an integer M these are booleans, and for a symbolic one expressions."""
         cheapest = [self.cost(m) <= other.cost(m) for other in later if self.cost and other.cost]
-        return [m <= self.max_m, *cheapest]
+        return [m <= self.max_m, *([m >= self.min_m] if self.min_m > 1 else []), *cheapest]
 
 
 def variant_for(m: int, variants: Sequence[Variant]) -> Variant:
@@ -169,6 +183,16 @@ def function(emit_body: Callable[[], None]) -> tirx.PrimFunc:
 
 def parameter(shape: Sequence[Any], dtype: str, name: str) -> ir.Var:
     return tirx.decl_buffer(shape, dtype, name, data_alignment=1, layout=None)
+
+
+def static_rows(shape: Sequence[Any]) -> int | None:
+    """The M of a tensor, if none of its sizes is symbolic."""
+    sizes = list(shape)[:-1]
+    return (
+        math.prod(size.value for size in sizes)
+        if all(isinstance(size, tirx.IntImm) for size in sizes)
+        else None
+    )
 
 
 def entry_function(op: Operator, variants: Sequence[Variant]) -> tirx.PrimFunc:
@@ -204,8 +228,6 @@ def dispatch(
     for index in reversed(range(len(variants) - 1)):
         runs = tirx.all(*variants[index].conditions(tensors.rows, variants[index + 1 :]))
         body = tirx.IfThenElse(runs, variants[index].build(tensors).body, body)
-    # TVMScript's parser leaves its callers' frames, with their tensors, in a reference cycle.
-    gc.collect()
     too_many_rows = [ir.StringImm(f"a kernel takes at most {MAX_EXTENT} rows")]
     statements = [
         tirx.AssertStmt(tensors.rows <= MAX_EXTENT, ir.StringImm("ValueError"), too_many_rows),
@@ -214,6 +236,7 @@ def dispatch(
         tirx.IfThenElse(has_output, body, None),
     ]
     attrs: dict[str, Any] = {"tirx.is_scheduled": True}
-    if any(variant.dependent_launch for variant in variants):
+    # It holds for all of a function's kernels, and one that does not wait would read too early.
+    if all(variant.dependent_launch for variant in variants):
         attrs["tirx.kernel_launch_params"] = ["tirx.use_programtic_dependent_launch"]  # TVM's spelling
     return tirx.PrimFunc(signature, tirx.SeqStmt(statements)).with_attr(attrs)

@@ -1,11 +1,12 @@
 """Chooses among the mma kernels, which take any GPU, shape, format and scaling."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 from ..intrinsics.mma import CHUNK_BYTES, ROWS, short_name
-from ..paths import FP8_CAPABILITY
+from ..paths import FP8_CAPABILITY, Path
 from . import mma_direct, mma_pipelined
 from .kernel import Variant, ceil_div
 from .mma_pipelined import Config
@@ -27,6 +28,8 @@ def pipelined(plan: Plan, config: Config, product_of: ProductOf) -> Variant:
         short_name(plan.instruction),
         lambda tensors: mma_pipelined.kernel(plan, config, product_of(tensors)),
         declined=plan.declined,
+        knobs=dataclasses.asdict(config),
+        tile_m=config.tile_m,
     )
 
 
@@ -35,6 +38,8 @@ def direct(plan: Plan, tile_n: int, product_of: ProductOf) -> Variant:
         f"mma_direct {ROWS}x{tile_n}, K split {mma_direct.WARPS}",
         short_name(plan.instruction),
         lambda tensors: mma_direct.kernel(plan, tile_n, product_of(tensors)),
+        knobs={"tile_n": tile_n},
+        tile_m=ROWS,
     )
 
 
@@ -69,6 +74,22 @@ def _configs(plan: Plan) -> list[Config]:
         side.alignment >= 8 and (plan.is_copied_as_is(side) or _is_lean_to_cast(plan)) for side in plan.sides
     )
     return [_deepened(config, plan) for config in (_SMALL, _LARGE if is_lean else _LARGE_IN_MORE_WARPS)]
+
+
+def candidates(problem: Problem, capability: int, product_of: ProductOf) -> list[Variant]:
+    """On each path that the operands allow, or on the one that was asked for."""
+    plans, found = [], []
+    for path in [problem.cast] if problem.cast else get_args(Path):
+        with contextlib.suppress(ValueError):
+            plans.append(plan_for(dataclasses.replace(problem, cast=path), capability))
+    for plan in plans:
+        if plan.path == "direct":
+            found += [direct(plan, tile_n, product_of) for tile_n in (ROWS, 2 * ROWS)]
+            continue
+        shallow = _SMALL, _SMALL_IN_MORE_WARPS, _LARGE, _LARGE_IN_MORE_WARPS
+        configs = dict.fromkeys([*shallow, *(_deepened(config, plan) for config in shallow)])
+        found += [pipelined(plan, config, product_of) for config in configs if config.stages(plan) >= 2]
+    return found
 
 
 def variants(

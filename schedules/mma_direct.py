@@ -17,6 +17,7 @@ from .kernel import ceil_div, offset
 from .mma_operand import Operand, Run, operands_of
 from .mma_plan import TILE_K, Plan
 from .mma_sums import Sums, Terms
+from .parsing import script
 from .product import Product
 
 WARPS = 8  # and as many sums in each lane's share of a tile
@@ -75,7 +76,7 @@ def kernel(plan: Plan, tile_n: int, product: Product) -> tirx.PrimFunc:
                 at = offset(offset(batch, m, row), n, column)
                 assign(product.out[at], product.finish(batch, row, column, total))
 
-    @T.prim_func(check_well_formed=False)
+    @script
     def direct() -> None:
         T.device_entry()
         # Left alone, the assembler saves registers by loading late.

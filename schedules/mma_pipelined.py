@@ -18,6 +18,7 @@ from .mma_operand import operands_of
 from .mma_plan import TILE_K, Plan
 from .mma_shared import SharedTiles
 from .mma_sums import RowOf, Sums
+from .parsing import script
 from .product import Product
 
 # What a block may have on every card. Ada and consumer cards give no more than 99 KiB.
@@ -156,7 +157,7 @@ def kernel(plan: Plan, config: Config, product: Product) -> tirx.PrimFunc:
         emit("cp.async.wait_group", 0)
         _store(product, sums.total, batch, rows_of, lane, apart=4 if b_tiles.interleaves_rows else 1)
 
-    @T.prim_func(check_well_formed=False)
+    @script
     def pipelined() -> None:
         T.device_entry()
         block = T.cta_id([product.batches * tiles_m * tiles_n])

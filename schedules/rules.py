@@ -62,7 +62,7 @@ def apply_rules(
     if _is_scheduled(func):
         return func, [Choice(name, "any size", "its own", "as written")]
     func, declined = limit_inlining(func), []
-    if is_cuda(target) and uses_small_floats(func) and _reductions(func):
+    if uses_small_floats(func) and _reductions(func):
         try:
             return schedule_matmul(func, target, cast, name)
         except NotAMatmul as reason:

@@ -8,7 +8,7 @@ import tvm
 from tvm.target import Target
 
 from ..lowering.targets import compute_capability, is_cuda
-from ..ops import MAX_EXTENT, Operator, Quantize
+from ..ops import MAX_EXTENT, Linear, Operator, Quantize
 from ..paths import Path
 from . import cpu_linear, cpu_quantize, cuda_quantize, cuda_quantize_rows, hopper, mma
 from .cpu_vectors import vectors_of
@@ -56,6 +56,22 @@ def variants(op: Operator, target: Target) -> list[Variant]:
     return [variant.after_declining(declined) for variant in chosen]
 
 
+def candidates(op: Operator, target: Target) -> list[Variant]:
+    """What the tuner may put in the place of `variants`, for some M.
+
+    Where wgmma takes a layer, mma is left out: in one function, they would all lose their early start.
+    """
+    if not is_cuda(target):
+        return cpu_linear.candidates(op, vectors_of(target)) if isinstance(op, Linear) else []
+    capability = compute_capability(target)
+    if isinstance(op, Quantize):
+        configs = () if cuda_quantize_rows.decline(op, capability) else cuda_quantize_rows.configs(op)
+        return [cuda_quantize_rows.variant(op, config, capability >= 90) for config in configs]
+    if without_wgmma(target, op.cast) or hopper.decline(op):
+        return mma.candidates(linear_problem(op), capability, functools.partial(linear_product, op))
+    return hopper.candidates(op, sm_count())
+
+
 def without_wgmma(target: Target, cast: Path | None) -> str:
     """Why the wgmma kernels are out of the question, whatever the shapes."""
     if cast:
@@ -64,15 +80,16 @@ def without_wgmma(target: Target, cast: Path | None) -> str:
     return "" if arch == "sm_90a" else f"wgmma needs a Hopper GPU (sm_90), not {arch}"
 
 
-def choices(op: Operator, target: Target, m: int | None = None) -> list[Choice]:
-    return choices_among(str(op), variants(op, target), m)
-
-
 def choices_among(kernel: str, every: Sequence[Variant], m: int | None) -> list[Choice]:
     """Every variant, or only the one that runs for `m`."""
     found, least = [], 1
     for index, variant in enumerate(every):
-        if variant.max_m < MAX_EXTENT:
+        if variant.min_m > 1:
+            ends = variant.min_m, variant.max_m
+            rows = f"M = {ends[0]}" if ends[0] == ends[1] else "{} <= M <= {}".format(*ends)
+        elif variant.max_m < least:
+            continue  # a tuned one comes first
+        elif variant.max_m < MAX_EXTENT:
             rows = f"M <= {variant.max_m}" if least == 1 else f"{least} <= M <= {variant.max_m}"
             least = variant.max_m + 1
         else:

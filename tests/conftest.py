@@ -10,6 +10,10 @@ from hypothesis import settings
 from tvm_fp8.lowering import cuda_compiler
 from tvm_fp8.lowering.targets import resolve_target
 
+# Test processes share the cores, where an idle thread that spins takes time from the others.
+os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
+torch.set_num_threads(1)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

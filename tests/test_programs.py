@@ -21,10 +21,8 @@ def test_a_te_matmul_on_fp8_is_scheduled_and_exact(target):
         executable, target, [x.astype("float8_e4m3fn"), y.astype("float8_e4m3fn")], (37, 512), "float32"
     )
     np.testing.assert_array_equal(got, x @ y)
-    assert (
-        fp8.explain(executable)[0].schedule
-        == {"llvm": "cpu_loops", "cuda": "mma_register 64x64x64, 4 stages"}[target]
-    )
+    expected = {"llvm": ("cpu_panels", "cpu_strips"), "cuda": "mma_register 64x64x64, 4 stages"}[target]
+    assert fp8.explain(executable)[0].schedule.startswith(expected)
 
 
 def test_a_loop_that_carries_a_value_is_not_made_parallel():

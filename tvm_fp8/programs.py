@@ -18,7 +18,8 @@ from .runtime.linear import linear, plan_linear
 from .runtime.quantized import plan_quantize, quantize
 from .runtime.tensors import wrap
 from .runtime.threads import use_all_cores
-from .schedules import selection
+from .schedules.records import Folder, Records
+from .schedules.records import choices as choices_of
 from .schedules.selection import Choice
 
 # Kept apart from the executables, which are TVM's own objects.
@@ -29,7 +30,7 @@ def remember_choices(subject: object, choices: Callable[[], list[Choice]]) -> No
     _choices[subject] = choices
 
 
-def _as_module(program: Any) -> ir.IRModule:
+def as_module(program: Any, verb: str, also: str = "") -> ir.IRModule:
     if isinstance(program, list | tuple) and program and all(isinstance(t, te.Tensor) for t in program):
         program = te.create_prim_func(list(program))
     if isinstance(program, tirx.PrimFunc | relax.Function):
@@ -37,7 +38,7 @@ def _as_module(program: Any) -> ir.IRModule:
         return ir.IRModule.from_expr(program if has_symbol else program.with_attr("global_symbol", "main"))
     if not isinstance(program, ir.IRModule):
         raise TypeError(
-            "compile takes a PrimFunc, an IRModule, or a list of TE tensors with the inputs first, "
+            f"{verb} takes {also}a PrimFunc, an IRModule, or a list of TE tensors with the inputs first, "
             f"not {type(program).__name__}"
         )
     return program
@@ -51,21 +52,26 @@ def _require_path(cast: Path | None, choices: list[Choice]) -> None:
         )
 
 
-def compile(program: Any, target: TargetLike = None, *, cast: Path | None = None) -> Executable:
+def compile(
+    program: Any, target: TargetLike = None, *, cast: Path | None = None, records: Folder = None
+) -> Executable:
     """`tvm.compile`, with exact small floats, our kernels, and a schedule for each function that has none.
 
     A bare "llvm" or "cuda" means this machine's CPU or GPU, and None the GPU if there is one.
     TIR with no small floats is compiled for a CPU just as `tvm.compile` would. `cast` forces
-    every FP8 matmul onto one path to a GPU's tensor cores.
+    every FP8 matmul onto one path to a GPU's tensor cores. `records` is the `work_dir` of a tuning run.
     """
-    mod, resolved = _as_module(program), resolve_target(target)
+    mod, resolved = as_module(program, "compile"), resolve_target(target)
     check_cast(cast, resolved)
+    tuned = Records.open(records, resolved)
     if any(isinstance(func, relax.Function) for func in mod.functions.values()):
-        lowered, choices = lower(mod, resolved, cast)
+        with tuned.in_use():
+            lowered, choices = lower(mod, resolved, cast)
         _require_path(cast, choices)
         executable = build(lowered, resolved)
     elif is_cuda(resolved) or any(map(uses_small_floats, mod.functions.values())):
-        scheduled, choices = schedule_functions(mod, resolved, cast)
+        with tuned.in_use():
+            scheduled, choices = schedule_functions(mod, resolved, cast)
         _require_path(cast, choices)
         executable = CheckedExecutable(build(scheduled, resolved).mod, mod)
     else:
@@ -86,12 +92,15 @@ def explain(subject: Any, *args: Any, **kwargs: Any) -> list[Choice]:
     or `quantize`, followed by the arguments of a call, which is not run.
     """
     if subject is linear:
+        records = kwargs.pop("records", None)
         op, m, inputs = plan_linear(*args, **kwargs)
-        return selection.choices(op, target_of(inputs["x"].device), m)
+        target = target_of(inputs["x"].device)
+        with Records.open(records, target).in_use():
+            return choices_of(op, target, m)
     if subject is quantize:
         quantize_op, m = plan_quantize(*args, **kwargs)
         device = wrap(args[0] if args else kwargs["x"], "x").device
-        return selection.choices(quantize_op, target_of(device), m)
+        return choices_of(quantize_op, target_of(device), m)
     if subject not in _choices:
         raise TypeError("explain takes what tvm_fp8 compiled, or linear or quantize and its arguments")
     return list(_choices[subject]())

@@ -10,7 +10,7 @@ from support import encoding, kernels_of
 from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.ops import Linear, Quantize
-from tvm_fp8.schedules import selection
+from tvm_fp8.schedules import records, selection
 from tvm_fp8.schedules.kernel import entry_function
 
 ROWWISE = Linear(4096, 4096, encoding(), encoding(), None, "bfloat16")
@@ -78,12 +78,12 @@ def test_other_formats_and_scalings_compile(held_as, tmp_path):
     ],
 )
 def test_a_slower_schedule_says_why(op, arch, reason):
-    (choice,) = selection.choices(op, resolve_target({"kind": "cuda", "arch": arch}), m=4096)
+    (choice,) = records.choices(op, resolve_target({"kind": "cuda", "arch": arch}), m=4096)
     assert reason in choice.declined
 
 
 def test_small_and_large_m_get_different_kernels():
     target = resolve_target({"kind": "cuda", "arch": "sm_90a"})
-    (small,), (large,) = (selection.choices(ROWWISE, target, m) for m in (1, 4096))
+    (small,), (large,) = (records.choices(ROWWISE, target, m) for m in (1, 4096))
     assert small.schedule.startswith("hopper_swapped") and large.schedule.startswith("hopper_wide")
     assert not small.declined and not large.declined

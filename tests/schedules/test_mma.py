@@ -13,7 +13,7 @@ from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import compute_capability, resolve_target
 from tvm_fp8.ops import Linear
 from tvm_fp8.runtime.linear import plan_linear
-from tvm_fp8.schedules import mma, selection
+from tvm_fp8.schedules import mma, records, selection
 from tvm_fp8.schedules.kernel import entry_function
 from tvm_fp8.schedules.product import linear_problem, linear_product
 
@@ -63,7 +63,7 @@ def test_each_path_has_its_instructions_and_no_spills(cast, arch, tmp_path):
 )
 def test_the_default_path(fields, arch, m, schedule, reason):
     target = resolve_target({"kind": "cuda", "arch": arch})
-    (choice,) = selection.choices(dataclasses.replace(ROWWISE, **fields), target, m)
+    (choice,) = records.choices(dataclasses.replace(ROWWISE, **fields), target, m)
     assert choice.schedule.startswith(schedule) and reason in choice.declined
 
 

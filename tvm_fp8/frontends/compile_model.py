@@ -11,10 +11,12 @@ from rich.console import Console
 
 from ..lowering.targets import TargetLike, describe
 from ..relax.recipe import Recipe, check_recipe
+from ..schedules.records import Folder, Records
 from .model import Model, runnable_target
+from .program import Program
 
 if TYPE_CHECKING:
-    from .torch_import import Source
+    from .torch_import import MainOutput, Source
 
 # Far beyond what FP8 does to a model's output.
 _SUSPICIOUS_ERROR = 0.5
@@ -36,36 +38,51 @@ def compile_model(
     *,
     example_inputs: Any = None,
     progress: bool = True,
+    records: Folder = None,
 ) -> Model:
     """Quantizes and compiles a Hugging Face model, by name or folder, or a torch module.
 
     Batch and length stay symbolic. A module that is not a Hugging Face text model needs
     `example_inputs`: a tensor, or a tuple or dict of them. The module itself is not changed.
+    `records` is the `work_dir` of a tuning run.
     """
-    return compile_with_source(model, recipe, target, example_inputs, progress)[0]
+    return compile_with_source(model, recipe, target, example_inputs, progress, records)[0]
 
 
-def compile_with_source(
-    model: Any, recipe: Recipe | None, target: TargetLike, examples: Any, progress: bool
-) -> tuple[Model, "Source"]:
-    recipe, resolved = check_recipe(recipe), runnable_target(target)
+def import_program(
+    model: Any, recipe: Recipe, examples: Any, progress: bool
+) -> tuple[Program, "Source", "MainOutput"]:
     if missing := [name for name in ("torch", "transformers") if importlib.util.find_spec(name) is None]:
         raise ImportError(
             f"compiling a model needs {missing[0]}: install the extra with pip install 'tvm-fp8[torch]'"
         )
-
     with step("Loading the model", progress):
-        import torch
-
         from .sources import open_source
-        from .torch_import import MainOutput, example_inputs, import_quantized
+        from .torch_import import MainOutput, import_quantized
 
         source = open_source(model, examples)
         original = MainOutput(source)
     with step("Tracing and quantizing", progress):
-        program = import_quantized(source, original, recipe)
+        return import_quantized(source, original, recipe), source, original
+
+
+def compile_with_source(
+    model: Any,
+    recipe: Recipe | None,
+    target: TargetLike,
+    examples: Any,
+    progress: bool,
+    records: Folder = None,
+) -> tuple[Model, "Source"]:
+    recipe, resolved = check_recipe(recipe), runnable_target(target)
+    tuned = Records.open(records, resolved)
+    program, source, original = import_program(model, recipe, examples, progress)
     with step(f"Compiling for {describe(resolved)}", progress):
-        compiled = Model(program, resolved)
+        compiled = Model(program, resolved, tuned)
+
+    import torch
+
+    from .torch_import import example_inputs
 
     with torch.no_grad():
         expected, got = (run(*example_inputs(source)).double() for run in (original, compiled))

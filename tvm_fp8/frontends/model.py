@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax
+from tvm import ir, relax
 from tvm.runtime import Executable
 
 from ..lowering.pipeline import build
@@ -18,6 +18,7 @@ from ..relax.report import Report
 from ..runtime.cache import load_or_build
 from ..runtime.tensors import BUFFER_ALIGNMENT, Tensor, wrap
 from ..runtime.threads import use_all_cores
+from ..schedules.records import Folder, Records
 from ..schedules.selection import Choice
 from . import saved
 from .program import Program
@@ -41,18 +42,22 @@ class Model:
     The output is of the same kind as the first input, and on the same device.
     """
 
-    def __init__(self, program: Program, target: TargetLike) -> None:
+    def __init__(self, program: Program, target: TargetLike, records: Records) -> None:
         self._program, self._target = program, runnable_target(target)
         self._device = tvm.cuda() if is_cuda(self._target) else tvm.cpu()
+        resolved, graph = self._target, program.graph
         choices: list[Choice] = []
 
-        def compile_graph() -> Executable:
-            mod, choices[:] = lower(program.graph, self._target)
-            return build(mod, self._target)
+        def lowered() -> tuple[ir.IRModule, list[Choice]]:
+            with records.in_use():
+                return lower(graph, resolved)
 
-        library = load_or_build(tvm.ir.save_json(program.graph), self._target, compile_graph)
-        target, graph = self._target, program.graph
-        remember_choices(self, lambda: choices or lower(graph, target)[1])
+        def compile_graph() -> Executable:
+            mod, choices[:] = lowered()
+            return build(mod, resolved)
+
+        library = load_or_build(f"{ir.save_json(graph)}{records}", resolved, compile_graph)
+        remember_choices(self, lambda: choices or lowered()[1])
         # On a CPU the pool would keep a buffer for every size that it has seen, with nothing to gain.
         allocator = "pooled" if is_cuda(self._target) else "naive"
         self._main = relax.VirtualMachine(library, self._device, memory_cfg=allocator)["main"]
@@ -103,10 +108,12 @@ def _as_tensor(value: Any, name: str) -> Tensor:
     return wrap(value, name)
 
 
-def load_model(folder: str | os.PathLike, target: TargetLike = None) -> Model:
+def load_model(folder: str | os.PathLike, target: TargetLike = None, *, records: Folder = None) -> Model:
     """Opens what `Model.save` wrote, on `target`: by default the GPU if there is one.
 
     The first load on a machine compiles the model. Later ones find it in the kernel cache.
+    `records` is the `work_dir` of a tuning run.
     """
     resolved = runnable_target(target)
-    return Model(saved.load(Path(folder)), resolved)
+    tuned = Records.open(records, resolved)
+    return Model(saved.load(Path(folder)), resolved, tuned)

@@ -18,9 +18,9 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax
 
+from ..files import write_atomically
 from ..relax.report import Layer, Report
 from ..runtime.tensors import aligned_copy
-from .files import write_atomically
 from .program import Input, Program
 
 FORMAT, VERSION = "tvm_fp8.model", 1
@@ -33,6 +33,10 @@ _DTYPES = {
     "I32": "int32", "I64": "int64", "U16": "uint16", "U32": "uint32",
 }  # fmt: skip
 _CALLS_OUT = re.compile(r"call_|invoke_|closure|\.(vm|builtin|memory)\.|print|assert")
+
+
+def holds_a_model(folder: Path) -> bool:
+    return (folder / _MANIFEST).is_file()
 
 
 def check_destination(folder: Path) -> None:

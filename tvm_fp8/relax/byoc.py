@@ -17,8 +17,9 @@ from ..lowering.targets import check_cast, is_cuda, resolve_target
 from ..ops import Linear
 from ..paths import Path
 from ..runtime.threads import use_all_cores
-from ..schedules import selection
-from ..schedules.kernel import function_of, parameter
+from ..schedules import records
+from ..schedules.kernel import function_of, parameter, static_rows
+from ..schedules.tunable import TunableOperator
 from . import graph
 from .matching import match
 from .operators import LINEAR, QUANTIZE, Match
@@ -103,7 +104,8 @@ def _kernel(func: relax.Function, target: Target, cast: Path | None) -> tirx.Pri
     }
     operands = {name: params[value] for name, value in inputs.items()} | outputs
     signature, symbol = [*params.values(), *outputs.values()], str(func.attrs["global_symbol"])
-    return function_of(op, selection.variants(op, target), operands, signature, symbol)
+    variants = records.variants(TunableOperator(op), target, static_rows(outputs[names[0]].shape))
+    return function_of(op, variants, operands, signature, symbol)
 
 
 @tvm_ffi.register_global_func(f"relax.ext.{BACKEND}", override=True)

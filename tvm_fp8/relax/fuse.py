@@ -1,7 +1,6 @@
 """Replaces each region of a module by a call to its kernel, and compiles those into one library."""
 
 import dataclasses
-import math
 from typing import Any
 
 from tvm import ir, relax, tirx
@@ -12,9 +11,10 @@ from ..lowering.pipeline import build
 from ..lowering.targets import compute_capability
 from ..ops import Linear, Operator
 from ..paths import Path
-from ..schedules import selection
-from ..schedules.kernel import function_of
-from ..schedules.selection import Choice
+from ..schedules import records
+from ..schedules.kernel import function_of, static_rows
+from ..schedules.selection import Choice, choices_among
+from ..schedules.tunable import TunableOperator
 from .byoc import parameter_of, types_of
 from .regions import Region, regions_of
 
@@ -37,12 +37,10 @@ class _Library:
         }
         if (key := (op, *shapes.values())) not in self._symbols:
             symbol = self._symbols[key] = f"tvm_fp8_kernel{len(self._symbols)}"
-            variants = selection.variants(op, self.target)
+            m = static_rows(params["out" if isinstance(op, Linear) else "data"].shape)
+            variants = records.variants(TunableOperator(op), self.target, m)
             self.kernels[symbol] = function_of(op, variants, params, list(params.values()), symbol)
-            rows = shapes["out" if isinstance(op, Linear) else "data"][:-1]
-            self.choices += selection.choices_among(
-                str(op), variants, None if None in rows else math.prod(rows)
-            )
+            self.choices += choices_among(str(op), variants, m)
         return self._symbols[key]
 
 

@@ -7,7 +7,7 @@ from tvm.target import Target
 from ..lowering.search import find
 from ..lowering.targets import is_cuda
 from ..paths import Path
-from ..schedules import selection
+from ..schedules import records
 from ..schedules.rules import apply_rules
 from ..schedules.selection import Choice
 from .byoc import BACKEND, match_function, patterns_for
@@ -56,4 +56,4 @@ def lower(mod: ir.IRModule, target: Target, cast: Path | None = None) -> tuple[i
         mod, others = schedule_functions(mod, target, cast)
         mod = retype_as_codes(mod)
         mod = transform.Sequential([*stock.dataflow_lower_passes(target), *_final_passes(mod, target)])(mod)
-    return mod, fused + [choice for op in ops for choice in selection.choices(op, target)] + others
+    return mod, fused + [choice for op in ops for choice in records.choices(op, target)] + others

@@ -1,6 +1,7 @@
 """Runs an operator on tensors, compiling it the first time."""
 
 import functools
+import gc
 from collections.abc import Callable, Mapping
 
 from tvm.target import Target
@@ -9,8 +10,8 @@ from ..lowering.pipeline import build
 from ..lowering.targets import cuda_target, resolve_target
 from ..ops import MAX_EXTENT, Operator
 from ..scaling import as_matrix
-from ..schedules import selection
-from ..schedules.kernel import entry_function
+from ..schedules.records import Folder, Records
+from ..schedules.tunable import TunableOperator
 from .cache import load_or_build
 from .tensors import Device, Tensor
 from .threads import use_all_cores
@@ -31,19 +32,23 @@ def matrix_shape(tensor: Tensor) -> tuple[int, int]:
 
 
 @functools.cache
-def compiled(op: Operator, device: Device) -> Callable[..., None]:
-    target = target_of(device)
+def compiled(op: Operator, device: Device, folder: Folder = None) -> Callable[..., None]:
+    target, kernel = target_of(device), TunableOperator(op)
+    records = Records.open(folder, target)
 
     def compile_kernel() -> object:
-        return build(entry_function(op, selection.variants(op, target)), target)
+        func = kernel.function(records.variants(kernel, target))
+        if device.kind == "cuda":
+            gc.collect()  # TVM's SMEMPool leaves its callers' frames, with their tensors, in a cycle
+        return build(func, target)
 
-    return load_or_build(repr(op), target, compile_kernel)["main"]
+    return load_or_build(repr((op, records.ranges(kernel.name))), target, compile_kernel)["main"]
 
 
-def run(op: Operator, m: int, tensors: Mapping[str, Tensor]) -> None:
+def run(op: Operator, m: int, tensors: Mapping[str, Tensor], records: Folder = None) -> None:
     x = tensors["x"]
     arguments = [tensors[name].argument(*operand) for name, operand in op.operands(m).items()]
     if x.device.kind == "cpu":
         use_all_cores()
     with x.on_its_device():
-        compiled(op, x.device)(*arguments)
+        compiled(op, x.device, records)(*arguments)

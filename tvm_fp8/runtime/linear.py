@@ -8,6 +8,7 @@ from ..formula import Activation, Draft, Formula, Source
 from ..lowering.targets import check_cast
 from ..ops import FLOAT_DTYPES, Accumulate, Linear
 from ..paths import Path
+from ..schedules.records import Folder
 from . import repeats
 from .kernels import matrix_shape, run, target_of
 from .quantized import QuantizedTensor
@@ -106,6 +107,7 @@ def linear(
     cast: Path | None = None,
     activation: Activation | None = None,
     residual: Any = None,
+    records: Folder = None,
 ) -> Any:
     """`activation(x @ w.T + bias) + residual`, in a tensor of the same kind as `x`, on the same device.
 
@@ -114,6 +116,7 @@ def linear(
     cores, which keep about 14 bits; the default moves it to float32 every 128 products.
     `cast` forces a path to a GPU's tensor cores: "register", "shared", "direct" or "native".
     `activation` is "relu", "gelu", "gelu_tanh" or "silu". The result is rounded once, at the end.
+    `records` is the `work_dir` of a tuning run.
     """
     key = None
     if isinstance(w, QuantizedTensor):
@@ -125,7 +128,7 @@ def linear(
             values.append(bias)
         if residual is not None:
             values.append(residual)
-        options = [held_as, w._encoding, bias is None, out_dtype, accumulate, cast, activation]
+        options = [held_as, w._encoding, bias is None, out_dtype, accumulate, cast, activation, records]
         key, repeat = repeats.find(values, options)
         if repeat:
             return repeat(values)[0]
@@ -133,6 +136,6 @@ def linear(
         x, w, bias, out_dtype, accumulate, cast=cast, activation=activation, residual=residual
     )
     tensors = inputs | {"out": inputs["x"].new((*inputs["x"].shape[:-1], op.n), op.out_dtype)}
-    run(op, m, tensors)
-    repeats.remember(key, op, m, tensors, len(inputs))
+    run(op, m, tensors, records)
+    repeats.remember(key, op, m, tensors, len(inputs), records)
     return tensors["out"].value

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from ..ops import Operator
+from ..schedules.records import Folder
 from .kernels import compiled
 from .tensors import GPU_ALIGNMENT, Tensor
 from .threads import use_all_cores
@@ -41,9 +42,11 @@ def find(values: Sequence[Any], options: list[Any]) -> tuple[Hashable, "Repeat |
 class Repeat:
     """`tensors` are the inputs, in the kernel's order, and then the outputs."""
 
-    def __init__(self, op: Operator, m: int, tensors: Mapping[str, Tensor], inputs: int) -> None:
+    def __init__(
+        self, op: Operator, m: int, tensors: Mapping[str, Tensor], inputs: int, records: Folder
+    ) -> None:
         self._torch, first = sys.modules["torch"], tensors["x"]
-        self._kernel, self._device = compiled(op, first.device), first.value.device
+        self._kernel, self._device = compiled(op, first.device, records), first.value.device
         self._is_cpu = first.device.kind == "cpu"
         self._outputs = [(each.shape, each.value.dtype) for each in list(tensors.values())[inputs:]]
         self._views = [
@@ -72,8 +75,10 @@ class Repeat:
         return outputs
 
 
-def remember(key: Hashable, op: Operator, m: int, tensors: Mapping[str, Tensor], inputs: int) -> None:
+def remember(
+    key: Hashable, op: Operator, m: int, tensors: Mapping[str, Tensor], inputs: int, records: Folder = None
+) -> None:
     if key is not None and all(tensor.value.numel() for tensor in tensors.values()):
         if len(known) >= _MOST_KEPT:
             known.clear()
-        known[key] = Repeat(op, m, tensors, inputs)
+        known[key] = Repeat(op, m, tensors, inputs, records)
