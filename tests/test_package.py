@@ -28,11 +28,11 @@ print(schedule.__file__, round(fp8.linear(x, fp8.quantize(x))[0, 0]))
     assert python(code, without=["torch"]).stdout == expected
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/interface.md", "docs/kernels.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/interface.md", "docs/kernels.md", "docs/tuning.md"])
 def test_the_examples_in_the_manual_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     offline = [example for example in examples if "compile_model(" not in example]
-    result = python("\n".join(offline))
+    result = python("\n".join(offline), without=["torch"])
     assert offline and result.returncode == 0, result.stderr
 
 

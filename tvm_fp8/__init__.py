@@ -7,6 +7,7 @@ from .codec import decode, encode
 from .formats import Format, get_format
 from .frontends.compile_model import compile_model
 from .frontends.model import load_model
+from .frontends.tune import tune
 from .intrinsics.tensorize import tensor_intrins
 from .lowering.constructors import apply, const, max, min, sum
 from .lowering.datatypes import register
@@ -16,12 +17,14 @@ from .relax.recipe import Recipe
 from .runtime.linear import linear
 from .runtime.quantized import QuantizedTensor, quantize
 from .schedules.matmul_rule import MatmulRule
+from .tuning.rule import TuningRule
 
 __all__ = [
     "Format",
     "MatmulRule",
     "QuantizedTensor",
     "Recipe",
+    "TuningRule",
     "apply",
     "compile",
     "compile_model",
@@ -39,4 +42,5 @@ __all__ = [
     "register",
     "sum",
     "tensor_intrins",
+    "tune",
 ]

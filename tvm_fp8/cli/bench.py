@@ -1,9 +1,11 @@
 """`tvm-fp8 bench`: our `linear` beside what users would otherwise call."""
 
+import functools
 import importlib.util
 import itertools
 import statistics
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -20,7 +22,7 @@ from ..lowering.targets import describe, is_cuda
 from ..runtime.linear import linear
 from ..runtime.quantized import quantize
 from ..runtime.threads import cpu_threads
-from . import bench_calls, bench_casts
+from . import bench_calls, bench_casts, bench_records
 from .output import AsJson, TargetName, show, show_json, table
 
 Shape = tuple[int, int, int]
@@ -195,6 +197,9 @@ def bench(
     quantizing: Annotated[bool, _flag("--quantize", "Time quantize beside torch.compile.")] = False,
     mlp: Annotated[bool, _flag("--mlp", "Time a Llama MLP block in Relax beside torch.compile.")] = False,
     calls: Annotated[bool, _flag("--calls", "Time a first, a cached and an eager call on the host.")] = False,
+    records: Annotated[
+        Path | None, _flag("--records", "Time these tuning records beside the default.")
+    ] = None,
 ) -> None:
     """Time linear beside PyTorch and cuBLASLt on a GPU, or beside NumPy on a CPU."""
     resolved = runnable_target(target)
@@ -204,6 +209,8 @@ def bench(
     chosen = [name for name, is_set in ({"--casts": casts, "--paths": paths} | for_gpu).items() if is_set]
     if len(chosen) > 1 or (shapes and chosen and not paths):
         raise ValueError(f"{' and '.join(['--shape'] * bool(shapes) + chosen)} do not go together")
+    if records and chosen:
+        raise ValueError(f"--records and {chosen[0]} do not go together")
     if chosen and not casts and not is_cuda(resolved):
         raise ValueError(f"{chosen[0]} measures a GPU, and the target is a CPU")
     machine = _machine(resolved)
@@ -211,6 +218,13 @@ def bench(
         _bench_casts(resolved, machine, as_json)
     elif paths:
         _bench_paths(shapes or _PATHS_GRID, machine, as_json)
+    elif records:
+        measure, grid = (
+            (bench_records.time_gpu, _GPU_GRID) if is_cuda(resolved) else (bench_records.time_cpu, _CPU_GRID)
+        )
+        _compare(
+            functools.partial(measure, records), shapes or grid, [("default", "tuned")], machine, as_json
+        )
     elif calls:
         _bench_calls(machine, as_json)
     elif is_cuda(resolved):

@@ -1,7 +1,6 @@
 """`tvm-fp8 compile`."""
 
 import dataclasses
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -11,9 +10,8 @@ from rich.filesize import decimal
 from ..frontends.compile_model import compile_with_source, step
 from ..frontends.saved import check_destination
 from ..programs import explain
-from ..relax.recipe import Recipe
-from ..scaling import Scaling, check_scaling
 from .output import AsJson, TargetName, schedule_table, show, show_json
+from .recipe import ActivationScaling, Excluded, FormatName, WeightScaling, recipe_of
 
 
 def _read_text(path: Path) -> str:
@@ -26,11 +24,6 @@ def _read_text(path: Path) -> str:
     if len(text.split()) < 2 and len(text.strip()) < 8:
         raise ValueError(f"{path} holds too little text to compare the models on")
     return text
-
-
-def _scaling(text: str) -> Scaling:
-    block = re.fullmatch(r"(\d+)[x,](\d+)", text)
-    return check_scaling((int(block[1]), int(block[2])) if block else text)
 
 
 def _sentences(figures: dict[str, float]) -> list[str]:
@@ -55,26 +48,24 @@ def compile_command(
     model: Annotated[str, typer.Argument(help="A Hugging Face name or folder.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to save the model in.")],
     target: TargetName = None,
-    format: Annotated[str, typer.Option(help="e4m3, or another that `tvm-fp8 formats` lists.")] = "e4m3",
-    weights: Annotated[
-        str, typer.Option(help="Their scaling: row, tensor, mx or a block, as in 128x128.")
-    ] = "row",
-    activations: Annotated[str, typer.Option(help="Their scaling, or none for weight-only.")] = "row",
-    exclude: Annotated[
-        list[str] | None, typer.Option(help="A pattern of layer names to leave alone. Repeatable.")
-    ] = None,
+    format: FormatName = "e4m3",
+    weights: WeightScaling = "row",
+    activations: ActivationScaling = "row",
+    exclude: Excluded = None,
     text: Annotated[
         Path | None, typer.Option(help="UTF-8 text to compare on, with a passage on each line.")
     ] = None,
     as_json: AsJson = False,
+    records: Annotated[Path | None, typer.Option(help="The work folder of `tvm-fp8 tune`.")] = None,
 ) -> None:
     """Quantize and compile a model, save it, and compare it with the original on real text."""
-    scaling = None if activations == "none" else _scaling(activations)
-    recipe = Recipe(format=format, weights=_scaling(weights), activations=scaling, exclude=exclude or ())
+    recipe = recipe_of(format, weights, activations, exclude)
     passages = None if text is None else _read_text(text)
     check_destination(output)
 
-    compiled, source = compile_with_source(model, recipe, target, examples=None, progress=True)
+    compiled, source = compile_with_source(
+        model, recipe, target, examples=None, progress=True, records=records
+    )
     with step("Saving"):
         compiled.save(output)
     figures = None

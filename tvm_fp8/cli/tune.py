@@ -1,0 +1,151 @@
+"""`tvm-fp8 tune`."""
+
+import dataclasses
+import io
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, get_args
+
+import typer
+
+from ..files import write_atomically
+from ..formats import get_format
+from ..frontends import saved
+from ..frontends.compile_model import import_program
+from ..frontends.tune import checked_target, require_extra, run_tasks
+from ..ops import FLOAT_DTYPES, MAX_EXTENT, Accumulate, Linear
+from ..relax.recipe import Recipe
+from ..scaling import Encoding
+from ..schedules.trials import Rows
+from ..schedules.tunable import TunableOperator
+from ..tuning.tasks import Wanted, check_rows, describe_rows, kernels_in, tasks_for
+from .output import AsJson, TargetName, show, show_json, table
+from .recipe import ActivationScaling, Excluded, FormatName, WeightScaling, recipe_of
+
+if TYPE_CHECKING:
+    from ..tuning.tuner import Result
+
+_PLOTS = ".png", ".svg", ".pdf"
+_MOST_LABELS = 12
+
+
+def layer_of(shape: str, recipe: Recipe, dtype: str, accumulate: str) -> Wanted:
+    parts = re.fullmatch(r"(any|\d+),(\d+),(\d+)", shape.replace(" ", ""))
+    if parts is None or not all(each == "any" or 0 < int(each) <= MAX_EXTENT for each in parts.groups()):
+        raise ValueError(
+            f"--shape takes M,N,K up to {MAX_EXTENT}, as in 16,4096,4096 or any,4096,4096, not {shape!r}"
+        )
+    for flag, given, known in (
+        ("--dtype", dtype, FLOAT_DTYPES),
+        ("--accumulate", accumulate, get_args(Accumulate)),
+    ):
+        if given not in known:
+            raise ValueError(f"{flag} must be one of {', '.join(known)}, not {given!r}")
+    fmt = get_format(recipe.format)
+    x = Encoding(fmt, recipe.activations) if recipe.activations else dtype
+    op = Linear(int(parts[2]), int(parts[3]), x, Encoding(fmt, recipe.weights), None, dtype, accumulate)  # type: ignore[arg-type]
+    return TunableOperator(op), None if parts[1] == "any" else int(parts[1])
+
+
+def _rows(texts: Sequence[str]) -> list[Rows]:
+    if bad := [text for text in texts if not re.fullmatch(r"\d+(-\d+)?", text)]:
+        raise ValueError(f"--rows takes an M or a range, as in 16 or 17-64, not {bad[0]!r}")
+    return check_rows([(int(text.split("-")[0]), int(text.split("-")[-1])) for text in texts])
+
+
+def _draw(results: Sequence["Result"], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    axes = figure.subplots()
+    for result in results:
+        best = list(itertools.accumulate((time or math.inf for time in result.trials.values()), min))
+        speeds = [result.default_microseconds / time for time in best]
+        label = f"{result.kernel}, {describe_rows(result.rows)}"
+        axes.step(range(1, len(best) + 1), speeds, where="post", label=label)
+    axes.set(xlabel="Trials", ylabel="The default's time over the best so far")
+    if len(results) <= _MOST_LABELS:
+        figure.legend(loc="outside lower center", fontsize="small")
+    figure.savefig(picture := io.BytesIO(), format=path.suffix[1:])
+    write_atomically(path, picture.getvalue())
+
+
+def _show(results: Sequence["Result"], work_dir: Path) -> None:
+    rows = [
+        (
+            each.kernel,
+            describe_rows(each.rows),
+            f"{len(each.trials)} ({len(each.errors)} failed)" if each.errors else len(each.trials),
+            f"{each.default_microseconds:.1f}",
+            f"{each.tuned_microseconds:.1f}",
+            f"{each.default_microseconds / each.tuned_microseconds:.2f}",
+            each.config,
+        )
+        for each in results
+    ]
+    show("Microseconds.", table(("Kernel", "For", "Trials", "Before", "After", "Ratio", "Config"), rows))
+    show(*(f"{config} failed: {error}" for each in results for config, error in each.errors.items()))
+    show(f"To use the records, pass records={str(work_dir)!r}.")
+
+
+def tune(
+    work_dir: Annotated[Path, typer.Option(help="The folder for the records. A second run resumes from it.")],
+    model: Annotated[
+        str | None, typer.Argument(help="A saved model, or a Hugging Face name or folder.")
+    ] = None,
+    shape: Annotated[
+        list[str] | None, typer.Option(help="M,N,K of a layer; M may be any. Repeatable.")
+    ] = None,
+    trials: Annotated[int, typer.Option(help="For each kernel and range of M.")] = 64,
+    rows: Annotated[
+        list[str] | None, typer.Option(help="Where M is not fixed: an M, or a range as in 17-64. Repeatable.")
+    ] = None,
+    target: TargetName = None,
+    format: FormatName = "e4m3",
+    weights: WeightScaling = "row",
+    activations: ActivationScaling = "row",
+    exclude: Excluded = None,
+    dtype: Annotated[
+        str, typer.Option(help="For --shape: of the output, and of plain activations.")
+    ] = "float32",
+    accumulate: Annotated[str, typer.Option(help="For --shape: float32 or fast.")] = "float32",
+    tracker: Annotated[str | None, typer.Option(help="HOST:PORT/KEY, to measure on RPC servers.")] = None,
+    timeout: Annotated[float, typer.Option(help="Seconds that a trial may run for.")] = 120,
+    plot: Annotated[Path | None, typer.Option(help="A .png, .svg or .pdf file for the convergence.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Search for the fastest kernels of a model or of some shapes, with MetaSchedule."""
+    if (model is None) == (not shape):
+        raise ValueError("give either a model or --shape M,N,K")
+    resolved, ranges = checked_target(target, trials, tracker, timeout), _rows(rows) if rows else None
+    recipe = recipe_of(format, weights, activations, exclude)
+    if plot:
+        require_extra("matplotlib")
+        if plot.suffix.lower() not in _PLOTS or not (plot.parent.is_dir() or plot.parent == work_dir):
+            raise ValueError(f"--plot takes a {', '.join(_PLOTS)} file in a folder that exists, not {plot}")
+    if model is None:
+        wanted = [layer_of(each, recipe, dtype, accumulate) for each in shape or ()]
+    elif (dtype, accumulate) != ("float32", "float32"):
+        raise ValueError("--dtype and --accumulate go with --shape, not with a model")
+    elif not saved.holds_a_model(Path(model)):
+        wanted = kernels_in(import_program(model, recipe, None, progress=True)[0].graph, resolved, None)
+    elif recipe != Recipe():
+        raise ValueError(f"{model} is already quantized, and keeps its recipe")
+    else:
+        wanted = kernels_in(saved.load(Path(model)).graph, resolved, None)
+
+    tasks = tasks_for(wanted, resolved, ranges)
+    try:
+        results = run_tasks(tasks, resolved, work_dir, trials, tracker, timeout, progress=True)
+    except KeyboardInterrupt:
+        typer.echo(f"Stopped. The finished trials are in {work_dir}: run again to resume.", err=True)
+        raise typer.Exit(130) from None
+    if as_json:
+        show_json([dataclasses.asdict(result) for result in results])
+    else:
+        _show(results, work_dir)
+    if plot:
+        _draw(results, plot)

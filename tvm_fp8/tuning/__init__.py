@@ -1,0 +1,1 @@
+"""Searches the legal configs of each kernel, and keeps what it measures."""

@@ -1,0 +1,119 @@
+"""Checks and times one candidate, in a worker process, on this machine or on an RPC server."""
+
+import functools
+import math
+import statistics
+import uuid
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import tvm
+from tvm import rpc
+from tvm.runtime import Module
+
+from ..runtime.threads import use_all_cores
+from .harness import ENTRY, FILL
+from .operands import UNWRITTEN, Pools
+from .tasks import Task
+
+_TURNS = 5
+_HOPELESS = 1.5  # times the default, after which one turn is enough
+_TURN_SECONDS = {"cpu": 0.02, "cuda": 0.002}
+_MOST_CALLS = 400  # that fit in a GPU's queue of launches
+_LAUNCH_NS = 30_000  # well above what one costs the host
+
+
+class WrongResult(Exception):
+    pass
+
+
+class Tracker(NamedTuple):
+    host: str
+    port: int
+    key: str
+
+
+class _Bench:
+    """A task's operands and its default kernel, on one device."""
+
+    def __init__(self, session: rpc.RPCSession, kind: str, task: Task, default: str) -> None:
+        self._session, self._kind, self._device = session, kind, session.device(kind)
+        self._pools, self.sizes = Pools(task), task.sizes
+        self._inputs = tvm.runtime.empty(
+            (1 + self._pools.timed_sets, self._pools.set_bytes), "uint8", self._device
+        )
+        self._outputs = tvm.runtime.empty((self._pools.output_bytes,), "uint8", self._device)
+        self.default = self.load(default)
+        samples = [tvm.runtime.tensor(each, self._device) for each in self._pools.samples()]
+        self.default[FILL](*samples, self._inputs)
+        self._expected = {m: self._written(self.default, m) for m in self.sizes}
+
+    def load(self, path: str) -> Module:
+        name = f"{uuid.uuid4().hex}.so"  # writing over a loaded library would crash
+        self._session.upload(path, name)
+        return self._session.load_module(name)
+
+    def _written(self, library: Module, m: int) -> np.ndarray:
+        self._outputs.copyfrom(np.full(self._pools.output_bytes, UNWRITTEN, np.uint8))
+        library[ENTRY](self._inputs, self._outputs, 1, 0, 0, *self._pools.places(m))
+        self._device.sync()
+        return self._outputs.numpy()
+
+    def check(self, library: Module) -> None:
+        for m, expected in self._expected.items():
+            if not self._pools.agree(self._written(library, m), expected):
+                raise WrongResult(f"its output differs from the default's at M = {m}")
+
+    def timer(self, library: Module, m: int) -> Callable[[], float]:
+        evaluate, places = library.time_evaluator(ENTRY, self._device, number=1), self._pools.places(m)
+
+        def seconds(count: int) -> float:
+            stall = (4 + count) * _LAUNCH_NS
+            busy, idle = (
+                evaluate(self._inputs, self._outputs, calls, stall, 1, *places).mean for calls in (count, 0)
+            )
+            return max(float(busy - idle), 1e-7) / count
+
+        return functools.partial(seconds, min(_MOST_CALLS, math.ceil(_TURN_SECONDS[self._kind] / seconds(1))))
+
+
+class _Worker:
+    """What a worker process keeps from one call to the next."""
+
+    session: rpc.RPCSession | None = None
+    bench: _Bench | None = None
+    task: tuple[str, list[int]] | None = None
+
+
+def connect(tracker: Tracker | None, timeout: float) -> None:
+    """A server is taken for one trial, and ends the session itself if the kernel hangs."""
+    if tracker:
+        _Worker.session = rpc.connect_tracker(tracker.host, tracker.port).request(
+            tracker.key, session_timeout=timeout
+        )
+    elif _Worker.session is None:
+        use_all_cores()
+        _Worker.session = rpc.LocalSession()
+
+
+def race(task: Task, kind: str, default: str, candidate: str | None) -> tuple[float, ...]:
+    """For each M: the default's seconds, or else the candidate's time over the default's, taken in turns."""
+    if _Worker.bench is None or _Worker.task != (default, task.sizes):
+        _Worker.bench = None  # so that the two never take memory together
+        _Worker.bench, _Worker.task = _Bench(_Worker.session, kind, task, default), (default, task.sizes)
+    bench = _Worker.bench
+    if not isinstance(_Worker.session, rpc.LocalSession):
+        _Worker.session = _Worker.bench = None  # the server is free once this call ends
+    if candidate is None:
+        timers = [bench.timer(bench.default, m) for m in bench.sizes]
+        return tuple(statistics.median(timer() for _ in range(_TURNS)) for timer in timers)
+    library, found = bench.load(candidate), []
+    bench.check(library)
+    for m in bench.sizes:
+        ours, theirs = bench.timer(library, m), bench.timer(bench.default, m)
+        ratios = [ours() / theirs()]
+        while len(ratios) < _TURNS and min(ratios) < _HOPELESS:
+            ratios.append(ours() / theirs())
+        found.append(float(statistics.median(ratios)))
+    return tuple(found)
