@@ -88,11 +88,8 @@ def _dots(op: Linear, vectors: Vectors, config: Dots, operands: Operands) -> tir
                 # Past an edge the last row or token is repeated, and its result dropped.
                 row = T.meta_var(lambda j: T.min(task * rows + j, n - 1))
                 token = T.meta_var(lambda i: T.min(group * tokens + i, m - 1))
-                sums = vectors.variables((tokens, rows))
+                sums = vectors.zeros(tokens, rows)
                 weights = vectors.variables((1,))
-                for i in T.unroll(tokens):
-                    for j in T.unroll(rows):
-                        sums[i, j] = vectors.splat(T.float32(0))
                 for step in range(k // lanes):
                     for j in T.unroll(rows):
                         weights[0] = operands.load("w", row(j), step * lanes, lanes)
@@ -140,10 +137,7 @@ def _panels(op: Linear, vectors: Vectors, config: Panels, operands: Operands) ->
     def multiply(
         totals: ir.Var, corner: ir.Expr, panel: ir.Var, x: ir.Var, start: ir.Expr, depth: ir.Expr
     ) -> None:
-        sums = vectors.variables((rows, across))
-        for j in T.unroll(rows):
-            for part in T.unroll(across):
-                sums[j, part] = vectors.splat(T.float32(0))
+        sums = vectors.zeros(rows, across)
         for d in range(depth):
             for j in T.unroll(rows):
                 for part in T.unroll(across):

@@ -57,11 +57,8 @@ def _kernel(op: Linear, vectors: Vectors, config: Config, operands: Any) -> tirx
                 # Past an edge the last columns or token are repeated, and their results dropped.
                 first = T.meta_var(lambda j: T.min((task * across + j) * lanes, n - lanes))
                 token = T.meta_var(lambda i: T.min(group * tokens + i, m - 1))
-                sums = vectors.variables((tokens, across))
+                sums = vectors.zeros(tokens, across)
                 weights = vectors.variables((1,))
-                for i in T.unroll(tokens):
-                    for j in T.unroll(across):
-                        sums[i, j] = vectors.splat(T.float32(0))
                 for depth in range(k):
                     for j in T.unroll(across):
                         weights[0] = operands.load("w", first(j), depth, lanes, along_k=False)

@@ -36,6 +36,12 @@ class Vectors:
         """Vectors that LLVM keeps in registers, as long as only constants index them."""
         return T.alloc_buffer(shape, f"{dtype}x{self.lanes}", layout=None, annotations=ON_THE_STACK)
 
+    def zeros(self, rows: int, columns: int) -> ir.Var:
+        sums = self.variables((rows, columns))
+        with T.unroll(rows) as i, T.unroll(columns) as j:
+            T.buffer_store(sums, self.splat(T.float32(0)), [i, j])
+        return sums
+
 
 def vectors_of(target: Target) -> Vectors:
     if "aarch64" in target.attrs["mtriple"] or "arm64" in target.attrs["mtriple"]:

@@ -10,15 +10,13 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..formats import NATIVE
 from ..intrinsics.mma import CHUNK_BYTES
 from ..lowering.casts import decode
 from ..lowering.datatypes import format_of
 from ..lowering.lanes import convert
 from ..lowering.search import find
-from ..ops import FLOAT_DTYPES, MAX_EXTENT, Linear
+from ..ops import MAX_EXTENT, Linear
 from ..paths import Path
-from . import hopper
 from .kernel import Tensors, offset, spaced
 from .matmul_pattern import Factor, Matmul, NotAMatmul, has, span_of, substitute
 from .product import Matrix, Problem, Product, Side
@@ -164,19 +162,14 @@ class Layout:
     def problem(self, cast: Path | None) -> Problem:
         return Problem(self.side(self.matmul.a), self.side(self.matmul.b), self.n, self.k, cast=cast)
 
-    def as_linear(self, kernels: str) -> Linear | str:
-        """What the wgmma or the CPU's kernels would compute, or why they cannot."""
-        a, b, out_dtype = self.side(self.matmul.a), self.side(self.matmul.b), str(self.matmul.out.dtype)
+    def as_linear(self, kernels: str, takes_transposed: bool) -> Linear | str:
+        """What the kernels of a linear layer would compute, or why they cannot. `kernels` names them."""
+        a, b = self.side(self.matmul.a), self.side(self.matmul.b)
         if not _is_one(self.batches):
             return f"the {kernels} kernels take no batch"
-        if kernels == "wgmma" and (a.transposed or b.transposed):
-            return "wgmma needs K to be the last axis of both operands"
+        if not takes_transposed and (a.transposed or b.transposed):
+            return f"{kernels} needs K to be the last axis of both operands"
         if a.scale_span or b.scale_span:
             return f"in a TVM program, the {kernels} kernels take one scale for each row or tensor"
         x, w = (side.format.name if side.format else "float32" for side in (a, b))
-        op = Linear(self.n, self.k, x, w, None, out_dtype)
-        if kernels != "wgmma":
-            return op
-        if b.format not in NATIVE or not (a.format in NATIVE or x in FLOAT_DTYPES):
-            return f"the wgmma kernels do not multiply {x} by {w}"
-        return hopper.decline(op) or op
+        return Linear(self.n, self.k, x, w, None, str(self.matmul.out.dtype))

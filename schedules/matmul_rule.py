@@ -10,10 +10,11 @@ from tvm import ir, s_tir, sym, tirx
 from tvm.s_tir.dlight.base import ScheduleRule
 from tvm.target import Target
 
+from ..formats import NATIVE
 from ..lowering.datatypes import format_of, with_custom_widths
 from ..lowering.search import find
 from ..lowering.targets import compute_capability, is_cuda, resolve_target
-from ..ops import Linear
+from ..ops import FLOAT_DTYPES, Linear
 from ..paths import Path
 from . import cpu_linear, cpu_strips, hopper, mma, records
 from .cpu_vectors import Vectors, vectors_of
@@ -69,14 +70,20 @@ class TunableMatmul(Tunable):
         return ", ".join([f"matmul N={problem.n} K={problem.k}", *filter(None, details)])
 
     def _for_cpu(self, target: Target) -> tuple[ModuleType, Linear, Vectors]:
-        op, vectors = self.layout.as_linear("CPU's"), vectors_of(target)
+        op, vectors = self.layout.as_linear("CPU's", takes_transposed=True), vectors_of(target)
         if isinstance(op, str):
             raise NotAMatmul(op)
         runs_along_n = self.layout.side(self.layout.matmul.b).transposed and op.n >= vectors.lanes
         return cpu_strips if runs_along_n else cpu_linear, op, vectors
 
     def _for_wgmma(self, target: Target) -> Linear | str:
-        return without_wgmma(target, self._cast) or self.layout.as_linear("wgmma")
+        op = without_wgmma(target, self._cast) or self.layout.as_linear("wgmma", takes_transposed=False)
+        if isinstance(op, str):
+            return op
+        a, b = self.layout.matmul.a, self.layout.matmul.b
+        if b.format not in NATIVE or not (a.format in NATIVE or op.x in FLOAT_DTYPES):
+            return f"the wgmma kernels do not multiply {op.x} by {op.w}"
+        return hopper.decline(op) or op
 
     def default(self, target: Target) -> list[Variant]:
         if not is_cuda(target):

@@ -80,13 +80,16 @@ def without_wgmma(target: Target, cast: Path | None) -> str:
     return "" if arch == "sm_90a" else f"wgmma needs a Hopper GPU (sm_90), not {arch}"
 
 
+def describe_rows(low: int, high: int) -> str:
+    return f"M = {low}" if low == high else f"{low} <= M <= {high}"
+
+
 def choices_among(kernel: str, every: Sequence[Variant], m: int | None) -> list[Choice]:
     """Every variant, or only the one that runs for `m`."""
     found, least = [], 1
     for index, variant in enumerate(every):
         if variant.min_m > 1:
-            ends = variant.min_m, variant.max_m
-            rows = f"M = {ends[0]}" if ends[0] == ends[1] else "{} <= M <= {}".format(*ends)
+            rows = describe_rows(variant.min_m, variant.max_m)
         elif variant.max_m < least:
             continue  # a tuned one comes first
         elif variant.max_m < MAX_EXTENT:

@@ -36,6 +36,8 @@ def architecture(target: Target) -> str:
 
 
 def read_lines(path: Path) -> list[str]:
+    if not path.exists():
+        return []
     try:
         return [line for line in path.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
     except UnicodeDecodeError as error:
@@ -70,7 +72,7 @@ def read_trials(folder: Path, target: Target) -> list[Trial]:
             f"each architecture's in a folder of its own, such as {folder / architecture(target)}"
         )
     path, trials = folder / architecture(target) / RECORDS, []
-    for number, line in enumerate(read_lines(path) if path.exists() else (), start=1):
+    for number, line in enumerate(read_lines(path), start=1):
         try:
             trials.append(_parse(line, path.parent.name))
         except NotImplementedError as reason:

@@ -30,7 +30,7 @@ def remember_choices(subject: object, choices: Callable[[], list[Choice]]) -> No
     _choices[subject] = choices
 
 
-def as_module(program: Any, verb: str, also: str = "") -> ir.IRModule:
+def as_module(program: Any, takes: str = "compile takes") -> ir.IRModule:
     if isinstance(program, list | tuple) and program and all(isinstance(t, te.Tensor) for t in program):
         program = te.create_prim_func(list(program))
     if isinstance(program, tirx.PrimFunc | relax.Function):
@@ -38,7 +38,7 @@ def as_module(program: Any, verb: str, also: str = "") -> ir.IRModule:
         return ir.IRModule.from_expr(program if has_symbol else program.with_attr("global_symbol", "main"))
     if not isinstance(program, ir.IRModule):
         raise TypeError(
-            f"{verb} takes {also}a PrimFunc, an IRModule, or a list of TE tensors with the inputs first, "
+            f"{takes} a PrimFunc, an IRModule, or a list of TE tensors with the inputs first, "
             f"not {type(program).__name__}"
         )
     return program
@@ -61,7 +61,7 @@ def compile(
     TIR with no small floats is compiled for a CPU just as `tvm.compile` would. `cast` forces
     every FP8 matmul onto one path to a GPU's tensor cores. `records` is the `work_dir` of a tuning run.
     """
-    mod, resolved = as_module(program, "compile"), resolve_target(target)
+    mod, resolved = as_module(program), resolve_target(target)
     check_cast(cast, resolved)
     tuned = Records.open(records, resolved)
     if any(isinstance(func, relax.Function) for func in mod.functions.values()):

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import psutil
 import tvm
 import typer
@@ -17,12 +16,9 @@ from tvm.target import Target
 
 from ..frontends.compile_model import step
 from ..frontends.model import runnable_target
-from ..frontends.timing import median_seconds
 from ..lowering.targets import describe, is_cuda
-from ..runtime.linear import linear
-from ..runtime.quantized import quantize
 from ..runtime.threads import cpu_threads
-from . import bench_calls, bench_casts, bench_records
+from . import bench_calls, bench_casts, bench_cpu, bench_records
 from .output import AsJson, TargetName, show, show_json, table
 
 Shape = tuple[int, int, int]
@@ -62,22 +58,6 @@ def _parse_shape(text: str, memory: int) -> Shape:
     if 24 * (m * k + n * k + m * n) > memory:
         raise ValueError(f"--shape {text} and its references do not fit in {memory >> 30} GiB of memory")
     return m, n, k
-
-
-def _time_cpu(m: int, n: int, k: int) -> dict[str, float | None]:
-    random = np.random.default_rng(0)
-    x, w = random.standard_normal((m, k), np.float32), quantize(random.standard_normal((n, k), np.float32))
-    x_fp8, w_float32 = quantize(x), w.dequantize()
-    for given, values in ((x, x), (x_fp8, x_fp8.dequantize())):
-        if not np.allclose(linear(given, w), values @ w_float32.T, rtol=1e-4, atol=1e-4 * k**0.5):
-            raise RuntimeError(f"linear gives a wrong result for {m},{n},{k}")
-    calls = {
-        "weight_only": lambda: linear(x, w),
-        "rowwise": lambda: linear(x_fp8, w),
-        "numpy_float32": lambda: x @ w_float32.T,
-    }
-    turns = [{name: median_seconds(call) for name, call in calls.items()} for _ in range(3)]
-    return {name: 1e6 * statistics.median(turn[name] for turn in turns) for name in calls}
 
 
 def _machine(target: Target) -> str:
@@ -240,4 +220,4 @@ def bench(
                 time_gpu, shapes or _GPU_GRID + _MORE_SHAPES * more_shapes, _GPU_RATIOS, machine, as_json
             )
     else:
-        _compare(_time_cpu, shapes or _CPU_GRID, _CPU_RATIOS, machine, as_json)
+        _compare(bench_cpu.time_cpu, shapes or _CPU_GRID, _CPU_RATIOS, machine, as_json)

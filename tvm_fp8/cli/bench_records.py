@@ -1,16 +1,13 @@
 """`tvm-fp8 bench --records`: rowwise `linear` with tuning records and without, measured afresh."""
 
 import functools
-import statistics
 from pathlib import Path
 
 import numpy as np
 
-from ..frontends.timing import median_seconds
 from ..runtime.linear import linear
 from ..runtime.quantized import quantize
-
-_CPU_TURNS = 5
+from . import bench_cpu
 
 
 def time_cpu(records: Path, m: int, n: int, k: int) -> dict[str, float | None]:
@@ -20,10 +17,8 @@ def time_cpu(records: Path, m: int, n: int, k: int) -> dict[str, float | None]:
         "default": functools.partial(linear, x, w),
         "tuned": functools.partial(linear, x, w, records=records),
     }
-    if not np.allclose(calls["tuned"](), x.dequantize() @ w.dequantize().T, rtol=1e-4, atol=1e-4 * k**0.5):
-        raise RuntimeError(f"linear gives a wrong result for {m},{n},{k}")
-    turns = [{name: median_seconds(call) for name, call in calls.items()} for _ in range(_CPU_TURNS)]
-    return {name: 1e6 * statistics.median(turn[name] for turn in turns) for name in calls}
+    bench_cpu.check(calls["tuned"](), x.dequantize(), w.dequantize())
+    return bench_cpu.race(calls, turns=5)
 
 
 def time_gpu(records: Path, m: int, n: int, k: int) -> dict[str, float | None]:

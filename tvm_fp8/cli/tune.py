@@ -15,13 +15,15 @@ from ..files import write_atomically
 from ..formats import get_format
 from ..frontends import saved
 from ..frontends.compile_model import import_program
-from ..frontends.tune import checked_target, require_extra, run_tasks
+from ..frontends.extras import require_extra
+from ..frontends.tune import checked_target, run_tasks
 from ..ops import FLOAT_DTYPES, MAX_EXTENT, Accumulate, Linear
 from ..relax.recipe import Recipe
 from ..scaling import Encoding
+from ..schedules.selection import describe_rows
 from ..schedules.trials import Rows
 from ..schedules.tunable import TunableOperator
-from ..tuning.tasks import Wanted, check_rows, describe_rows, kernels_in, tasks_for
+from ..tuning.tasks import Wanted, check_rows, kernels_in, tasks_for
 from .output import AsJson, TargetName, show, show_json, table
 from .recipe import ActivationScaling, Excluded, FormatName, WeightScaling, recipe_of
 
@@ -64,7 +66,7 @@ def _draw(results: Sequence["Result"], path: Path) -> None:
     for result in results:
         best = list(itertools.accumulate((time or math.inf for time in result.trials.values()), min))
         speeds = [result.default_microseconds / time for time in best]
-        label = f"{result.kernel}, {describe_rows(result.rows)}"
+        label = f"{result.kernel}, {describe_rows(*result.rows)}"
         axes.step(range(1, len(best) + 1), speeds, where="post", label=label)
     axes.set(xlabel="Trials", ylabel="The default's time over the best so far")
     if len(results) <= _MOST_LABELS:
@@ -77,7 +79,7 @@ def _show(results: Sequence["Result"], work_dir: Path) -> None:
     rows = [
         (
             each.kernel,
-            describe_rows(each.rows),
+            describe_rows(*each.rows),
             f"{len(each.trials)} ({len(each.errors)} failed)" if each.errors else len(each.trials),
             f"{each.default_microseconds:.1f}",
             f"{each.tuned_microseconds:.1f}",
@@ -123,7 +125,7 @@ def tune(
     resolved, ranges = checked_target(target, trials, tracker, timeout), _rows(rows) if rows else None
     recipe = recipe_of(format, weights, activations, exclude)
     if plot:
-        require_extra("matplotlib")
+        require_extra("tuning", "tune", "matplotlib")
         if plot.suffix.lower() not in _PLOTS or not (plot.parent.is_dir() or plot.parent == work_dir):
             raise ValueError(f"--plot takes a {', '.join(_PLOTS)} file in a folder that exists, not {plot}")
     if model is None:

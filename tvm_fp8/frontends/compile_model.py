@@ -1,7 +1,6 @@
 """`compile_model`. torch is imported only once it is called."""
 
 import contextlib
-import importlib.util
 import time
 import warnings
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from rich.console import Console
 from ..lowering.targets import TargetLike, describe
 from ..relax.recipe import Recipe, check_recipe
 from ..schedules.records import Folder, Records
+from .extras import require_extra
 from .model import Model, runnable_target
 from .program import Program
 
@@ -52,10 +52,7 @@ def compile_model(
 def import_program(
     model: Any, recipe: Recipe, examples: Any, progress: bool
 ) -> tuple[Program, "Source", "MainOutput"]:
-    if missing := [name for name in ("torch", "transformers") if importlib.util.find_spec(name) is None]:
-        raise ImportError(
-            f"compiling a model needs {missing[0]}: install the extra with pip install 'tvm-fp8[torch]'"
-        )
+    require_extra("compiling a model", "torch", "torch", "transformers")
     with step("Loading the model", progress):
         from .sources import open_source
         from .torch_import import MainOutput, import_quantized

@@ -1,7 +1,6 @@
 """`tune`, for whatever users bring. xgboost is imported only once it is called."""
 
 import functools
-import importlib.util
 import numbers
 import os
 import pathlib
@@ -20,17 +19,13 @@ from ..runtime.linear import linear, plan_linear
 from ..schedules.tunable import TunableOperator
 from ..tuning.operands import Pools
 from ..tuning.tasks import Task, Wanted, check_rows, kernels_in, tasks_for
+from .extras import require_extra
 from .model import Model, runnable_target
 
 if TYPE_CHECKING:
     from ..tuning.tuner import Result
 
-_ALSO = "a compiled model, a functools.partial of linear, "
-
-
-def require_extra(*packages: str) -> None:
-    if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
-        raise ImportError(f"tuning needs {missing[0]}: install the extra with pip install 'tvm-fp8[tune]'")
+_TAKES = "tune takes a compiled model, a functools.partial of linear,"
 
 
 def _wanted(program: Any, target: Target, cast: Path | None, has_rows: bool) -> list[Wanted]:
@@ -41,7 +36,7 @@ def _wanted(program: Any, target: Target, cast: Path | None, has_rows: bool) -> 
         options.pop("records", None)
         op, m, _ = plan_linear(*program.args, **options)
         return [(TunableOperator(op), None if has_rows else m)]
-    mod = program._program.graph if isinstance(program, Model) else as_module(program, "tune", _ALSO)
+    mod = program._program.graph if isinstance(program, Model) else as_module(program, _TAKES)
     return kernels_in(mod, target, cast)
 
 
@@ -86,7 +81,7 @@ def run_tasks(
 
 
 def checked_target(target: TargetLike, max_trials: int, tracker: str | None, timeout: float) -> Target:
-    require_extra("xgboost")
+    require_extra("tuning", "tune", "xgboost")
     if not isinstance(max_trials, numbers.Integral) or max_trials < 2:
         raise ValueError(f"tuning needs 2 or more trials, as the default takes one, not {max_trials!r}")
     if not isinstance(timeout, numbers.Real) or not 0 < timeout <= 86400:

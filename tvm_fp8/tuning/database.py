@@ -38,12 +38,11 @@ class Database(contextlib.ExitStack):
             except BlockingIOError:
                 raise BlockingIOError(f"another tuning run is writing to {self._folder}") from None
             self.trials = stored.read_trials(work_dir, target)
-            self._lines = {name: self._read(name) for name in (stored.WORKLOADS, stored.RECORDS)}
+            self._lines = {
+                name: stored.read_lines(self._folder / name) for name in (stored.WORKLOADS, stored.RECORDS)
+            }
             self._check_workloads()
             self.push(opening.pop_all())
-
-    def _read(self, name: str) -> list[str]:
-        return stored.read_lines(self._folder / name) if (self._folder / name).exists() else []
 
     def _check_workloads(self) -> None:
         workloads = self._lines[stored.WORKLOADS]

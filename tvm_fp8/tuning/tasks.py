@@ -14,6 +14,7 @@ from ..paths import Path
 from ..relax.lower import lower, schedule_functions
 from ..schedules.kernel import Variant
 from ..schedules.records import Records
+from ..schedules.selection import describe_rows
 from ..schedules.trials import Rows
 from ..schedules.tunable import Tunable
 
@@ -44,11 +45,7 @@ class Task:
         }
 
     def __str__(self) -> str:
-        return f"{self.kernel.name}, {describe_rows(self.rows)}"
-
-
-def describe_rows(rows: Rows) -> str:
-    return f"M = {rows[0]}" if rows[0] == rows[1] else "{} <= M <= {}".format(*rows)
+        return f"{self.kernel.name}, {describe_rows(*self.rows)}"
 
 
 def check_rows(rows: Any) -> list[Rows]:
