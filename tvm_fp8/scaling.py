@@ -4,6 +4,7 @@ A tensor of any rank counts as the matrix whose rows run along its last axis.
 """
 
 import dataclasses
+import functools
 import json
 import math
 import numbers
@@ -57,8 +58,10 @@ class Encoding:
     format: Format
     scaling: Scaling
 
-    def __hash__(self) -> int:  # every eager call takes it, and a whole format is slow to hash
-        return hash((self.format.name, self.scaling))
+    @functools.cached_property
+    def key(self) -> str:
+        """For every eager call: text keeps its hash, and a dataclass works it out again."""
+        return repr(self)
 
     @property
     def block(self) -> tuple[int | None, int | None]:

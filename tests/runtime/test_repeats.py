@@ -1,5 +1,7 @@
 """A call like an earlier one skips the checks, and must still notice whatever differs."""
 
+import sys
+
 import pytest
 import torch
 from support import assert_linear
@@ -55,3 +57,20 @@ def test_changing_shapes_take_bounded_memory(monkeypatch):
     for m in range(1, 30):
         fp8.quantize(torch.ones(m, 64))
     assert 0 < len(repeats.known) <= 8
+
+
+def test_a_repeat_skips_the_checks_and_still_refuses_what_they_would(device, monkeypatch):
+    x, w = torch.randn(3, 64, device=device), fp8.quantize(torch.randn(48, 64, device=device))
+    bias = torch.randn(48, device=device, requires_grad=True)
+    expected = fp8.linear(x, w, bias)
+    with monkeypatch.context() as patch:
+        patch.delattr(sys.modules["tvm_fp8.runtime.linear"], "plan_linear")
+        assert torch.equal(fp8.linear(x, w, bias), expected)
+    for wrong in (bias[:32], bias[None]):
+        with pytest.raises(ValueError, match="bias must have the shape"):
+            fp8.linear(x, w, wrong)
+    elsewhere = "meta" if device == "cpu" else "cpu"
+    with pytest.raises(ValueError, match="bias is on"):
+        fp8.linear(x, w, bias.to(elsewhere))
+    w.scale.data = w.scale * 2
+    assert_linear(fp8.linear(x, w, bias), x, w, bias)

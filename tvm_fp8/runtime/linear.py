@@ -118,20 +118,22 @@ def linear(
     `activation` is "relu", "gelu", "gelu_tanh" or "silu". The result is rounded once, at the end.
     `records` is the `work_dir` of a tuning run.
     """
-    key = None
-    if isinstance(w, QuantizedTensor):
+    try:
         if isinstance(x, QuantizedTensor):
-            values, held_as = [x._data, x._scale, w._data, w._scale], x._encoding
+            values, held_as = [x._data, x._scale, w._data, w._scale], x._encoding.key
         else:
-            values, held_as = [x, w._data, w._scale], None
+            values, held_as = [x, w._data, w._scale], x.dtype
+        key: Any = values[0].shape, values[0].device, held_as, w._data.shape, w._encoding.key
+        key += out_dtype, accumulate, cast, activation, records, bias is not None and bias.dtype
         if bias is not None:
             values.append(bias)
         if residual is not None:
             values.append(residual)
-        options = [held_as, w._encoding, bias is None, out_dtype, accumulate, cast, activation, records]
-        key, repeat = repeats.find(values, options)
-        if repeat:
-            return repeat(values)[0]
+            key += residual.shape, residual.dtype
+        if (repeat := repeats.known.get(key)) and (outputs := repeat.run(values)):
+            return outputs[0]
+    except repeats.UNUSUAL:
+        key = None
     op, m, inputs = plan_linear(
         x, w, bias, out_dtype, accumulate, cast=cast, activation=activation, residual=residual
     )

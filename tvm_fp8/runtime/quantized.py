@@ -123,11 +123,14 @@ def quantize(x: Any, format: str | Format = "e4m3", scaling: Scaling = "row") ->
     `x` is a float32, float16 or bfloat16 tensor of NumPy, PyTorch or TVM. The result holds
     tensors of the same kind on the same device.
     """
-    encoding = Encoding(get_format(format), check_scaling(scaling))
-    key, repeat = repeats.find([x], [encoding])
-    if repeat:
-        return QuantizedTensor._unchecked(encoding, *repeat([x]))
+    try:
+        key: Any = x.shape, x.dtype, x.device, format, scaling
+        if (repeat := repeats.known.get(key)) and (outputs := repeat.run([x])):
+            return QuantizedTensor._unchecked(repeat.op.encodings["data"], *outputs)
+    except repeats.UNUSUAL:
+        key = None
     (op, m), values = plan_quantize(x, format, scaling), wrap(x, "x")
+    encoding = op.encoding
     data = values.new(values.shape, values.dtype_for(encoding.format))
     scale = values.new(encoding.grid(m, op.k), values.dtype_for(E8M0) if scaling == "mx" else "float32")
     tensors = {"x": values, "data": data, "data_scale": scale}

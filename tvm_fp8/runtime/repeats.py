@@ -1,5 +1,10 @@
-"""A short way for a call on torch tensors that repeats an earlier one, and so has passed its checks."""
+"""A short way for a call on torch tensors that repeats an earlier one, and so has passed its checks.
 
+A key holds what picks the kernel and the outputs. The kernel itself refuses any other shape, dtype or
+device, and then the call goes the long way, whose checks name the cause.
+"""
+
+import functools
 import sys
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -11,32 +16,10 @@ from .tensors import GPU_ALIGNMENT, Tensor
 from .threads import use_all_cores
 
 _MOST_KEPT = 4096
+# From a value that is no dense torch tensor, an option that has no hash, or the kernel's own checks.
+UNUSUAL = AttributeError, BufferError, RuntimeError, TypeError, ValueError
 
 known: dict[Hashable, "Repeat"] = {}
-
-
-def find(values: Sequence[Any], options: list[Any]) -> tuple[Hashable, "Repeat | None"]:
-    """A key of all that the checks depend on, and its short way if the call has been made before.
-
-    The key is None if a value is not a torch tensor that a kernel can take as it is.
-    """
-    torch = sys.modules.get("torch")
-    if torch is None:
-        return None, None
-    tensor_type = torch.Tensor
-    try:
-        for value in values:
-            if not (isinstance(value, tensor_type) and value.is_contiguous()):
-                return None, None
-            if value.data_ptr() % GPU_ALIGNMENT:
-                return None, None
-            options += value.shape, value.dtype, value.device
-        if value.is_cuda and value.get_device() != torch.cuda.current_device():
-            return None, None
-        key = tuple(options)
-        return key, known.get(key)
-    except (RuntimeError, TypeError):  # a sparse or nested tensor, or a bad option: the checks name it
-        return None, None
 
 
 class Repeat:
@@ -45,32 +28,37 @@ class Repeat:
     def __init__(
         self, op: Operator, m: int, tensors: Mapping[str, Tensor], inputs: int, records: Folder
     ) -> None:
-        self._torch, first = sys.modules["torch"], tensors["x"]
-        self._kernel, self._device = compiled(op, first.device, records), first.value.device
-        self._is_cpu = first.device.kind == "cpu"
-        self._outputs = [(each.shape, each.value.dtype) for each in list(tensors.values())[inputs:]]
+        torch, first = sys.modules["torch"], tensors["x"]
+        self.op, self._kernel = op, compiled(op, first.device, records)
+        self._device, self._is_cpu = first.device.number, first.device.kind == "cpu"
+        has_several = not self._is_cpu and torch.cuda.device_count() > 1
+        self._current_device = torch.cuda.current_device if has_several else None
+        self._makers = [
+            functools.partial(torch.empty, *each.shape, dtype=each.value.dtype, device=first.value.device)
+            for each in list(tensors.values())[inputs:]
+        ]
         self._views = [
-            (index, view)
+            (index, getattr(torch, view) if isinstance(view, str) else view)
             for index, (name, (shape, dtype)) in enumerate(op.operands(m).items())
             for view, own in ((shape, tensors[name].shape), (dtype, tensors[name].dtype))
             if view != own
         ]
 
-    def __call__(self, arguments: list[Any]) -> list[Any]:
-        """Uses up the list of inputs. Plain loops, as each comprehension costs a share of the call."""
-        for index, value in enumerate(arguments):
-            if value.requires_grad:
-                arguments[index] = value.detach()
-        outputs = []
-        for shape, dtype in self._outputs:
-            outputs.append(self._torch.empty(*shape, dtype=dtype, device=self._device))
-        arguments += outputs
-        for index, view in self._views:
-            arguments[index] = arguments[index].view(
-                getattr(self._torch, view) if isinstance(view, str) else view
-            )
+    def run(self, inputs: list[Any]) -> Sequence[Any]:
+        """Gives no outputs if it cannot run. Plain loops, as each comprehension costs a share of the call."""
+        for value in inputs:
+            if value.data_ptr() % GPU_ALIGNMENT or not value.is_contiguous():
+                return ()
         if self._is_cpu:
             use_all_cores()
+        elif self._current_device and self._current_device() != self._device:
+            return ()
+        outputs = []
+        for make in self._makers:
+            outputs.append(make())
+        arguments = inputs + outputs
+        for index, view in self._views:
+            arguments[index] = arguments[index].view(view)
         self._kernel(*arguments)
         return outputs
 
@@ -78,7 +66,9 @@ class Repeat:
 def remember(
     key: Hashable, op: Operator, m: int, tensors: Mapping[str, Tensor], inputs: int, records: Folder = None
 ) -> None:
-    if key is not None and all(tensor.value.numel() for tensor in tensors.values()):
+    torch = sys.modules.get("torch")
+    values = [tensor.value for tensor in tensors.values()]
+    if key and torch and all(isinstance(value, torch.Tensor) and value.numel() for value in values):
         if len(known) >= _MOST_KEPT:
             known.clear()
         known[key] = Repeat(op, m, tensors, inputs, records)
