@@ -14,26 +14,34 @@ from ..schedules.kernel import function, parameter
 from ..schedules.rules import apply_rules
 from ..schedules.trials import DEFAULT
 from ..schedules.tunable import Argument, Tunable
-from .operands import fill_function
+from .operands import POOL_BYTES, fill_function
 
 ENTRY, FILL = "run_kernel", "fill_inputs"
 _KERNEL = "kernel"
 
-_STALL = """__device__ __forceinline__ void hold_for(long long nanoseconds) {
+_BLOCKS, _THREADS = 128, 512
+_STALL = """__device__ __forceinline__ void evict_and_hold(void* pool, long long end, long long nanoseconds) {
   long long start, now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
+  long long at = end - SWEPT + 64 * (blockIdx.x * blockDim.x + threadIdx.x);
+  for (; at < end; at += 64 * gridDim.x * blockDim.x)
+    asm volatile("{ .reg .u32 word; ld.volatile.global.u32 word, [%0]; }" :: "l"((char*)pool + at));
   do { asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); } while (now - start < nanoseconds);
-}"""
+}""".replace("SWEPT", str(POOL_BYTES))
 
 
-def _stall(nanoseconds: ir.Var) -> tirx.Stmt:
-    """Holds the GPU while the host queues its launches, which take longer than a small kernel does."""
+def _stall(inputs: ir.Var, nanoseconds: ir.Var) -> tirx.Stmt:
+    """Holds the GPU while the host queues its launches, which take longer than a small kernel does.
+
+    It fills L2 with the last sets of inputs, since the calls of a small layer do not get through them all.
+    """
 
     def emit() -> None:
         enter_device()
-        named("block", T.cta_id([1]))
-        named("thread", T.thread_id([1]))
-        T.evaluate(T.cuda.func_call("hold_for", nanoseconds, source_code=_STALL))
+        named("block", T.cta_id([_BLOCKS]))
+        named("thread", T.thread_id([_THREADS]))
+        end = inputs.shape[0] * inputs.shape[1]
+        T.evaluate(T.cuda.func_call("evict_and_hold", inputs.data, end, nanoseconds, source_code=_STALL))
 
     return tirx.IfThenElse(nanoseconds > 0, function(emit).body, None)
 
@@ -65,7 +73,7 @@ def _entry(arguments: Sequence[Argument], ranks: Sequence[int], on_gpu: bool) ->
         tensors.append(tirx.tvm_stack_make_array(data, tirx.tvm_stack_make_shape(*shape), 0, rank, like, 0))
     body = tirx.Evaluate(tirx.call_cpacked(_KERNEL, *tensors))
     loop = tirx.For(call, tirx.const(0, "int64"), count, tirx.ForKind.SERIAL, body)
-    func = tirx.PrimFunc(params, tirx.SeqStmt([_stall(stall), loop]) if on_gpu else loop)
+    func = tirx.PrimFunc(params, tirx.SeqStmt([_stall(inputs, stall), loop]) if on_gpu else loop)
     return func.with_attr({"global_symbol": ENTRY, "tirx.is_scheduled": True})
 
 

@@ -18,10 +18,10 @@ from .operands import UNWRITTEN, Pools
 from .tasks import Task
 
 _TURNS = 5
-_HOPELESS = 1.5  # times the default, after which one turn is enough
+_HOPELESS = {"cpu": 1.5, "cuda": 1.15}  # times the default, after which one turn is enough
 _TURN_SECONDS = {"cpu": 0.02, "cuda": 0.002}
-_MOST_CALLS = 400  # that fit in a GPU's queue of launches
-_LAUNCH_NS = 30_000  # well above what one costs the host
+_MOST_CALLS = {"cpu": 400, "cuda": 64}  # on a GPU, each lengthens the stall
+_LAUNCH_NS = 20_000  # well above what one costs the host
 
 
 class WrongResult(Exception):
@@ -44,6 +44,7 @@ class _Bench:
             (1 + self._pools.timed_sets, self._pools.set_bytes), "uint8", self._device
         )
         self._outputs = tvm.runtime.empty((self._pools.output_bytes,), "uint8", self._device)
+        self._blank = tvm.runtime.tensor(np.full(self._pools.output_bytes, UNWRITTEN, np.uint8), self._device)
         self.default = self.load(default)
         samples = [tvm.runtime.tensor(each, self._device) for each in self._pools.samples()]
         self.default[FILL](*samples, self._inputs)
@@ -55,7 +56,7 @@ class _Bench:
         return self._session.load_module(name)
 
     def _written(self, library: Module, m: int) -> np.ndarray:
-        self._outputs.copyfrom(np.full(self._pools.output_bytes, UNWRITTEN, np.uint8))
+        self._blank.copyto(self._outputs)
         library[ENTRY](self._inputs, self._outputs, 1, 0, 0, *self._pools.places(m))
         self._device.sync()
         return self._outputs.numpy()
@@ -75,7 +76,8 @@ class _Bench:
             )
             return max(float(busy - idle), 1e-7) / count
 
-        return functools.partial(seconds, min(_MOST_CALLS, math.ceil(_TURN_SECONDS[self._kind] / seconds(1))))
+        enough = math.ceil(_TURN_SECONDS[self._kind] / seconds(1))
+        return functools.partial(seconds, min(_MOST_CALLS[self._kind], enough))
 
 
 class _Worker:
@@ -113,7 +115,7 @@ def race(task: Task, kind: str, default: str, candidate: str | None) -> tuple[fl
     for m in bench.sizes:
         ours, theirs = bench.timer(library, m), bench.timer(bench.default, m)
         ratios = [ours() / theirs()]
-        while len(ratios) < _TURNS and min(ratios) < _HOPELESS:
+        while len(ratios) < _TURNS and min(ratios) < _HOPELESS[kind]:
             ratios.append(ours() / theirs())
         found.append(float(statistics.median(ratios)))
     return tuple(found)
