@@ -9,13 +9,14 @@ import statistics
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Union
 
 from tvm.target import Target
 
+from ..lowering.targets import is_cuda
 from ..ops import Operator
 from .kernel import Variant
-from .selection import Choice, choices_among
+from .selection import Choice, choices_among, sm_count
 from .trials import DEFAULT, Rows, Trial, architecture, read_trials
 from .tunable import Tunable, TunableOperator
 
@@ -23,7 +24,7 @@ SHIPPED = Path(__file__).with_name("tuned")
 # A smaller gain may be noise, and is not worth one more kernel to compile.
 _WORTHWHILE = 0.98
 
-Folder = str | Path | None
+Folder = Union[str, Path, None, "Records"]
 
 
 class Pick(NamedTuple):
@@ -67,8 +68,11 @@ class Records:
 
     @staticmethod
     def open(folder: Folder, target: Target) -> "Records":
+        if isinstance(folder, Records):
+            return folder
+        shipped = _shipped(shipped_folder(target), str(target))
         if folder is None:
-            return Records(_shipped(SHIPPED, str(target)))
+            return Records(shipped)
         if not isinstance(folder, str | Path):
             raise TypeError(f"records must be the path of a folder, not {type(folder).__name__}")
         if not Path(folder).is_dir():
@@ -76,7 +80,7 @@ class Records:
         own = _picks_in(Path(folder), target)
         if not own:
             warnings.warn(f"{folder} holds no tuning records for {architecture(target)}", stacklevel=1)
-        return Records((*own, *_shipped(SHIPPED, str(target))))
+        return Records((*own, *shipped))
 
     def ranges(self, kernel: str) -> list[tuple[Rows, str]]:
         """Where a config replaces the default, with no overlaps."""
@@ -115,7 +119,13 @@ class Records:
             _in_use.reset(token)
 
 
+UNTUNED = Records(())  # for benchmarks of the default pick
 _in_use: contextvars.ContextVar[Records | None] = contextvars.ContextVar("records", default=None)
+
+
+def shipped_folder(target: Target) -> Path:
+    """Cards of one architecture differ in their SMs, and a tile that fills one leaves another idle."""
+    return SHIPPED / f"{sm_count()}-sms" if is_cuda(target) else SHIPPED
 
 
 @functools.cache

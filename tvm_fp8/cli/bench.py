@@ -23,13 +23,13 @@ from .output import AsJson, TargetName, show, show_json, table
 
 Shape = tuple[int, int, int]
 
-_LLAMA_3_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
-_QWEN_2_5_7B = ((4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944))
+LLAMA_3_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+QWEN_2_5_7B = ((4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944))
 _GRID_M, _ODD_M = (1, 16, 128, 1024, 4096), (3, 48, 200, 3000)
-_GPU_GRID = [(m, n, k) for m in _GRID_M for n, k in _LLAMA_3_8B]
+_GPU_GRID = [(m, n, k) for m in _GRID_M for n, k in LLAMA_3_8B]
 _MORE_SHAPES = [
     (m, n, k)
-    for rows, layers in ((_GRID_M, _QWEN_2_5_7B), (_ODD_M, _LLAMA_3_8B))
+    for rows, layers in ((_GRID_M, QWEN_2_5_7B), (_ODD_M, LLAMA_3_8B))
     for m in rows
     for n, k in layers
 ]
@@ -189,7 +189,7 @@ def bench(
     chosen = [name for name, is_set in ({"--casts": casts, "--paths": paths} | for_gpu).items() if is_set]
     if len(chosen) > 1 or (shapes and chosen and not paths):
         raise ValueError(f"{' and '.join(['--shape'] * bool(shapes) + chosen)} do not go together")
-    if records and chosen:
+    if records and chosen and not more_shapes:
         raise ValueError(f"--records and {chosen[0]} do not go together")
     if chosen and not casts and not is_cuda(resolved):
         raise ValueError(f"{chosen[0]} measures a GPU, and the target is a CPU")
@@ -200,7 +200,9 @@ def bench(
         _bench_paths(shapes or _PATHS_GRID, machine, as_json)
     elif records:
         measure, grid = (
-            (bench_records.time_gpu, _GPU_GRID) if is_cuda(resolved) else (bench_records.time_cpu, _CPU_GRID)
+            (bench_records.time_gpu, _GPU_GRID + _MORE_SHAPES * more_shapes)
+            if is_cuda(resolved)
+            else (bench_records.time_cpu, _CPU_GRID)
         )
         _compare(
             functools.partial(measure, records), shapes or grid, [("default", "tuned")], machine, as_json

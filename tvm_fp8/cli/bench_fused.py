@@ -16,6 +16,7 @@ from ..relax.quantize import quantize_module
 from ..runtime.quantized import quantize
 from ..runtime.tensors import wrap
 from ..scaling import MIN_SCALE
+from ..schedules.records import UNTUNED
 from .bench_gpu import draw, operand_sets, race
 
 _HIDDEN, _INTERMEDIATE, _EPSILON = 4096, 14336, 1e-5  # Llama-3-8B's
@@ -54,8 +55,8 @@ def _emulated_linear(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
 
 
 @functools.cache
-def _mlp() -> tuple[list[torch.Tensor], Callable[[torch.Tensor], Any]]:
-    """Seeded weights, and the block in Relax with the default recipe and a symbolic M."""
+def compiled_mlp() -> tuple[list[torch.Tensor], relax.VirtualMachine, list[Any]]:
+    """Seeded weights, the block with the default recipe and a symbolic M, and its arguments after x."""
     torch.manual_seed(0)
     shapes = (_INTERMEDIATE, _HIDDEN), (_INTERMEDIATE, _HIDDEN), (_HIDDEN, _INTERMEDIATE)
     weights = [1 + draw(1, _HIDDEN, 1)[0][0] / 8, *(draw(n, k, 1)[0] / k**0.5 for n, k in shapes)]
@@ -73,9 +74,8 @@ def _mlp() -> tuple[list[torch.Tensor], Callable[[torch.Tensor], Any]]:
             output = builder.emit_output(R.add(x, R.linear(gated, down)))
         builder.emit_func_output(output)
     mod, stored = relax.frontend.detach_params(quantize_module(builder.get())[0])
-    main = relax.VirtualMachine(compile(mod, "cuda"), tvm.cuda())["main"]
-    on_gpu = [value.copyto(tvm.cuda()) for value in stored["main"]]
-    return weights, lambda x: main(x, *on_gpu)
+    machine = relax.VirtualMachine(compile(mod, "cuda", records=UNTUNED), tvm.cuda())
+    return weights, machine, [value.copyto(tvm.cuda()) for value in stored["main"]]
 
 
 def _check_mlp(got: torch.Tensor, x: torch.Tensor, weights: list[torch.Tensor]) -> None:
@@ -91,8 +91,10 @@ def _check_mlp(got: torch.Tensor, x: torch.Tensor, weights: list[torch.Tensor]) 
 
 
 def time_mlp(m: int) -> dict[str, float | None]:
-    (weights, ours), x = _mlp(), draw(m, _HIDDEN, 2)  # the weights alone overflow L2
-    _check_mlp(torch.from_dlpack(ours(x[0])), x[0], weights)
+    weights, machine, stored = compiled_mlp()
+    ours, x = machine["main"], draw(m, _HIDDEN, 2)  # the weights alone overflow L2
+    _check_mlp(torch.from_dlpack(ours(x[0], *stored)), x[0], weights)
     torch.compiler.reset()
     peer = torch.compile(_torch_mlp, dynamic=False)
-    return {**race({"relax_fp8": lambda i: ours(x[i]), "torch_bf16": lambda i: peer(x[i], *weights)}, len(x))}
+    calls = {"relax_fp8": lambda i: ours(x[i], *stored), "torch_bf16": lambda i: peer(x[i], *weights)}
+    return {**race(calls, len(x))}

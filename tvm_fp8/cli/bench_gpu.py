@@ -1,5 +1,6 @@
 """Times GPU calls in turns, as CUDA graph replays over operands that together overflow L2."""
 
+import functools
 import statistics
 import sys
 from collections.abc import Callable, Mapping
@@ -8,6 +9,7 @@ import torch
 
 from ..runtime.linear import linear
 from ..runtime.quantized import quantize
+from ..schedules.records import UNTUNED
 
 _OPERAND_BYTES, _ROUNDS = 200_000_000, 9
 
@@ -65,11 +67,12 @@ def time_gpu(m: int, n: int, k: int) -> dict[str, float | None]:
     by_column = [each.scale.T.contiguous().T for each in x_blocks]  # as torch wants them
     one = torch.ones((), device="cuda")
 
+    ours = functools.partial(linear, out_dtype=bf16, records=UNTUNED)
     calls: dict[str, Callable[[int], torch.Tensor]] = {
-        "rowwise": lambda i: linear(x[i], w[i], out_dtype=bf16),
-        "rowwise_fast": lambda i: linear(x[i], w[i], out_dtype=bf16, accumulate="fast"),
-        "block": lambda i: linear(x_blocks[i], w_blocks[i], out_dtype=bf16),
-        "weight_only": lambda i: linear(x_wide[i], w[i], out_dtype=bf16),
+        "rowwise": lambda i: ours(x[i], w[i]),
+        "rowwise_fast": lambda i: ours(x[i], w[i], accumulate="fast"),
+        "block": lambda i: ours(x_blocks[i], w_blocks[i]),
+        "weight_only": lambda i: ours(x_wide[i], w[i]),
     }
     check(calls["rowwise"](0), x[0].dequantize(), w[0].dequantize())
     check(calls["block"](0), x_blocks[0].dequantize(), w_blocks[0].dequantize())

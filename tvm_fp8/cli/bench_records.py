@@ -7,6 +7,7 @@ import numpy as np
 
 from ..runtime.linear import linear
 from ..runtime.quantized import quantize
+from ..schedules.records import UNTUNED
 from . import bench_cpu
 
 
@@ -27,7 +28,7 @@ def time_gpu(records: Path, m: int, n: int, k: int) -> dict[str, float | None]:
     sets = operand_sets(m, n, k)
     x, w = ([quantize(matrix) for matrix in draw(rows, k, sets)] for rows in (m, n))
     calls = {
-        "default": lambda i: linear(x[i], w[i], out_dtype="bfloat16"),
+        "default": lambda i: linear(x[i], w[i], out_dtype="bfloat16", records=UNTUNED),
         "tuned": lambda i: linear(x[i], w[i], out_dtype="bfloat16", records=records),
     }
     check(calls["tuned"](0), x[0].dequantize(), w[0].dequantize())
