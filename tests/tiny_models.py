@@ -21,6 +21,20 @@ def tiny(architecture):
         return transformers.GPT2LMHeadModel(config).eval()
     if architecture == "bert":
         return transformers.BertModel(transformers.BertConfig(**layers)).eval()
+    if architecture == "vit":
+        config = transformers.ViTConfig(image_size=16, patch_size=8, num_labels=5, **layers)
+        return transformers.ViTForImageClassification(config).eval()
+    if architecture == "qwen":
+        config = transformers.Qwen2Config(num_key_value_heads=2, tie_word_embeddings=True, **layers)
+        return transformers.Qwen2ForCausalLM(config).half().eval()
+    if architecture == "square":  # a Llama whose layers all share one kernel, with 2 x 2 blocks of 128
+        layers |= {
+            "hidden_size": 256,
+            "intermediate_size": 256,
+            "num_hidden_layers": 1,
+            "initializer_range": 0.05,
+        }
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**layers)).eval()
     config = transformers.LlamaConfig(num_key_value_heads=2, **layers)
     return transformers.LlamaForCausalLM(config).to(torch.bfloat16).eval()
 
@@ -41,6 +55,6 @@ def with_fake_quantized_weights(model):
     for name, layer in model.named_modules():
         if isinstance(layer, Conv1D):
             layer.weight.data = fake_quantize(layer.weight.T).T
-        elif isinstance(layer, torch.nn.Linear) and name != "lm_head":
+        elif isinstance(layer, torch.nn.Linear) and name not in ("lm_head", "classifier"):
             layer.weight.data = fake_quantize(layer.weight)
     return model

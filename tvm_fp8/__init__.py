@@ -1,5 +1,8 @@
 """Exact and fast FP8 for stock Apache TVM. The names in `__all__` are the whole public interface."""
 
+import importlib
+from types import ModuleType
+
 from . import _versions  # noqa: F401  (must run before TVM is imported)
 
 # isort: split
@@ -44,3 +47,10 @@ __all__ = [
     "tensor_intrins",
     "tune",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`tvm_fp8.torch` imports torch, and so waits until it is asked for."""
+    if name != "torch":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(".torch", __name__)

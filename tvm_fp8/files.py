@@ -1,8 +1,27 @@
-"""Writing a file so that readers see the old one or the new one, whole."""
+"""Reading text, and writing so that readers see the old file or folder or the new one, whole."""
 
+import contextlib
 import os
+import shutil
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
+
+
+def read_utf8(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"{path} is not UTF-8 text: save it as UTF-8 ({error.reason} at byte {error.start})"
+        ) from error
+
+
+def check_folder(folder: Path) -> None:
+    """Refuses a path at which no folder can be."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise NotADirectoryError(f"cannot save to {folder}: {existing} is a file")
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -17,3 +36,28 @@ def write_atomically(path: Path, content: bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def folder_written_atomically(folder: Path) -> Iterator[Path]:
+    """Gives a folder to fill. A kill between the two renames leaves the earlier one under a hidden name."""
+    folder = folder.resolve()
+    draft, earlier = (
+        folder.with_name(f".{folder.name}.{uuid.uuid4().hex}.{end}") for end in ("partial", "earlier")
+    )
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+        for path in draft.iterdir():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        if folder.exists():
+            folder.rename(earlier)
+        draft.rename(folder)
+    except OSError as error:
+        raise OSError(f"{folder} was not written: {error}") from error
+    finally:
+        if earlier.exists() and not folder.exists():
+            earlier.rename(folder)
+        for leftover in (draft, earlier):
+            shutil.rmtree(leftover, ignore_errors=True)

@@ -163,3 +163,14 @@ def dequantize(k: int, encoding: Encoding) -> tirx.PrimFunc:
         return decode(data(row, column), encoding.format) * scale_value(stored, encoding)
 
     return te.create_prim_func([data, scale, te.compute(data.shape, value, "value")])
+
+
+def quantize_by(k: int, dtype: str, encoding: Encoding) -> tirx.PrimFunc:
+    """x / scale in e4m3 or e5m2, unscheduled, for one scale that is given."""
+    x = te.placeholder((tirx.Var("m", "int64"), tirx.const(k, "int64")), dtype, "x")
+    scale = te.placeholder((1, 1), "float32", "scale")
+
+    def code(row: ir.Expr, column: ir.Expr) -> ir.Expr:
+        return tirx.Cast(encoding.data_dtype, tirx.Cast("float32", x(row, column)) / scale(0, 0))
+
+    return te.create_prim_func([x, scale, te.compute(x.shape, code, "data")])

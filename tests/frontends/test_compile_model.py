@@ -3,7 +3,7 @@ import pytest
 import torch
 import tvm
 from safetensors.torch import load_file, save_file
-from support import fake_quantize, python
+from support import HOPPER, fake_quantize, python
 from tiny_models import saved_with_tokenizer, tiny, with_fake_quantized_weights
 
 import tvm_fp8 as fp8
@@ -14,7 +14,7 @@ def padded_batch(batch, length):
     return torch.randint(99, (batch, length)), mask.long()
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "bert", "llama"])
+@pytest.mark.parametrize("architecture", ["gpt2", "bert", "qwen"])
 def test_weight_only_models_agree_with_torch_for_any_batch_and_length(architecture, target):
     original = tiny(architecture)
     model = fp8.compile_model(original, fp8.Recipe(activations=None), target, progress=False)
@@ -24,6 +24,55 @@ def test_weight_only_models_agree_with_torch_for_any_batch_and_length(architectu
         with torch.no_grad():
             expected = reference(input_ids=ids, attention_mask=mask)[0]
         torch.testing.assert_close(model(input_ids=ids, attention_mask=mask), expected, atol=2e-4, rtol=1e-4)
+
+
+def test_an_image_model_needs_no_example(target):
+    model = fp8.compile_model(tiny("vit"), "weight-only", target, progress=False)
+    for batch in (1, 3):
+        pixels = torch.randn(batch, 3, 16, 16)
+        expected = with_fake_quantized_weights(tiny("vit"))(pixels).logits.detach()
+        torch.testing.assert_close(model(pixel_values=pixels), expected, atol=2e-4, rtol=1e-4)
+
+
+def test_static_scales_and_a_budget_are_those_of_quantize_in_place(target):
+    module = torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(2)))
+    module[0].weight.data[0, 0] = 2000  # one scale for the tensor then loses the other weights
+    module[1].weight.data[:, 0], x = 0, torch.randn(16, 256)
+    options = {"calibration": x, "budget": 0.002}
+    model = fp8.compile_model(module, "static", target, example_inputs=x, progress=False, **options)
+    expected = fp8.torch.quantize_(module, "static", **options)
+    assert [layer.quantized for layer in model.report.layers] == [False, True]
+    assert [layer.sensitivity for layer in model.report.layers] == [
+        layer.sensitivity for layer in expected.layers
+    ]
+    assert model.report.quality == pytest.approx(expected.quality, abs=1e-4)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_a_model_is_compiled_for_a_gpu_that_is_elsewhere(tmp_path):
+    x = torch.randn(2, 64)
+    model = fp8.compile_model(
+        torch.nn.Linear(64, 64), "static", HOPPER, example_inputs=x, calibration=x, progress=False
+    )
+    assert any(choice.schedule.startswith("hopper") for choice in fp8.explain(model))
+    with pytest.raises(RuntimeError, match="compiled for cuda sm_90a, which this machine lacks"):
+        model(x)
+    model.save(tmp_path)
+    with pytest.raises(
+        RuntimeError, match=r"compiled for cuda sm_90a, and this machine has llvm.*target 'llvm'"
+    ):
+        fp8.load_model(tmp_path)
+    assert fp8.load_model(tmp_path, "llvm")(x).shape == (2, 64)
+
+
+@pytest.mark.gpu
+def test_a_model_for_another_gpu_is_refused_unless_it_is_compiled_again(tmp_path):
+    x, other = torch.randn(2, 64), "sm_89" if torch.cuda.get_device_capability() == (8, 0) else "sm_80"
+    target = {"kind": "cuda", "arch": other}
+    fp8.compile_model(torch.nn.Linear(64, 64), None, target, example_inputs=x, progress=False).save(tmp_path)
+    with pytest.raises(RuntimeError, match=f"compiled for cuda {other}, and this machine has cuda"):
+        fp8.load_model(tmp_path)
+    assert fp8.load_model(tmp_path, "cuda")(x).shape == (2, 64)
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +197,7 @@ def test_a_folder_never_runs_code_or_a_pickle_or_gets_random_weights(tmp_path):
     with pytest.raises(ValueError, match="needs safetensors weights"):
         fp8.compile_model(folder, progress=False)
 
+    save_file(weights, folder / "model.safetensors")
     (folder / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}')
     (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
     with pytest.raises(ValueError, match="custom code"):
@@ -156,5 +206,13 @@ def test_a_folder_never_runs_code_or_a_pickle_or_gets_random_weights(tmp_path):
 
 
 def test_a_missing_extra_is_named():
-    result = python("import tvm_fp8; tvm_fp8.compile_model('gpt2')", without=["torch"])
-    assert "pip install 'tvm-fp8[torch]'" in result.stderr
+    code = """
+import tvm_fp8 as fp8
+for call in (lambda: fp8.compile_model("gpt2"), lambda: fp8.torch, lambda: fp8.compile_model("a.onnx")):
+    try:
+        call()
+    except ImportError as error:
+        print(str(error).split("pip install ")[1])
+"""
+    extras = python(code, without=["torch", "onnx"]).stdout.split()
+    assert extras == ["'tvm-fp8[torch]'", "'tvm-fp8[torch]'", "'tvm-fp8[onnx]'"]

@@ -154,7 +154,7 @@ def test_layers_are_excluded_by_pattern():
         ),
         (lambda: fp8.quantize_module(layer()["main"]), TypeError, "takes an IRModule"),
         (lambda: fp8.quantize_module(tvm.IRModule()), ValueError, "no Relax function"),
-        (lambda: fp8.quantize_module(layer(), "rowwise"), TypeError, "must be a Recipe"),
+        (lambda: fp8.quantize_module(layer(), "by row"), TypeError, "must be a Recipe"),
         (lambda: fp8.Recipe(activations="token"), ValueError, "scaling must be"),
         (lambda: fp8.Recipe(exclude=[3]), TypeError, "name patterns"),
     ],

@@ -9,6 +9,7 @@ from .compile import compile_command
 from .demo import demo
 from .formats import formats
 from .info import info
+from .quantize import quantize
 from .tune import tune
 
 app = typer.Typer(
@@ -19,6 +20,7 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command("compile")(compile_command)
+app.command()(quantize)
 app.command()(bench)
 app.command()(tune)
 app.command()(formats)

@@ -35,6 +35,7 @@ _MORE_SHAPES = [
 ]
 _QUANTIZE_GRID = [(m, k) for m in _GRID_M for k in (4096, 14336)]
 _MLP_GRID = [(1,), (16,), (2048,)]
+_DECODER_GRID = [(1,), (2048,)]
 _PATHS_GRID = [(m, 4096, 4096) for m in (1, 16, 32, 64, 128, 256, 512, 1024, 4096)]
 _CPU_GRID = [(m, 4096, 4096) for m in (1, 16, 128, 512)]
 # Each ratio is the peer's time over ours.
@@ -47,6 +48,7 @@ _GPU_RATIOS = [
 ]
 _QUANTIZE_RATIOS = [("torch_by_row", "by_row"), ("torch_by_block", "by_block")]
 _MLP_RATIOS = [("torch_bf16", "relax_fp8")]
+_DECODER_RATIOS = [("bf16", "fp8"), ("bf16_compiled", "fp8_compiled"), ("torch_model", "relax_model")]
 _CPU_RATIOS = [("numpy_float32", "weight_only"), ("numpy_float32", "rowwise")]
 
 
@@ -180,12 +182,14 @@ def bench(
     records: Annotated[
         Path | None, _flag("--records", "Time these tuning records beside the default.")
     ] = None,
+    decoder: Annotated[bool, _flag("--decoder", "Time Llama decoder layers beside bfloat16.")] = False,
 ) -> None:
     """Time linear beside PyTorch and cuBLASLt on a GPU, or beside NumPy on a CPU."""
     resolved = runnable_target(target)
     memory = tvm.cuda().total_global_memory if is_cuda(resolved) else psutil.virtual_memory().total
     shapes = [_parse_shape(text, memory) for text in shape or ()]
     for_gpu = {"--more-shapes": more_shapes, "--quantize": quantizing, "--mlp": mlp, "--calls": calls}
+    for_gpu["--decoder"] = decoder
     chosen = [name for name, is_set in ({"--casts": casts, "--paths": paths} | for_gpu).items() if is_set]
     if len(chosen) > 1 or (shapes and chosen and not paths):
         raise ValueError(f"{' and '.join(['--shape'] * bool(shapes) + chosen)} do not go together")
@@ -209,6 +213,10 @@ def bench(
         )
     elif calls:
         _bench_calls(machine, as_json)
+    elif decoder:
+        from .bench_decoder import time_decoder
+
+        _compare(time_decoder, _DECODER_GRID, _DECODER_RATIOS, machine, as_json)
     elif is_cuda(resolved):
         from .bench_fused import time_mlp, time_quantize
         from .bench_gpu import time_gpu

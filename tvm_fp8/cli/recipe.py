@@ -1,19 +1,30 @@
 """The options that make a recipe."""
 
+import dataclasses
 import re
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
-from ..relax.recipe import Recipe
+from ..relax.recipe import NAMED, Recipe
 from ..scaling import Scaling, check_scaling
 
-FormatName = Annotated[str, typer.Option(help="e4m3, or another that `tvm-fp8 formats` lists.")]
-WeightScaling = Annotated[str, typer.Option(help="Their scaling: row, tensor, mx or a block, as in 128x128.")]
-ActivationScaling = Annotated[str, typer.Option(help="Their scaling, or none for weight-only.")]
+RecipeName = Annotated[str | None, typer.Option(help=f"One of {', '.join(NAMED)}. The default is rowwise.")]
+FormatName = Annotated[str | None, typer.Option(help="e4m3, or another that `tvm-fp8 formats` lists.")]
+WeightScaling = Annotated[
+    str | None, typer.Option(help="Their scaling: row, tensor, mx or a block, as in 128x128.")
+]
+ActivationScaling = Annotated[str | None, typer.Option(help="Their scaling, or none for weight-only.")]
 Excluded = Annotated[
     list[str] | None, typer.Option(help="A pattern of layer names to leave alone. Repeatable.")
 ]
+WithHead = Annotated[bool, typer.Option("--head", help="Quantize the output head too.")]
+Calibration = Annotated[Path | None, typer.Option(help="UTF-8 text, for static scales and sensitivities.")]
+Budget = Annotated[
+    float | None, typer.Option(help="The most KL divergence, or 1 - cosine. Sensitive layers stay wide.")
+]
+ReportPlot = Annotated[Path | None, typer.Option(help="A .png, .svg or .pdf file for the layers' ranking.")]
 
 
 def _scaling(text: str) -> Scaling:
@@ -21,6 +32,24 @@ def _scaling(text: str) -> Scaling:
     return check_scaling((int(block[1]), int(block[2])) if block else text)
 
 
-def recipe_of(format: str, weights: str, activations: str, exclude: list[str] | None) -> Recipe:
-    scaling = None if activations == "none" else _scaling(activations)
-    return Recipe(format=format, weights=_scaling(weights), activations=scaling, exclude=exclude or ())
+def recipe_of(
+    name: str | None,
+    format: str | None,
+    weights: str | None,
+    activations: str | None,
+    exclude: list[str] | None,
+    head: bool,
+) -> Recipe | None:
+    """The other options change the named one. None if no option was given."""
+    if name is not None and name not in NAMED:
+        raise ValueError(f"--recipe must be one of {', '.join(NAMED)}, not {name!r}")
+    given = {
+        "format": format,
+        "weights": weights and _scaling(weights),
+        "exclude": exclude or None,
+        "head": head or None,
+    }
+    changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    if activations is not None:
+        changes["activations"] = None if activations == "none" else _scaling(activations)
+    return dataclasses.replace(NAMED[name or "rowwise"], **changes) if name or changes else None

@@ -1,7 +1,6 @@
 """`tvm-fp8 tune`."""
 
 import dataclasses
-import io
 import itertools
 import math
 import re
@@ -11,26 +10,24 @@ from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
-from ..files import write_atomically
 from ..formats import get_format
 from ..frontends import saved
-from ..frontends.compile_model import import_program
-from ..frontends.extras import require_extra
+from ..frontends.compile_model import Data, import_program
 from ..frontends.tune import checked_target, run_tasks
 from ..ops import FLOAT_DTYPES, MAX_EXTENT, Accumulate, Linear
+from ..plots import check_plot_path, new_figure, save_figure
 from ..relax.recipe import Recipe
 from ..scaling import Encoding
 from ..schedules.selection import describe_rows
 from ..schedules.trials import Rows
 from ..schedules.tunable import TunableOperator
 from ..tuning.tasks import Wanted, check_rows, kernels_in, tasks_for
+from . import recipe as options
 from .output import AsJson, TargetName, show, show_json, table
-from .recipe import ActivationScaling, Excluded, FormatName, WeightScaling, recipe_of
 
 if TYPE_CHECKING:
     from ..tuning.tuner import Result
 
-_PLOTS = ".png", ".svg", ".pdf"
 _MOST_LABELS = 12
 
 
@@ -59,9 +56,7 @@ def _rows(texts: Sequence[str]) -> list[Rows]:
 
 
 def _draw(results: Sequence["Result"], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    figure = new_figure(9, 5.5)
     axes = figure.subplots()
     for result in results:
         best = list(itertools.accumulate((time or math.inf for time in result.trials.values()), min))
@@ -71,8 +66,7 @@ def _draw(results: Sequence["Result"], path: Path) -> None:
     axes.set(xlabel="Trials", ylabel="The default's time over the best so far")
     if len(results) <= _MOST_LABELS:
         figure.legend(loc="outside lower center", fontsize="small")
-    figure.savefig(picture := io.BytesIO(), format=path.suffix[1:])
-    write_atomically(path, picture.getvalue())
+    save_figure(figure, path)
 
 
 def _show(results: Sequence["Result"], work_dir: Path) -> None:
@@ -106,10 +100,12 @@ def tune(
         list[str] | None, typer.Option(help="Where M is not fixed: an M, or a range as in 17-64. Repeatable.")
     ] = None,
     target: TargetName = None,
-    format: FormatName = "e4m3",
-    weights: WeightScaling = "row",
-    activations: ActivationScaling = "row",
-    exclude: Excluded = None,
+    recipe: options.RecipeName = None,
+    format: options.FormatName = None,
+    weights: options.WeightScaling = None,
+    activations: options.ActivationScaling = None,
+    exclude: options.Excluded = None,
+    head: options.WithHead = False,
     dtype: Annotated[
         str, typer.Option(help="For --shape: of the output, and of plain activations.")
     ] = "float32",
@@ -123,18 +119,18 @@ def tune(
     if (model is None) == (not shape):
         raise ValueError("give either a model or --shape M,N,K")
     resolved, ranges = checked_target(target, trials, tracker, timeout), _rows(rows) if rows else None
-    recipe = recipe_of(format, weights, activations, exclude)
+    chosen = options.recipe_of(recipe, format, weights, activations, exclude, head)
     if plot:
-        require_extra("tuning", "tune", "matplotlib")
-        if plot.suffix.lower() not in _PLOTS or not (plot.parent.is_dir() or plot.parent == work_dir):
-            raise ValueError(f"--plot takes a {', '.join(_PLOTS)} file in a folder that exists, not {plot}")
+        check_plot_path(plot, coming=work_dir)
     if model is None:
-        wanted = [layer_of(each, recipe, dtype, accumulate) for each in shape or ()]
+        wanted = [layer_of(each, chosen or Recipe(), dtype, accumulate) for each in shape or ()]
     elif (dtype, accumulate) != ("float32", "float32"):
         raise ValueError("--dtype and --accumulate go with --shape, not with a model")
     elif not saved.holds_a_model(Path(model)):
-        wanted = kernels_in(import_program(model, recipe, None, progress=True)[0].graph, resolved, None)
-    elif recipe != Recipe():
+        wanted = kernels_in(
+            import_program(model, chosen, Data(), progress=True).program.graph, resolved, None
+        )
+    elif chosen not in (None, Recipe()):
         raise ValueError(f"{model} is already quantized, and keeps its recipe")
     else:
         wanted = kernels_in(saved.load(Path(model)).graph, resolved, None)

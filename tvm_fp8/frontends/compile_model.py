@@ -1,25 +1,40 @@
-"""`compile_model`. torch is imported only once it is called."""
+"""`compile_model`. torch and onnx are imported only once it is called."""
 
 import contextlib
+import dataclasses
+import functools
+import os
 import time
-import warnings
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rich.console import Console
 
-from ..lowering.targets import TargetLike, describe
+from ..extras import require_extra
+from ..lowering.targets import TargetLike, describe, resolve_target
 from ..relax.recipe import Recipe, check_recipe
 from ..schedules.records import Folder, Records
-from .extras import require_extra
-from .model import Model, runnable_target
+from .model import Model
 from .program import Program
 
 if TYPE_CHECKING:
-    from .torch_import import MainOutput, Source
+    from .torch_import import Source
 
-# Far beyond what FP8 does to a model's output.
-_SUSPICIOUS_ERROR = 0.5
+
+class Data(NamedTuple):
+    """What a user gives besides the model and the recipe."""
+
+    examples: Any = None
+    calibration: Any = None
+    budget: float | None = None
+    # To judge by, if the model has a tokenizer. It stands in for `calibration`, except for static scales.
+    text: str | None = None
+
+
+class Imported(NamedTuple):
+    program: Program
+    judge: Callable[[Model], dict[str, float]]  # checks the compiled model, and gives its quality
+    source: "Source | None" = None  # none for ONNX
 
 
 @contextlib.contextmanager
@@ -33,61 +48,81 @@ def step(text: str, shown: bool = True) -> Iterator[None]:
 
 def compile_model(
     model: Any,
-    recipe: Recipe | None = None,
+    recipe: Recipe | str | None = None,
     target: TargetLike = None,
     *,
     example_inputs: Any = None,
     progress: bool = True,
     records: Folder = None,
+    calibration: Any = None,
+    budget: float | None = None,
 ) -> Model:
-    """Quantizes and compiles a Hugging Face model, by name or folder, or a torch module.
+    """Quantizes and compiles a Hugging Face model, by name or folder, a torch module or an ONNX file.
 
-    Batch and length stay symbolic. A module that is not a Hugging Face text model needs
+    Batch and length stay symbolic. A module that is not a Hugging Face text or image model needs
     `example_inputs`: a tensor, or a tuple or dict of them. The module itself is not changed.
-    `records` is the `work_dir` of a tuning run.
+    `records` is the `work_dir` of a tuning run. `calibration` and `budget` are those of
+    `tvm_fp8.torch.quantize_`. A model that holds FP8 layers keeps them as they are, and takes no recipe.
     """
-    return compile_with_source(model, recipe, target, example_inputs, progress, records)[0]
+    data = Data(example_inputs, calibration, budget)
+    return compile_with_source(model, recipe, target, data, progress, records)[0]
 
 
-def import_program(
-    model: Any, recipe: Recipe, examples: Any, progress: bool
-) -> tuple[Program, "Source", "MainOutput"]:
+def is_onnx(model: Any) -> bool:
+    is_path = isinstance(model, str | os.PathLike)
+    return os.fspath(model).lower().endswith(".onnx") if is_path else type(model).__name__ == "ModelProto"
+
+
+def import_program(model: Any, recipe: Recipe | None, data: Data, progress: bool) -> Imported:
+    if is_onnx(model):
+        require_extra("compiling an ONNX model", "onnx", "onnx")
+        if data.budget is not None or data.examples is not None:
+            raise ValueError("an ONNX model takes neither a budget nor example_inputs")
+        with step("Importing and quantizing", progress):
+            from .onnx_import import import_onnx
+
+            return Imported(*import_onnx(model, recipe, data.calibration))
+
     require_extra("compiling a model", "torch", "torch", "transformers")
     with step("Loading the model", progress):
+        from ..torch.modules import is_quantized
+        from ..torch.plan import check_budget, plan_layers
+        from ..torch.samples import batches_of
+        from .compare import judge
         from .sources import open_source
         from .torch_import import MainOutput, import_quantized
 
-        source = open_source(model, examples)
-        original = MainOutput(source)
+        source = open_source(model, data.examples)
+    has_fp8 = is_quantized(source.module)
+    if has_fp8 and (recipe or data.budget):
+        raise ValueError("the model is quantized already, and takes no recipe or budget")
+    recipe, plan = recipe or Recipe(), None
+    given, text = (
+        None if each is None else batches_of(each, source.module, source.tokenizer)
+        for each in (data.calibration, data.text if source.tokenizer else None)
+    )
+    batches = given or (None if recipe.static else text)
+    check_budget(data.budget, has_data=bool(batches) or recipe.static)
+    if (batches or recipe.static) and not has_fp8:
+        with step("Measuring the layers", progress):
+            plan = plan_layers(source.module, recipe, batches, data.budget, measures_quality=False)
     with step("Tracing and quantizing", progress):
-        return import_quantized(source, original, recipe), source, original
+        original = MainOutput(source)
+        program = import_quantized(source, original, recipe, plan)
+    return Imported(program, functools.partial(judge, original, source, text or given), source)
 
 
 def compile_with_source(
-    model: Any,
-    recipe: Recipe | None,
-    target: TargetLike,
-    examples: Any,
-    progress: bool,
-    records: Folder = None,
-) -> tuple[Model, "Source"]:
-    recipe, resolved = check_recipe(recipe), runnable_target(target)
+    model: Any, recipe: Recipe | str | None, target: TargetLike, data: Data, progress: bool, records: Folder
+) -> tuple[Model, "Source | None"]:
+    chosen = None if recipe is None else check_recipe(recipe)
+    resolved = resolve_target(target)
     tuned = Records.open(records, resolved)
-    program, source, original = import_program(model, recipe, examples, progress)
+    program, judge, source = import_program(model, chosen, data, progress)
     with step(f"Compiling for {describe(resolved)}", progress):
         compiled = Model(program, resolved, tuned)
-
-    import torch
-
-    from .torch_import import example_inputs
-
-    with torch.no_grad():
-        expected, got = (run(*example_inputs(source)).double() for run in (original, compiled))
-    if got.shape != expected.shape:
-        raise RuntimeError(f"TVM imported the model wrongly: its output is {got.shape}, not {expected.shape}")
-    if not (got - expected).norm() <= _SUSPICIOUS_ERROR * expected.norm():
-        error = float((got - expected).norm() / expected.norm())
-        warnings.warn(
-            f"on an example, the compiled model is off by {error:.0%} of the original's output", stacklevel=3
-        )
+    if compiled._runs_here:
+        with step("Comparing with the original", progress):
+            report = dataclasses.replace(program.report, quality=judge(compiled))
+        compiled._program = dataclasses.replace(program, report=report)
     return compiled, source

@@ -1,5 +1,6 @@
 """A compiled model."""
 
+import dataclasses
 import os
 import threading
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 import tvm
 from tvm import ir, relax
 from tvm.runtime import Executable
+from tvm.target import Target
 
 from ..lowering.pipeline import build
 from ..lowering.targets import NO_GPU, TargetLike, describe, has_gpu, is_cuda, resolve_target
@@ -24,15 +26,19 @@ from . import saved
 from .program import Program
 
 
-def runnable_target(target: TargetLike) -> tvm.target.Target:
-    """A model runs where it is compiled, so its target must be this machine's CPU or GPU."""
+def _why_not_here(target: Target) -> Exception | None:
+    if is_cuda(target) and not has_gpu():
+        return RuntimeError(NO_GPU)
+    if is_cuda(target) and target.attrs["arch"] != (here := resolve_target("cuda")).attrs["arch"]:
+        return ValueError(f"this GPU is {describe(here)}, not {describe(target)}: use 'cuda'")
+    return None
+
+
+def runnable_target(target: TargetLike) -> Target:
+    """This machine's CPU or GPU."""
     resolved = resolve_target(target)
-    if is_cuda(resolved) and not has_gpu():
-        raise RuntimeError(NO_GPU)
-    if is_cuda(resolved) and resolved.attrs["arch"] != resolve_target("cuda").attrs["arch"]:
-        raise ValueError(
-            f"this GPU is {describe(resolve_target('cuda'))}, not {describe(resolved)}: use 'cuda'"
-        )
+    if error := _why_not_here(resolved):
+        raise error
     return resolved
 
 
@@ -42,8 +48,8 @@ class Model:
     The output is of the same kind as the first input, and on the same device.
     """
 
-    def __init__(self, program: Program, target: TargetLike, records: Records) -> None:
-        self._program, self._target = program, runnable_target(target)
+    def __init__(self, program: Program, target: Target, records: Records) -> None:
+        self._program, self._target, self._runs_here = program, target, not _why_not_here(target)
         self._device = tvm.cuda() if is_cuda(self._target) else tvm.cpu()
         resolved, graph = self._target, program.graph
         choices: list[Choice] = []
@@ -56,8 +62,12 @@ class Model:
             mod, choices[:] = lowered()
             return build(mod, resolved)
 
-        library = load_or_build(f"{ir.save_json(graph)}{records}", resolved, compile_graph)
         remember_choices(self, lambda: choices or lowered()[1])
+        if not self._runs_here:
+            compile_graph()  # for the CUDA compiler's verdict
+            self._program = dataclasses.replace(program, arch=str(target.attrs["arch"]))
+            return
+        library = load_or_build(f"{ir.save_json(graph)}{records}", resolved, compile_graph)
         # On a CPU the pool would keep a buffer for every size that it has seen, with nothing to gain.
         allocator = "pooled" if is_cuda(self._target) else "naive"
         self._main = relax.VirtualMachine(library, self._device, memory_cfg=allocator)["main"]
@@ -73,6 +83,11 @@ class Model:
         saved.save(self._program, Path(folder))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._runs_here:
+            raise RuntimeError(
+                f"the model was compiled for {describe(self._target)}, which this machine lacks: "
+                "save it, and open it there with load_model"
+            )
         names = [spec.name for spec in self._program.inputs]
         if len(args) > len(names) or not set(kwargs) <= set(names[len(args) :]):
             raise TypeError(
@@ -115,5 +130,10 @@ def load_model(folder: str | os.PathLike, target: TargetLike = None, *, records:
     `records` is the `work_dir` of a tuning run.
     """
     resolved = runnable_target(target)
-    tuned = Records.open(records, resolved)
-    return Model(saved.load(Path(folder)), resolved, tuned)
+    tuned, program = Records.open(records, resolved), saved.load(Path(folder))
+    if target is None and program.arch not in (None, resolved.attrs.get("arch")):
+        raise RuntimeError(
+            f"{folder} was compiled for cuda {program.arch}, and this machine has {describe(resolved)}: "
+            f"to compile it again for that, pass the target {resolved.kind.name!r}"
+        )
+    return Model(program, resolved, tuned)

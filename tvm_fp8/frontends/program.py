@@ -7,6 +7,7 @@ import numpy as np
 from tvm import ir
 
 from ..relax.report import Report
+from ..runtime.tensors import aligned_copy
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,17 @@ class Input:
         return array.astype(self.dtype, order="C", copy=False)
 
 
+def split_weights(mod: ir.IRModule) -> tuple[ir.IRModule, dict[str, np.ndarray]]:
+    """Takes the values of the parameters out of the main function's attributes."""
+    func, graph = mod["main"], mod.clone()
+    values = list(func.attrs["params"])
+    params = list(func.params)[len(func.params) - len(values) :]
+    graph["main"] = func.without_attr("params")
+    return graph, {
+        str(each.name): aligned_copy(value.numpy()) for each, value in zip(params, values, strict=True)
+    }
+
+
 @dataclass(frozen=True)
 class Program:
     graph: ir.IRModule  # "main" takes the inputs, then the weights
@@ -43,6 +55,7 @@ class Program:
     bounds: Mapping[str, tuple[int, int | None]]  # of each free size, inclusive
     report: Report
     tokenizer: str | None = None  # the text of a tokenizer.json
+    arch: str | None = None  # of the GPU that it was compiled for, on a machine without one
 
     def checked_inputs(self, given: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         """Compiled code does not check indices, so every input is checked here, and defaults filled in."""

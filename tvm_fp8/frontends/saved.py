@@ -18,12 +18,12 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax
 
-from ..files import write_atomically
+from ..files import check_folder, read_utf8, write_atomically
 from ..relax.report import Layer, Report
 from ..runtime.tensors import aligned_copy
 from .program import Input, Program
 
-FORMAT, VERSION = "tvm_fp8.model", 1
+FORMAT, VERSION = "tvm_fp8.model", 2
 
 _MANIFEST, _TOKENIZER = "manifest.json", "tokenizer.json"
 _OUR_FILE = re.compile(r"(graph|weights)-[0-9a-f]{16}\.(json|safetensors)")
@@ -41,10 +41,8 @@ def holds_a_model(folder: Path) -> bool:
 
 def check_destination(folder: Path) -> None:
     """Refuses a place where saving would fail, or would overwrite something else."""
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not existing.is_dir():
-        raise NotADirectoryError(f"cannot save to {folder}: {existing} is a file")
-    if existing != folder:
+    check_folder(folder)
+    if not folder.exists():
         return
     if (folder / _MANIFEST).exists():
         _read_manifest(folder)
@@ -97,6 +95,8 @@ def save(program: Program, folder: Path) -> None:
         "inputs": [dataclasses.asdict(spec) for spec in program.inputs],
         "bounds": dict(program.bounds),
         "report": [dataclasses.asdict(layer) for layer in program.report.layers],
+        "quality": dict(program.report.quality),
+        "arch": program.arch,
     }
     write_atomically(folder / _MANIFEST, json.dumps(manifest, indent=1).encode())
     if program.tokenizer is not None:
@@ -121,9 +121,9 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError(f"{path} is not the manifest of a tvm_fp8 model")
-    if manifest.get("version") != VERSION:
+    if manifest.get("version") not in range(1, VERSION + 1):
         raise ValueError(
-            f"{path} has format version {manifest.get('version')!r}, and this release reads {VERSION}: "
+            f"{path} has format version {manifest.get('version')!r}, and this release reads up to {VERSION}: "
             "upgrade tvm-fp8"
         )
     return manifest
@@ -158,10 +158,8 @@ def load(folder: Path) -> Program:
         )
         sizes = {size for spec in inputs for size in spec.shape if isinstance(size, str)}
         bounds = {size: (manifest["bounds"][size][0], manifest["bounds"][size][1]) for size in sorted(sizes)}
-        report = Report(tuple(layers))
+        report = Report(tuple(layers), dict(manifest.get("quality", {})))
     except (KeyError, IndexError, TypeError, safetensors.SafetensorError) as error:
         raise ValueError(f"{folder / _MANIFEST} is damaged: {type(error).__name__}: {error}") from error
-    tokenizer = folder / _TOKENIZER
-    return Program(
-        graph, weights, inputs, bounds, report, tokenizer.read_text("utf-8") if tokenizer.is_file() else None
-    )
+    tokenizer = read_utf8(folder / _TOKENIZER) if (folder / _TOKENIZER).is_file() else None
+    return Program(graph, weights, inputs, bounds, report, tokenizer, manifest.get("arch"))

@@ -1,6 +1,7 @@
 """From a torch module to a quantized program."""
 
 import copy
+import dataclasses
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,8 +17,14 @@ from tvm.relax.frontend.torch import from_exported_program
 from ..relax import graph
 from ..relax.quantize import Naming, quantize_named
 from ..relax.recipe import Recipe
-from ..runtime.tensors import aligned_copy, wrap
-from .program import Input, Program
+from ..relax.weights import Prequantized
+from ..runtime.quantized import QuantizedTensor
+from ..runtime.tensors import wrap
+from ..torch.layer import Linear
+from ..torch.modules import HEAD_IS_LEFT_ALONE, heads_of, linear_layers, replace
+from ..torch.plan import Plan
+from ..torch.quality import main_output
+from .program import Input, Program, split_weights
 from .torch_ops import CONVERTERS
 
 _KEEPS_VALUES = ("view.default", "clone.default", "_to_copy.default", "alias.default", "unsqueeze.default")
@@ -35,21 +42,36 @@ class Source:
     tokenizer: Any = None
 
 
+def _dequantized(layer: Linear) -> torch.nn.Linear:
+    plain = torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
+    weight = layer.weight.T if layer.is_transposed else layer.weight
+    plain.weight, plain.bias = torch.nn.Parameter(weight), layer.bias
+    return plain
+
+
+def _prequantized(layer: Linear) -> Prequantized:
+    data, scale = (wrap(each, "weight").numpy() for each in (layer.weight_data, layer.weight_scale))
+    weight = QuantizedTensor._unchecked(layer.scheme.weights, data, scale)
+    return Prequantized(layer.scheme, weight, None if layer.input_scale is None else float(layer.input_scale))
+
+
 class MainOutput(torch.nn.Module):
-    """A float32 copy of the module on the CPU, in evaluation mode, that gives only its first output."""
+    """A float32 copy of the module on the CPU, in evaluation mode, that gives only its first output.
+
+    Layers that are quantized already become plain ones, with the values that they hold.
+    """
 
     def __init__(self, source: Source) -> None:
         super().__init__()
         self.inner = copy.deepcopy(source.module).to("cpu", torch.float32).eval()
+        ours = [layer for layer in linear_layers(self.inner).values() if isinstance(layer, Linear)]
+        replace(self.inner, {layer: _dequantized(layer) for layer in ours})
         if hasattr(self.inner, "set_attn_implementation"):
             self.inner.set_attn_implementation("eager")
         self.names, self.options = list(source.examples), dict(source.options)
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
-        output = self.inner(**dict(zip(self.names, inputs, strict=True)), **self.options)
-        while not isinstance(output, torch.Tensor):
-            output = next(iter(output.values() if isinstance(output, Mapping) else output))
-        return output
+        return main_output(self.inner(**dict(zip(self.names, inputs, strict=True)), **self.options))
 
 
 def _free_axes(example: torch.Tensor) -> list[int]:
@@ -146,17 +168,19 @@ class _ReplaceParameters(PyExprMutator):
 
 def _with_original_weights(
     func: relax.Function, source: Source, exported: ExportedProgram
-) -> tuple[relax.Function, Naming]:
-    """Gives tied weights one parameter, and 16-bit matrices their own dtype back."""
+) -> tuple[relax.Function, dict[str, str]]:
+    """Gives tied weights one parameter, and 16-bit matrices their own dtype back. Also names their layers."""
     paths = {
         name: path.removeprefix("inner.")
         for name, path in exported.graph_signature.inputs_to_parameters.items()
     }
-    originals = dict(source.module.named_parameters(remove_duplicate=False))
-    head = getattr(source.module, "get_output_embeddings", lambda: None)()
+    originals = {path.removeprefix("inner."): each for path, each in exported.state_dict.items()}
+    originals |= source.module.named_parameters(remove_duplicate=False)
+    modules = reversed(linear_layers(source.module).items())
+    owners = {id(layer.weight): name for name, layer in modules if not isinstance(layer, Linear)}
     inputs, used = list(func.params)[: len(source.examples)], set(relax.analysis.free_vars(func.body))
     by_identity: dict[int, ir.Var] = {}
-    stored, values, layers, left_alone = {}, {}, {}, {}
+    stored, values, layers = {}, {}, {}
     for param in list(func.params)[len(inputs) :]:
         weight = originals[paths[str(param.name)]]
         if param in used and id(weight) not in by_identity:
@@ -167,20 +191,16 @@ def _with_original_weights(
             name = str(param.name).replace("p_inner_", "w_", 1)
             by_identity[id(weight)] = relax.Var(name, relax.TensorType(array.shape, array.dtype.name))
             values[by_identity[id(weight)]] = tvm.runtime.tensor(array)
-            layers[name] = paths[str(param.name)].removesuffix(".weight")
-            if weight is getattr(head, "weight", None):
-                layers[name] = next(path for path, part in source.module.named_modules() if part is head)
-                left_alone[name] = "the output head is left alone"
+            layers[name] = owners.get(id(weight), paths[str(param.name)].removesuffix(".weight"))
         if param in used:
             stored[param] = by_identity[id(weight)]
     body = _ReplaceParameters(stored).visit_expr(func.body)
     attrs = {"global_symbol": "main", "params": list(values.values())}
-    return relax.Function([*inputs, *values], body, is_pure=func.is_pure).with_attr(attrs), Naming(
-        layers, left_alone
-    )
+    return relax.Function([*inputs, *values], body, is_pure=func.is_pure).with_attr(attrs), layers
 
 
-def import_quantized(source: Source, module: MainOutput, recipe: Recipe) -> Program:
+def import_quantized(source: Source, module: MainOutput, recipe: Recipe, plan: Plan | None) -> Program:
+    """`plan` comes from running the module on data."""
     exported = _export(module, example_inputs(source))
     try:
         mod = from_exported_program(
@@ -192,16 +212,25 @@ def import_quantized(source: Source, module: MainOutput, recipe: Recipe) -> Prog
         )
     except (AssertionError, ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
         raise NotImplementedError(f"TVM cannot import the model: {error}") from error
-    func, naming = _with_original_weights(relax.analysis.remove_all_unused(mod["main"]), source, exported)
-    mod["main"] = func
+    mod["main"], names = _with_original_weights(
+        relax.analysis.remove_all_unused(mod["main"]), source, exported
+    )
+    layers = linear_layers(source.module)
+    left_alone = {} if recipe.head else dict.fromkeys(heads_of(source.module), HEAD_IS_LEFT_ALONE)
+    naming = Naming(
+        names,
+        left_alone | (plan.kept if plan else {}),
+        {name: _prequantized(layer) for name, layer in layers.items() if isinstance(layer, Linear)} or None,
+        plan.input_scales if plan else None,
+    )
     mod, report = quantize_named(mod, recipe, naming)
-
-    func, count = mod["main"], len(source.examples)
-    names = [str(param.name) for param in list(func.params)[count:]]
-    weights = {
-        name: aligned_copy(value.numpy()) for name, value in zip(names, func.attrs["params"], strict=True)
-    }
-    mod["main"] = func.without_attr("params")
-    inputs, bounds = _signature(source, exported, list(func.params)[:count])
+    if plan:
+        ranked = (
+            dataclasses.replace(each, sensitivity=plan.sensitivities.get(each.name)) for each in report.layers
+        )
+        report = dataclasses.replace(report, layers=tuple(ranked))
+    inputs, bounds = _signature(source, exported, list(mod["main"].params)[: len(source.examples)])
     tokenizer = getattr(source.tokenizer, "backend_tokenizer", None)
-    return Program(mod, weights, inputs, bounds, report, None if tokenizer is None else tokenizer.to_str())
+    return Program(
+        *split_weights(mod), inputs, bounds, report, None if tokenizer is None else tokenizer.to_str()
+    )

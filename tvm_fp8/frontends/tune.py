@@ -11,6 +11,7 @@ import psutil
 import tvm
 from tvm.target import Target
 
+from ..extras import require_extra
 from ..lowering.targets import TargetLike, check_cast, describe, is_cuda, resolve_target
 from ..paths import Path
 from ..programs import as_module
@@ -19,7 +20,6 @@ from ..runtime.linear import linear, plan_linear
 from ..schedules.tunable import TunableOperator
 from ..tuning.operands import Pools
 from ..tuning.tasks import Task, Wanted, check_rows, kernels_in, tasks_for
-from .extras import require_extra
 from .model import Model, runnable_target
 
 if TYPE_CHECKING:

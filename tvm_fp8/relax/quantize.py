@@ -1,7 +1,6 @@
 """Rewrites the linear layers of a Relax module to use FP8 weights."""
 
 import collections
-import fnmatch
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,16 +8,16 @@ from typing import Any
 import numpy as np
 import tvm
 from tvm import ir, relax
+from tvm.relax import op as R
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
-from ..formats import get_format
 from ..ops import FLOAT_DTYPES
-from ..runtime.quantized import quantize
-from ..scaling import Encoding
 from . import graph, operators
+from .calibration import largest_inputs
 from .merge import merge_layers
-from .recipe import Recipe, check_recipe
+from .recipe import Recipe, Scheme, check_patterns, check_recipe, no_calibration, static_scale, why_excluded
 from .report import Layer, Report
+from .weights import Prequantized, quantize_weight
 
 _OTHER_PRODUCTS = dict.fromkeys(("einsum", "nn.attention", "nn.attention_bias"), "{} is not a linear layer")
 _OTHER_PRODUCTS[operators.LINEAR] = "the weight is quantized already"
@@ -27,23 +26,29 @@ _PASSES_WEIGHT_ON = ("permute_dims", "astype")
 
 @dataclass(frozen=True)
 class Naming:
-    """What a frontend knows about a function's parameters, by their names in the graph."""
+    """What a frontend knows about a function's layers."""
 
-    layers: Mapping[str, str] = field(default_factory=dict)
+    layers: Mapping[str, str] = field(default_factory=dict)  # their names, by their weights' in the graph
     left_alone: Mapping[str, str] = field(default_factory=dict)  # with the reason
+    given: Mapping[str, Prequantized] | None = None  # with these, no other is quantized
+    input_scales: Mapping[str, float] | None = None
 
 
-def quantize_module(mod: ir.IRModule, recipe: Recipe | None = None) -> tuple[ir.IRModule, Report]:
+def quantize_module(
+    mod: ir.IRModule, recipe: Recipe | str | None = None, *, calibration: Any = None
+) -> tuple[ir.IRModule, Report]:
     """Stores the weights of each linear layer as FP8, and reports on every matmul.
 
     A weight is a constant, or a parameter whose value is in its function's "params" attribute,
-    as TVM's importers leave it with `keep_params_as_input=True`. Build the result with
-    `tvm_fp8.compile`, or with the BYOC patterns.
+    as TVM's importers leave it with `keep_params_as_input=True`. For static scales, `calibration`
+    holds batches of inputs to "main". Build the result with `tvm_fp8.compile`, or with the BYOC patterns.
     """
-    return quantize_named(mod, check_recipe(recipe), Naming())
+    return quantize_named(mod, check_recipe(recipe), Naming(), calibration)
 
 
-def quantize_named(mod: ir.IRModule, recipe: Recipe, naming: Naming) -> tuple[ir.IRModule, Report]:
+def quantize_named(
+    mod: ir.IRModule, recipe: Recipe, naming: Naming, calibration: Any = None
+) -> tuple[ir.IRModule, Report]:
     if not isinstance(mod, ir.IRModule):
         raise TypeError(f"quantize_module takes an IRModule, not {type(mod).__name__}")
     mod = relax.transform.CanonicalizeBindings()(relax.transform.ConvertToDataflow(min_size=1)(mod))
@@ -54,12 +59,12 @@ def quantize_named(mod: ir.IRModule, recipe: Recipe, naming: Naming) -> tuple[ir
     }
     if not rewriters:
         raise ValueError("the module holds no Relax function: for TIR, use tvm_fp8.compile")
-    names = [name for rewriter in rewriters.values() for name in rewriter.layer_names()]
-    for pattern in recipe.exclude:
-        if not any(fnmatch.fnmatchcase(name, pattern) for name in names):
-            raise ValueError(
-                f"exclude pattern {pattern!r} matches no layer: their names are like {names[:3]}"
-            )
+    check_patterns(recipe, [name for rewriter in rewriters.values() for name in rewriter.layer_names()])
+    if calibration is not None and not recipe.static:
+        raise ValueError("here calibration data serves only static scales, which the recipe does not have")
+    if recipe.static and naming.input_scales is None:
+        for name, rewriter in rewriters.items():
+            rewriter.calibrate(mod, calibration if name.name_hint == "main" else None)
 
     quantized = mod.clone()
     for name, rewriter in rewriters.items():
@@ -72,16 +77,14 @@ class _Rewriter(PyExprMutator):
     def __init__(self, mod: ir.IRModule, func: relax.Function, recipe: Recipe, naming: Naming) -> None:
         super().__init__(mod)
         self.func, self.recipe, self.naming = func, recipe, naming
-        fmt = get_format(recipe.format)
-        self.w_encoding = Encoding(fmt, recipe.weights)
-        self.x_encoding = Encoding(fmt, recipe.activations) if recipe.activations else None
+        self.given, self.input_scales = naming.given or {}, dict(naming.input_scales or {})
         self.bindings = graph.bindings_of(func)
         values = func.attrs.get("params", [])
         self.inputs = list(func.params)[: len(func.params) - len(values)]
         self.values = dict(zip(list(func.params)[len(self.inputs) :], values, strict=True))
         self.layers: list[Layer] = []
-        self.stored: dict[tuple[ir.Expr, bool], tuple[ir.Expr, ir.Expr, float]] = {}
-        self.prepared: dict[ir.Expr, list[ir.Expr]] = {}
+        self.stored: dict[tuple[ir.Expr, bool], tuple[ir.Expr, ir.Expr, float | None]] = {}
+        self.prepared: dict[tuple, list[ir.Expr]] = {}
         self.users = collections.defaultdict(list)
         for var, value in self.bindings.items():
             for arg in getattr(value, "args", None) or getattr(value, "fields", ()):
@@ -91,6 +94,19 @@ class _Rewriter(PyExprMutator):
         return [
             self._name(var, call) for var, call in self.bindings.items() if graph.op_name(call) == "matmul"
         ]
+
+    def calibrate(self, mod: ir.IRModule, calibration: Any) -> None:
+        layers = [
+            (name, var)
+            for var, call in self.bindings.items()
+            if graph.op_name(call) == "matmul" and not self._why_not(name := self._name(var, call), call)
+        ]
+        if layers and calibration is None:
+            raise no_calibration([name for name, _ in layers])
+        found = largest_inputs(mod, [var for _, var in layers], calibration) if layers else ()
+        for (name, _), largest in zip(layers, found, strict=True):  # layers that share a weight share a name
+            scale = static_scale(name, float(largest), self.recipe)
+            self.input_scales[name] = max(scale, self.input_scales.get(name, 0))
 
     def rewrite(self) -> relax.Function:
         body = self.visit_expr(self.func.body)
@@ -140,8 +156,12 @@ class _Rewriter(PyExprMutator):
                 return False
         return True
 
-    def _why_not(self, name: str, call: ir.Call, weight: ir.Expr, value: object) -> str:
-        x = call.args[0]
+    def _value(self, weight: ir.Expr) -> Any:
+        return self.values.get(weight, graph.constant_value(weight))
+
+    def _why_not(self, name: str, call: ir.Call) -> str:
+        x, weight = call.args[0], self._weight(call)[0]
+        value = self._value(weight)
         if graph.dtype_of(weight).startswith("float8"):
             return "the weight is FP8 already"
         if value is None and weight in self.inputs:
@@ -154,61 +174,69 @@ class _Rewriter(PyExprMutator):
             return f"only {', '.join(FLOAT_DTYPES)} are quantized"
         if graph.last_size(x) is None:
             return "the shape of the activations is not known"
-        if excluding := [pattern for pattern in self.recipe.exclude if fnmatch.fnmatchcase(name, pattern)]:
-            return f"excluded by {excluding[0]!r}"
-        if isinstance(weight, ir.Var) and str(weight.name) in self.naming.left_alone:
-            return self.naming.left_alone[str(weight.name)]
-        if not self._only_multiplied(weight):
+        if self.naming.given is not None:
+            return "" if name in self.given else "the model came without it quantized"
+        if reason := why_excluded(self.recipe, name) or self.naming.left_alone.get(name):
+            return reason
+        if not (self._only_multiplied(weight) or self.recipe.head):
             return "another operator, such as an embedding, shares the weight"
         return ""
 
     def _linear(self, result: ir.Var, call: ir.Call) -> ir.Expr | None:
         name, (weight, is_n_by_k) = self._name(result, call), self._weight(call)
-        value: Any = self.values.get(weight, graph.constant_value(weight))
+        value = self._value(weight)
         sizes = graph.static_shape_of(weight) if value is not None and weight.ty.ndim == 2 else None
         shape = None if sizes is None else (sizes[0], sizes[1]) if is_n_by_k else (sizes[1], sizes[0])
-        if reason := self._why_not(name, call, weight, value):
+        is_uncalibrated = self.recipe.static and name not in self.input_scales
+        if reason := self._why_not(name, call) or "its input was not calibrated" * is_uncalibrated:
             self.layers.append(Layer(name, False, reason, shape))
             return None
 
+        given = self.given.get(name)
+        scheme = given.scheme if given else Scheme.of(self.recipe)
         before = after = 0  # a weight that several matmuls share is counted once
         if (weight, is_n_by_k) not in self.stored:
-            array = value.numpy()
-            before, after = array.nbytes, self._store(name, weight, is_n_by_k, array)
+            before, after = self._store(name, weight, is_n_by_k, scheme)
         data, scale, error = self.stored[weight, is_n_by_k]
-        self.layers.append(Layer(name, True, str(self.recipe), shape, before, after, error))
+        self.layers.append(Layer(name, True, str(scheme), shape, before, after, error))
 
-        x = self._activations(graph.before_widening(call.args[0], self.bindings))
-        layer = operators.linear([*x, data, scale], self.x_encoding, self.w_encoding, graph.dtype_of(call))
+        input_scale = given.input_scale if given else self.input_scales.get(name)
+        x = self._activations(graph.before_widening(call.args[0], self.bindings), scheme, input_scale)
+        layer = operators.linear([*x, data, scale], scheme.activations, scheme.weights, graph.dtype_of(call))
         return self.builder_.normalize(layer)
 
-    def _activations(self, x: ir.Expr) -> list[ir.Expr]:
+    def _activations(self, x: ir.Expr, scheme: Scheme, input_scale: float | None) -> list[ir.Expr]:
         """The operands that stand for x. An input that several layers read is quantized once."""
-        for earlier, operands in self.prepared.items():
-            if graph.is_same_value(x, earlier, self.bindings):
+        how = scheme.activations, scheme.limit, input_scale
+        for (earlier, its_way), operands in self.prepared.items():
+            if its_way == how and graph.is_same_value(x, earlier, self.bindings):
                 return operands
-        self.prepared[x] = [self.visit_expr(x)]
-        if self.x_encoding:
-            pair = self.builder_.emit(operators.quantize(self.prepared[x][0], self.x_encoding))
-            self.prepared[x] = [self.builder_.emit(relax.TupleGetItem(pair, index)) for index in (0, 1)]
-        return self.prepared[x]
+        emit, value = self.builder_.emit, self.visit_expr(x)
+        if scheme.limit:
+            value = emit(R.clip(value, -scheme.limit, scheme.limit))
+        if scheme.activations is None:
+            operands = [value]
+        elif input_scale is None:
+            pair = emit(operators.quantize(value, scheme.activations))
+            operands = [emit(relax.TupleGetItem(pair, index)) for index in (0, 1)]
+        else:
+            scaled = R.divide(R.astype(value, "float32"), relax.const(input_scale, "float32"))
+            grid = relax.const(np.full((1, 1), input_scale, np.float32))
+            operands = [emit(R.astype(scaled, scheme.activations.data_dtype)), grid]
+        self.prepared[x, how] = operands
+        return operands
 
-    def _store(self, name: str, weight: ir.Expr, is_n_by_k: bool, array: np.ndarray) -> int:
-        """Quantizes a weight, and gives its new size."""
-        matrix = array if is_n_by_k else array.T
-        quantized = quantize(matrix, self.w_encoding.format, self.w_encoding.scaling)
-        if not np.isfinite(quantized.scale).all():
-            negative = (
-                "" if self.w_encoding.format.signed else ", or a negative value, which the format lacks"
-            )
-            raise ValueError(f"the weight of {name} holds NaN or infinity{negative}")
-        exact = matrix.astype(np.float32, copy=False)
-        squares = [
-            np.einsum("ij,ij->", a, a, dtype=np.float64) for a in (quantized.dequantize() - exact, exact)
-        ]
+    def _store(self, name: str, weight: ir.Expr, is_n_by_k: bool, scheme: Scheme) -> tuple[int, int]:
+        """Quantizes a weight, and gives its size before and after."""
+        error: float | None = None
+        if name in self.given:
+            quantized = self.given[name].weight
+        else:
+            array = self._value(weight).numpy()
+            quantized, error = quantize_weight(name, array if is_n_by_k else array.T, scheme.weights)
 
-        stored, data = [], quantized.data.view(self.w_encoding.data_dtype)
-        for suffix, part in (("fp8", data), ("scale", quantized.scale.view(self.w_encoding.scale_dtype))):
+        stored, data = [], quantized.data.view(scheme.weights.data_dtype)
+        for suffix, part in (("fp8", data), ("scale", quantized.scale.view(scheme.weights.scale_dtype))):
             tensor = tvm.runtime.tensor(part)
             if isinstance(weight, ir.Var):
                 layout = "" if is_n_by_k else "_t"
@@ -220,5 +248,8 @@ class _Rewriter(PyExprMutator):
                 self.values[stored[-1]] = tensor
             else:
                 stored.append(relax.const(tensor))
-        self.stored[weight, is_n_by_k] = stored[0], stored[1], float(np.sqrt(squares[0] / (squares[1] or 1)))
-        return quantized.data.nbytes + quantized.scale.nbytes
+        self.stored[weight, is_n_by_k] = stored[0], stored[1], error
+        after = data.nbytes + quantized.scale.nbytes
+        if error is None:
+            return after, after
+        return array.nbytes if self._only_multiplied(weight) else 0, after

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from tvm import tirx
+
 from .. import ops
 from ..formats import E8M0, Format, get_format
 from ..lowering.pipeline import build
@@ -94,14 +96,36 @@ class QuantizedTensor:
         return f"QuantizedTensor(shape={self.shape}, format={self.format.name!r}, scaling={self.scaling!r})"
 
 
+def _elementwise(name: str, function: Callable[[], tirx.PrimFunc], device: Device) -> Callable[..., None]:
+    target = target_of(device)
+    return load_or_build(name, target, lambda: build(apply_rules(function(), target)[0], target))["main"]
+
+
 @functools.cache
 def _dequantizer(k: int, encoding: Encoding, device: Device) -> Callable[..., None]:
-    target = target_of(device)
+    return _elementwise(f"dequantize {k} {encoding!r}", lambda: ops.dequantize(k, encoding), device)
 
-    def compile_kernel() -> object:
-        return build(apply_rules(ops.dequantize(k, encoding), target)[0], target)
 
-    return load_or_build(f"dequantize {k} {encoding!r}", target, compile_kernel)["main"]
+@functools.cache
+def _static_quantizer(k: int, dtype: str, encoding: Encoding, device: Device) -> Callable[..., None]:
+    return _elementwise(
+        f"static {k} {dtype} {encoding!r}", lambda: ops.quantize_by(k, dtype, encoding), device
+    )
+
+
+def quantize_by(x: Any, scale: Any, encoding: Encoding) -> QuantizedTensor:
+    """With one scale that is given, of the shape (1, 1). What it cannot reach saturates."""
+    values = wrap(x, "x")
+    values.require_dtype(ops.FLOAT_DTYPES)
+    require_same_device(values, wrap(scale, "the scale"))
+    shape, data = matrix_shape(values), values.new(values.shape, encoding.data_dtype)
+    if math.prod(shape):
+        use_all_cores()
+        with values.on_its_device():
+            _static_quantizer(shape[1], values.dtype, encoding, values.device)(
+                values.argument(shape, values.dtype), scale, data.argument(shape, data.dtype)
+            )
+    return QuantizedTensor._unchecked(encoding, data.value, scale)
 
 
 def plan_quantize(

@@ -1,0 +1,71 @@
+"""The recipes in plain PyTorch, with its own FP8 cast."""
+
+import copy
+import functools
+
+import torch
+from torch.nn import functional as F
+from transformers.pytorch_utils import Conv1D
+
+# The blocks of the weights and of the activations. None spans a whole axis.
+BLOCKS = {
+    "rowwise": ((1, None), (1, None)),
+    "per-tensor": ((None, None), (None, None)),
+    "static": ((None, None), (None, None)),
+    "block": ((128, 128), (1, 128)),
+    "mx": ((1, 32), (1, 32)),
+    "weight-only": ((1, None), None),
+}
+
+
+def rounded(x, block, is_mx=False, largest=None):
+    matrix = x.float().reshape(-1, x.shape[-1])
+    rows, columns = (side or size for side, size in zip(block, matrix.shape, strict=True))
+    padded = F.pad(matrix, (0, -matrix.shape[1] % columns, 0, -len(matrix) % rows))
+    blocks = padded.unflatten(1, (-1, columns)).unflatten(0, (-1, rows))
+    largest = blocks.abs().amax((1, 3), keepdim=True) if largest is None else largest
+    scale = (2 ** (largest.log2().floor() - 8) if is_mx else largest / 448).clamp(min=2.0**-126)
+    values = (blocks / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
+    return values.reshape(padded.shape)[: len(matrix), : matrix.shape[1]].reshape(x.shape)
+
+
+@torch.no_grad()
+def emulated(model, recipe, calibration=(), only=None):
+    """A float32 copy. `calibration` holds batches of token ids, and `only` names the layers to round."""
+    model, (w_block, x_block), largest = copy.deepcopy(model).float(), BLOCKS[recipe], {}
+    layers = [
+        layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, torch.nn.Linear | Conv1D) and (name in only if only else name != "lm_head")
+    ]
+
+    def observe(layer, args):
+        largest[layer] = max(args[0].abs().max(), largest.get(layer, 0))
+
+    hooks = [layer.register_forward_pre_hook(observe) for layer in layers]
+    for ids in calibration if recipe == "static" else ():
+        model(ids)
+    for hook, layer in zip(hooks, layers, strict=True):
+        hook.remove()
+        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+        weight.copy_(rounded(weight, w_block, recipe == "mx"))
+        if x_block:
+            round_input = functools.partial(
+                rounded, block=x_block, is_mx=recipe == "mx", largest=largest.get(layer)
+            )
+            layer.register_forward_pre_hook(lambda _, args, round_input=round_input: round_input(args[0]))
+    return model
+
+
+def kl_divergence(expected, got):
+    """For each token, on average."""
+    before, after = (logits.double().flatten(0, -2).log_softmax(-1) for logits in (expected, got))
+    return float(F.kl_div(after, before, reduction="batchmean", log_target=True))
+
+
+def assert_same_but_for_ties(got, expected):
+    """Sums in another order may tip a later rounding, which moves that token and those that attend to it."""
+    errors = ((got.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).flatten()
+    assert errors.max() < 0.1, errors.max()
+    if not got.is_cuda:  # Hopper's 14-bit sums tip some rounding in nearly every token
+        assert errors.quantile(0.25) < 1e-4, errors

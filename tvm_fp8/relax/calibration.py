@@ -1,0 +1,73 @@
+"""Runs a Relax function on a user's data, to find the largest magnitude in each layer's input."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import ir, relax
+from tvm.relax import op as R
+from tvm.relax.expr_functor import PyExprMutator, mutator
+
+from ..lowering.pipeline import build
+from ..lowering.targets import is_cuda, resolve_target
+from ..runtime.tensors import wrap
+from .lower import lower
+
+
+def as_batches(calibration: Any, names: Sequence[str]) -> list[dict[str, Any]]:
+    """A batch is a tensor, or a tuple or mapping of them. `names` are the inputs', in order."""
+    is_one = isinstance(calibration, Mapping | tuple) or hasattr(calibration, "shape")
+    if not is_one and (isinstance(calibration, str | bytes) or not isinstance(calibration, Iterable)):
+        raise TypeError(f"calibration must be a list of batches of tensors, not {type(calibration).__name__}")
+    batches = []
+    for batch in [calibration] if is_one else calibration:
+        values = batch if isinstance(batch, tuple | list) else [batch]
+        if len(values) > len(names):
+            raise TypeError(
+                f"a calibration batch has {len(values)} inputs, but the model takes {list(names)}"
+            )
+        batches.append(dict(batch) if isinstance(batch, Mapping) else dict(zip(names, values, strict=False)))
+    if not batches:
+        raise ValueError("the calibration data is empty")
+    return batches
+
+
+@mutator
+class _Measurer(PyExprMutator):
+    def __init__(self, mod: ir.IRModule, matmuls: Sequence[ir.Var]) -> None:
+        super().__init__(mod)
+        self.largest: dict[ir.Var, ir.Var | None] = dict.fromkeys(matmuls)
+
+    def visit_var_binding_(self, binding: relax.VarBinding) -> None:
+        if binding.var in self.largest:
+            x, builder = R.astype(self.visit_expr(binding.value.args[0]), "float32"), self.builder_
+            emit = builder.emit_output if builder.current_block_is_dataflow() else builder.emit
+            # A maximum may drop NaN, and the sum brings it back.
+            self.largest[binding.var] = emit(R.max(R.abs(x)) + R.sum(R.subtract(x, x)))
+        super().visit_var_binding_(binding)
+
+
+def largest_inputs(mod: ir.IRModule, matmuls: Sequence[ir.Var], calibration: Any) -> np.ndarray:
+    """`matmuls` are the results of some in the function "main"."""
+    func, measurer, measuring = mod["main"], _Measurer(mod, matmuls), mod.clone()
+    weights = list(func.attrs.get("params", []))
+    names = [str(param.name) for param in list(func.params)[: len(func.params) - len(weights)]]
+    batches = as_batches(calibration, names)
+    for batch in batches:
+        if sorted(batch) != sorted(names):
+            raise TypeError(f"a calibration batch has the inputs {list(batch)}, but the module takes {names}")
+
+    blocks = measurer.visit_expr(func.body).blocks
+    body = measurer.builder_.normalize(relax.SeqExpr(blocks, relax.Tuple(list(measurer.largest.values()))))
+    measuring["main"] = relax.analysis.remove_all_unused(
+        relax.Function(func.params, body, is_pure=func.is_pure).with_attr("global_symbol", "main")
+    )
+    target = resolve_target(None)
+    device = tvm.cuda() if is_cuda(target) else tvm.cpu()
+    main = relax.VirtualMachine(build(lower(measuring, target)[0], target), device)["main"]
+    weights, found = [tvm.runtime.tensor(each.numpy(), device) for each in weights], []
+    for batch in batches:
+        inputs = [tvm.runtime.tensor(wrap(batch[name], name).numpy(), device) for name in names]
+        found.append([each.numpy() for each in main(*inputs, *weights)])
+    return np.max(found, 0)

@@ -1,0 +1,35 @@
+"""Quantizes one layer's weight, and measures what that costs it."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..runtime.quantized import QuantizedTensor, quantize
+from ..runtime.tensors import wrap
+from ..scaling import Encoding
+from .recipe import Scheme
+
+
+class Prequantized(NamedTuple):
+    """A layer as a checkpoint holds it, in NumPy arrays."""
+
+    scheme: Scheme
+    weight: QuantizedTensor
+    input_scale: float | None = None
+
+
+def quantize_weight(name: str, matrix: Any, encoding: Encoding) -> tuple[QuantizedTensor, float]:
+    """Also gives the relative error. `matrix` is a NumPy or torch tensor of the shape (N, K)."""
+    quantized = quantize(matrix, encoding.format, encoding.scaling)
+    if not np.isfinite(wrap(quantized.scale, "scale").numpy()).all():
+        negative = "" if encoding.format.signed else ", or a negative value, which the format lacks"
+        raise ValueError(f"the weight of {name} holds NaN or infinity{negative}")
+    # In place, since a weight may be large: first the differences, and then the weight itself.
+    values, squares = quantized.dequantize(), []
+    values -= matrix
+    for _ in range(2):
+        values *= values
+        squares.append(float(values.sum()))
+        values[...] = matrix
+    return quantized, math.sqrt(squares[0] / (squares[1] or 1))

@@ -1,0 +1,118 @@
+"""A user's text or tensors, as batches of a model's inputs."""
+
+import inspect
+import itertools
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from ..files import read_utf8
+from ..relax.calibration import as_batches
+from ..runtime.tensors import wrap
+
+Batch = dict[str, Any]
+
+_WINDOW, _PASSAGES = 512, 8  # in a batch
+_MOST_TOKENS, _MOST_PASSAGES = 32768, 512
+_JUDGED_TOKENS, _JUDGED_BATCHES = 4096, 8
+
+
+def default_text() -> str:
+    """Prose from the Python language reference, which comes with every Python."""
+    paragraphs = (paragraph for name in sorted(topics) for paragraph in topics[name].split("\n\n"))
+    prose = [" ".join(p.split()) for p in paragraphs if re.match(r"[A-Z][a-z]+ ", p) and len(p) > 200]
+    return "\n".join(dict.fromkeys(prose))
+
+
+def read_text(path: Path) -> str:
+    text = read_utf8(path)
+    if "\0" in text:
+        raise ValueError(f"{path} is not UTF-8 text: save it as UTF-8 (it holds zero bytes, as UTF-16 does)")
+    if len(text.split()) < 2 and len(text.strip()) < 8:
+        raise ValueError(f"{path} holds too little text to run a model on")
+    return text
+
+
+def predicts_tokens(model: Module) -> bool:
+    generates = getattr(model, "can_generate", lambda: False)()
+    return bool(generates) and model.main_input_name == "input_ids" and not model.config.is_encoder_decoder
+
+
+def max_length(model: Module, tokenizer: Any) -> int | None:
+    limits = [
+        getattr(getattr(model, "config", None), "max_position_embeddings", None),
+        getattr(tokenizer, "model_max_length", None),
+    ]
+    return min((limit for limit in limits if limit and 0 < limit < 2**31), default=None)
+
+
+def _from_text(text: str, model: Module, tokenizer: Any) -> list[Batch]:
+    if tokenizer is None:
+        raise ValueError("text needs the model's tokenizer, and there is none: pass tensors of token ids")
+    longest = min(_WINDOW, max_length(model, tokenizer) or _WINDOW)
+    if not text.strip():
+        raise ValueError("the text is empty")
+    if predicts_tokens(model):
+        ids = torch.tensor(tokenizer(text[: 16 * _MOST_TOKENS], verbose=False)["input_ids"][:_MOST_TOKENS])
+        if len(ids) < 2:
+            raise ValueError("the text is too short: perplexity needs at least two tokens")
+        return [{"input_ids": window[None]} for window in ids.split(longest)]
+    passages, batches = [line for line in text.splitlines() if line.strip()][:_MOST_PASSAGES], []
+    for start in range(0, len(passages), _PASSAGES):
+        rows = tokenizer(passages[start : start + _PASSAGES], truncation=True, max_length=longest)[
+            "input_ids"
+        ]
+        ids = torch.nn.utils.rnn.pad_sequence(
+            list(map(torch.tensor, rows)), True, tokenizer.pad_token_id or 0
+        )
+        mask = torch.arange(ids.shape[1]) < torch.tensor(list(map(len, rows)))[:, None]
+        batches.append({"input_ids": ids, "attention_mask": mask.long()})
+    return batches
+
+
+def batches_of(data: Any, model: Module, tokenizer: Any) -> list[Batch]:
+    """`data` is text, a list of passages, the path of a text file, or batches of tensors."""
+    if isinstance(data, os.PathLike):
+        data = read_text(Path(data))
+    elif isinstance(data, str) and len(data) < 256 and len(data.split()) == 1:
+        raise ValueError(f"{data!r} is too little text: to read a file, pass a pathlib.Path")
+    elif isinstance(data, list | tuple) and data and all(isinstance(each, str) for each in data):
+        data = "\n".join(data)
+    if isinstance(data, str):
+        batches = _from_text(data, model, tokenizer)
+    else:
+        batches = as_batches(data, list(inspect.signature(model.forward).parameters))
+    like = next(each for each in model.parameters() if each.is_floating_point())
+    for batch in batches:
+        for name, value in batch.items():
+            if hasattr(value, "shape") or name == next(iter(batch)):
+                tensor = torch.as_tensor(wrap(value, f"the calibration data for {name}").value)
+                batch[name] = tensor.to(like.device, like.dtype if tensor.is_floating_point() else None)
+        _check_ids(batch.get("input_ids"), model)
+    return batches
+
+
+def _check_ids(ids: torch.Tensor | None, model: Module) -> None:
+    """On a GPU, an index past the table would spoil the whole process."""
+    table = getattr(model, "get_input_embeddings", lambda: None)()
+    if ids is not None and ids.numel() and isinstance(table, torch.nn.Embedding):
+        for extreme in (int(ids.max()), int(ids.min())):
+            if not 0 <= extreme < len(table.weight):
+                last = len(table.weight) - 1
+                raise ValueError(
+                    f"the calibration data holds {extreme}, but the model knows only 0 to {last}"
+                )
+
+
+def judged(batches: Sequence[Batch], model: Module) -> Sequence[Batch]:
+    """Those that quality is measured on. All of them set static scales."""
+    if not predicts_tokens(model):
+        return batches[:_JUDGED_BATCHES]
+    starts = itertools.accumulate((batch["input_ids"].numel() for batch in batches), initial=0)
+    return batches[: sum(start < _JUDGED_TOKENS for start in starts)]
