@@ -115,8 +115,9 @@ def test_two_servers_measure_and_one_dies_on_the_way(target, tmp_path):
     tracker = Tracker("127.0.0.1", 19190, 19290, silent=True)
     options = {"key": "test", "tracker_addr": ("127.0.0.1", tracker.port), "no_fork": target == "cuda"}
     servers = [rpc.Server("127.0.0.1", 19300, 19400, silent=True, **options) for _ in range(2)]
-    x, w = (fp8.quantize(np.ones((rows, 256), np.float32)) for rows in (8, 96))
-    tune = functools.partial(fp8.tune, functools.partial(fp8.linear, x, w), target, tmp_path, progress=False)
+    x, w = np.ones((8, 256), "bfloat16"), fp8.quantize(np.ones((96, 256), np.float32))
+    call = functools.partial(fp8.linear, x, w, out_dtype="bfloat16")
+    tune = functools.partial(fp8.tune, call, target, tmp_path, progress=False)
     address, finished, killed = f"127.0.0.1:{tracker.port}", threading.Event(), []
 
     def kill_one_in_a_trial():

@@ -122,7 +122,8 @@ class Folded:
                 block = tuple(codes.block[axis] for axis in axes)
                 self._codes[result] = _Codes(codes.data.transpose(axes), codes.scale.transpose(axes), block)
         elif node.op_type in ("QuantizeLinear", "DequantizeLinear"):
-            if (fmt := self._format(node)) and inputs[0] is not None and inputs[1] is not None:
+            fmt = self._format(node)
+            if fmt and inputs[0] is not None and inputs[1] is not None:
                 self._rescale(node, fmt, inputs[0], inputs[1])
         return result in self.constants
 

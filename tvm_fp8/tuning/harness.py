@@ -46,12 +46,16 @@ def _stall(inputs: ir.Var, nanoseconds: ir.Var) -> tirx.Stmt:
     return tirx.IfThenElse(nanoseconds > 0, function(emit).body, None)
 
 
+def _passed_as(argument: Argument) -> str:
+    """In the caller, our pipeline would erase the dtype of a small float, and TVM's that of bfloat16."""
+    return "uint16" if argument.dtype == "bfloat16" else argument.dtype
+
+
 def _taking_codes(func: tirx.PrimFunc, arguments: Sequence[Argument]) -> tirx.PrimFunc:
-    """In the caller, our pipeline would erase the dtype of a small float."""
     params, views = list(func.params), []
     for index, (param, argument) in enumerate(zip(func.params, arguments, strict=True)):
-        if argument.format:
-            params[index] = parameter(list(param.shape), argument.dtype, argument.name)
+        if argument.format or argument.dtype == "bfloat16":
+            params[index] = parameter(list(param.shape), _passed_as(argument), argument.name)
             views.append(tirx.DeclBuffer(param, data=params[index].data))
     body = tirx.SeqStmt([*views, func.body]) if views else func.body
     return tirx.PrimFunc(params, body, attrs=func.attrs).with_attr("global_symbol", _KERNEL)
@@ -69,7 +73,7 @@ def _entry(arguments: Sequence[Argument], ranks: Sequence[int], on_gpu: bool) ->
         if not argument.is_output:
             start = (first + tirx.truncmod(call, sets - first)) * set_bytes + start
         data = tirx.handle_add_byte_offset((outputs if argument.is_output else inputs).data, start)
-        like = tirx.const(0, argument.dtype)
+        like = tirx.const(0, _passed_as(argument))
         tensors.append(tirx.tvm_stack_make_array(data, tirx.tvm_stack_make_shape(*shape), 0, rank, like, 0))
     body = tirx.Evaluate(tirx.call_cpacked(_KERNEL, *tensors))
     loop = tirx.For(call, tirx.const(0, "int64"), count, tirx.ForKind.SERIAL, body)
