@@ -11,7 +11,7 @@ import transformers
 from ..frontends.compile_model import compile_model
 from ..frontends.timing import median_seconds
 from ..torch import quantize_
-from .bench_gpu import draw, race
+from .bench_gpu import race
 
 _CONFIG = {
     "hidden_size": 4096,
@@ -32,6 +32,7 @@ def _models() -> tuple[Any, Any, Callable[[torch.Tensor], torch.Tensor]]:
         wide = transformers.AutoModel.from_config(
             transformers.LlamaConfig(**_CONFIG), dtype=torch.bfloat16
         ).eval()
+    wide.embed_tokens.weight.data.normal_()  # of the size that a layer's input has further on
     quantize_(narrow := copy.deepcopy(wide))
     return wide, narrow, compile_model(wide, target="cuda", progress=False)
 
@@ -52,10 +53,8 @@ def _waiting(call: Callable[[], object]) -> float:
 @torch.no_grad()
 def time_decoder(m: int) -> dict[str, float | None]:
     wide, narrow, in_relax = _models()
-    x, ids = (
-        draw(m, wide.config.hidden_size, 1)[0][None],
-        torch.randint(wide.config.vocab_size, (1, m)).cuda(),
-    )
+    ids = torch.randint(wide.config.vocab_size, (1, m), device="cuda")
+    x = wide.embed_tokens(ids)
     rotation = wide.rotary_emb(x, torch.arange(m, device="cuda")[None])
     torch.compiler.reset()
 

@@ -1,49 +1,20 @@
-"""Builds a candidate into a library that holds its own timing loop, which a stock RPC server can run."""
+"""Builds a candidate into a library that holds its own loop of calls, which a stock RPC server can run."""
 
 from collections.abc import Sequence
 
 from tvm import ir, tirx
-from tvm.script import tirx as T
 from tvm.target import Target
 
-from ..intrinsics.ptx import enter_device, named
 from ..lowering.cuda_export import export_with_machine_code
 from ..lowering.pipeline import build
-from ..lowering.targets import is_cuda
-from ..schedules.kernel import function, parameter
+from ..schedules.kernel import parameter
 from ..schedules.rules import apply_rules
 from ..schedules.trials import DEFAULT
 from ..schedules.tunable import Argument, Tunable
-from .operands import POOL_BYTES, fill_function
+from .operands import fill_function
 
 ENTRY, FILL = "run_kernel", "fill_inputs"
 _KERNEL = "kernel"
-
-_BLOCKS, _THREADS = 128, 512
-_STALL = """__device__ __forceinline__ void evict_and_hold(void* pool, long long end, long long nanoseconds) {
-  long long start, now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
-  long long at = end - SWEPT + 64 * (blockIdx.x * blockDim.x + threadIdx.x);
-  for (; at < end; at += 64 * gridDim.x * blockDim.x)
-    asm volatile("{ .reg .u32 word; ld.volatile.global.u32 word, [%0]; }" :: "l"((char*)pool + at));
-  do { asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); } while (now - start < nanoseconds);
-}""".replace("SWEPT", str(POOL_BYTES))
-
-
-def _stall(inputs: ir.Var, nanoseconds: ir.Var) -> tirx.Stmt:
-    """Holds the GPU while the host queues its launches, which take longer than a small kernel does.
-
-    It fills L2 with the last sets of inputs, since the calls of a small layer do not get through them all.
-    """
-
-    def emit() -> None:
-        enter_device()
-        named("block", T.cta_id([_BLOCKS]))
-        named("thread", T.thread_id([_THREADS]))
-        end = inputs.shape[0] * inputs.shape[1]
-        T.evaluate(T.cuda.func_call("evict_and_hold", inputs.data, end, nanoseconds, source_code=_STALL))
-
-    return tirx.IfThenElse(nanoseconds > 0, function(emit).body, None)
 
 
 def _passed_as(argument: Argument) -> str:
@@ -61,12 +32,12 @@ def _taking_codes(func: tirx.PrimFunc, arguments: Sequence[Argument]) -> tirx.Pr
     return tirx.PrimFunc(params, body, attrs=func.attrs).with_attr("global_symbol", _KERNEL)
 
 
-def _entry(arguments: Sequence[Argument], ranks: Sequence[int], on_gpu: bool) -> tirx.PrimFunc:
+def _entry(arguments: Sequence[Argument], ranks: Sequence[int]) -> tirx.PrimFunc:
     """Calls the kernel `count` times, on each set of inputs from `first` in turn. See `Pools`."""
     sets, set_bytes, size = (tirx.Var(name, "int64") for name in ("sets", "set_bytes", "size"))
     inputs, outputs = parameter([sets, set_bytes], "uint8", "inputs"), parameter([size], "uint8", "outputs")
-    count, stall, first, call = (tirx.Var(name, "int64") for name in ("count", "stall", "first", "call"))
-    params, tensors = [inputs, outputs, count, stall, first], []
+    count, first, call = (tirx.Var(name, "int64") for name in ("count", "first", "call"))
+    params, tensors = [inputs, outputs, count, first], []
     for argument, rank in zip(arguments, ranks, strict=True):
         start, *shape = place = [tirx.Var("place", "int64") for _ in range(1 + rank)]
         params += place
@@ -77,15 +48,14 @@ def _entry(arguments: Sequence[Argument], ranks: Sequence[int], on_gpu: bool) ->
         tensors.append(tirx.tvm_stack_make_array(data, tirx.tvm_stack_make_shape(*shape), 0, rank, like, 0))
     body = tirx.Evaluate(tirx.call_cpacked(_KERNEL, *tensors))
     loop = tirx.For(call, tirx.const(0, "int64"), count, tirx.ForKind.SERIAL, body)
-    func = tirx.PrimFunc(params, tirx.SeqStmt([_stall(inputs, stall), loop]) if on_gpu else loop)
-    return func.with_attr({"global_symbol": ENTRY, "tirx.is_scheduled": True})
+    return tirx.PrimFunc(params, loop).with_attr({"global_symbol": ENTRY, "tirx.is_scheduled": True})
 
 
 def build_library(kernel: Tunable, config: str, target_text: str, path: str) -> None:
     target = Target(target_text)
     chosen = [each for each in kernel.candidates(target) if each.config == config]
     func = kernel.function(kernel.default(target) if config == DEFAULT else chosen)
-    entry = _entry(kernel.arguments(), [len(shape) for shape in kernel.shapes(1)], is_cuda(target))
+    entry = _entry(kernel.arguments(), [len(shape) for shape in kernel.shapes(1)])
     mod = ir.IRModule({_KERNEL: _taking_codes(func, kernel.arguments()), ENTRY: entry})
     if config == DEFAULT:
         mod[FILL] = apply_rules(fill_function(), target)[0].with_attr("global_symbol", FILL)

@@ -14,7 +14,7 @@ from ..schedules.tunable import Argument
 from .tasks import Task
 
 _ALIGNMENT = 256
-POOL_BYTES = 2**27  # more than twice a Hopper's L2
+_POOL_BYTES = 2**27  # more than twice a Hopper's L2
 # Values are drawn once and repeated on the device. No tile or row is a multiple of this prime.
 _DRAWN_BYTES = 8 * 12_503
 UNWRITTEN = 0xFF  # NaN in most dtypes
@@ -62,7 +62,7 @@ class Pools:
             self._spans.append(slice(start, start + size))
             ends[argument.is_output] += ceil_div(size, _ALIGNMENT) * _ALIGNMENT
         self.set_bytes, self.output_bytes = ends[False], ends[True]
-        self.timed_sets = ceil_div(POOL_BYTES, self.set_bytes)
+        self.timed_sets = ceil_div(_POOL_BYTES, self.set_bytes)
         self.total_bytes = (1 + self.timed_sets) * self.set_bytes + 2 * self.output_bytes
         self._shapes = {m: task.kernel.shapes(m) for m in task.sizes}
 

@@ -5,7 +5,7 @@ import math
 import statistics
 import uuid
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
@@ -13,15 +13,16 @@ from tvm import rpc
 from tvm.runtime import Module
 
 from ..runtime.threads import use_all_cores
+from .graph_timer import graph_seconds
 from .harness import ENTRY, FILL
 from .operands import UNWRITTEN, Pools
 from .tasks import Task
 
 _TURNS = 5
 _HOPELESS = {"cpu": 1.5, "cuda": 1.15}  # times the default, after which one turn is enough
-_TURN_SECONDS = {"cpu": 0.02, "cuda": 0.002}
-_MOST_CALLS = {"cpu": 400, "cuda": 64}  # on a GPU, each lengthens the stall
-_LAUNCH_NS = 20_000  # well above what one costs the host
+_TURN_SECONDS = {"cpu": 0.02, "cuda": 0.004}
+_MOST_CALLS = 1024
+_GRAPH_CALLS = 8  # or more, if it takes more to get through the sets of inputs
 
 
 class WrongResult(Exception):
@@ -37,8 +38,10 @@ class Tracker(NamedTuple):
 class _Bench:
     """A task's operands and its default kernel, on one device."""
 
-    def __init__(self, session: rpc.RPCSession, kind: str, task: Task, default: str) -> None:
-        self._session, self._kind, self._device = session, kind, session.device(kind)
+    def __init__(self, session: rpc.RPCSession, task: Task, default: str, graph_timer: str | None) -> None:
+        self._session, self.kind = session, "cuda" if graph_timer else "cpu"
+        self._device = session.device(self.kind)
+        self._graph_timer = graph_timer and self.load(graph_timer)
         self._pools, self.sizes = Pools(task), task.sizes
         self._inputs = tvm.runtime.empty(
             (1 + self._pools.timed_sets, self._pools.set_bytes), "uint8", self._device
@@ -55,9 +58,12 @@ class _Bench:
         self._session.upload(path, name)
         return self._session.load_module(name)
 
+    def _arguments(self, m: int, count: int, first: int = 1) -> tuple:
+        return self._inputs, self._outputs, count, first, *self._pools.places(m)
+
     def _written(self, library: Module, m: int) -> np.ndarray:
         self._blank.copyto(self._outputs)
-        library[ENTRY](self._inputs, self._outputs, 1, 0, 0, *self._pools.places(m))
+        library[ENTRY](*self._arguments(m, count=1, first=0))
         self._device.sync()
         return self._outputs.numpy()
 
@@ -67,17 +73,22 @@ class _Bench:
                 raise WrongResult(f"its output differs from the default's at M = {m}")
 
     def timer(self, library: Module, m: int) -> Callable[[], float]:
-        evaluate, places = library.time_evaluator(ENTRY, self._device, number=1), self._pools.places(m)
+        if self._graph_timer:
+            run = functools.partial(graph_seconds, self._graph_timer, library[ENTRY])
+        else:
+            run = functools.partial(_mean, library.time_evaluator(ENTRY, self._device, number=1))
 
         def seconds(count: int) -> float:
-            stall = (4 + count) * _LAUNCH_NS
-            busy, idle = (
-                evaluate(self._inputs, self._outputs, calls, stall, 1, *places).mean for calls in (count, 0)
-            )
-            return max(float(busy - idle), 1e-7) / count
+            return max(run(*self._arguments(m, count)), 1e-7) / count
 
-        enough = math.ceil(_TURN_SECONDS[self._kind] / seconds(1))
-        return functools.partial(seconds, min(_MOST_CALLS[self._kind], enough))
+        count = math.ceil(_TURN_SECONDS[self.kind] / seconds(1))
+        if self._graph_timer:
+            count = max(min(count, _GRAPH_CALLS), self._pools.timed_sets)
+        return functools.partial(seconds, min(count, _MOST_CALLS))
+
+
+def _mean(evaluate: Callable[..., Any], *args: Any) -> float:
+    return float(evaluate(*args).mean)
 
 
 class _Worker:
@@ -99,11 +110,14 @@ def connect(tracker: Tracker | None, timeout: float) -> None:
         _Worker.session = rpc.LocalSession()
 
 
-def race(task: Task, kind: str, default: str, candidate: str | None) -> tuple[float, ...]:
+def race(task: Task, default: str, candidate: str | None, graph_timer: str | None) -> tuple[float, ...]:
     """For each M: the default's seconds, or else the candidate's time over the default's, taken in turns."""
     if _Worker.bench is None or _Worker.task != (default, task.sizes):
         _Worker.bench = None  # so that the two never take memory together
-        _Worker.bench, _Worker.task = _Bench(_Worker.session, kind, task, default), (default, task.sizes)
+        _Worker.bench, _Worker.task = (
+            _Bench(_Worker.session, task, default, graph_timer),
+            (default, task.sizes),
+        )
     bench = _Worker.bench
     if not isinstance(_Worker.session, rpc.LocalSession):
         _Worker.session = _Worker.bench = None  # the server is free once this call ends
@@ -115,7 +129,7 @@ def race(task: Task, kind: str, default: str, candidate: str | None) -> tuple[fl
     for m in bench.sizes:
         ours, theirs = bench.timer(library, m), bench.timer(bench.default, m)
         ratios = [ours() / theirs()]
-        while len(ratios) < _TURNS and min(ratios) < _HOPELESS[kind]:
+        while len(ratios) < _TURNS and min(ratios) < _HOPELESS[bench.kind]:
             ratios.append(ours() / theirs())
         found.append(float(statistics.median(ratios)))
     return tuple(found)

@@ -17,6 +17,7 @@ from ..runtime.threads import cpu_threads
 from ..schedules.trials import DEFAULT
 from ..schedules.tunable import Tunable
 from . import harness, timing
+from .graph_timer import build_graph_timer
 from .process import Failure, Pool, Worker
 from .tasks import Task
 from .timing import Tracker, WrongResult
@@ -59,6 +60,7 @@ class Workers(contextlib.ExitStack):
         self._target, self._tracker, self._timeout = target, tracker, timeout
         self._builders, self._runners = Pool(cpu_threads()), Pool(count_servers(tracker) if tracker else 1)
         self._folder = self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        self._graph_timer = build_graph_timer(Path(self._folder)) if is_cuda(target) else None
         self._paths: dict[tuple[Tunable, str], str] = {}  # a kernel's ranges of M share its libraries
         self.callback(self._builders.close)
         self.callback(self._runners.close)
@@ -81,13 +83,14 @@ class Workers(contextlib.ExitStack):
         return [outcome for outcome in self._builders.map(job, new) if outcome.error]
 
     def race(self, task: Task, configs: Sequence[str]) -> Iterator[Outcome]:
-        kind, default = "cuda" if is_cuda(self._target) else "cpu", self._paths[task.kernel, DEFAULT]
+        default = self._paths[task.kernel, DEFAULT]
 
         def job(worker: Worker, config: str, is_retry: bool = False) -> Outcome:
             self._connect(worker)
             own = None if config == DEFAULT else self._paths[task.kernel, config]
             try:
-                return Outcome(config, worker.call(self._timeout, timing.race, task, kind, default, own))
+                values = worker.call(self._timeout, timing.race, task, default, own, self._graph_timer)
+                return Outcome(config, values)
             except Failure as error:
                 is_late = "timeout" in f"{error.kind} {error}".lower()  # by our clock or the server's
                 if self._tracker and not (is_retry or is_late or error.kind == WrongResult.__name__):
