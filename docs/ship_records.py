@@ -19,15 +19,12 @@ from tvm_fp8.tuning.database import Database
 from tvm_fp8.tuning.tasks import tasks_for
 
 TRIALS = 32
-RECIPES = [Recipe()]
+# Past these, an exhaustive search finds nothing better than the default.
+ROWS = [(1, 1), (2, 16), (17, 32), (33, 64), (65, 128), (129, 256), (257, 512), (513, 1024)]
 
 work_dir, target = Path(sys.argv[1]), resolve_target("cuda")
-layers = [
-    layer_of(f"any,{n},{k}", recipe, "bfloat16", "float32")
-    for recipe in RECIPES
-    for n, k in LLAMA_3_8B + QWEN_2_5_7B
-]
-results = run_tasks(tasks_for(layers, target, None), target, work_dir, TRIALS, None, 120, progress=True)
+layers = [layer_of(f"any,{n},{k}", Recipe(), "bfloat16", "float32") for n, k in LLAMA_3_8B + QWEN_2_5_7B]
+results = run_tasks(tasks_for(layers, target, ROWS), target, work_dir, TRIALS, None, 120, progress=True)
 winners = {(each.kernel, each.rows): each.config for each in results if each.config != DEFAULT}
 
 with tempfile.TemporaryDirectory() as draft:

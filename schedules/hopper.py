@@ -20,20 +20,28 @@ Config = hopper_swapped.Config | hopper_wide.Config
 
 # Nanoseconds for a block to do one K tile, by its tokens and its rows of the weights.
 _WIDE_NS = {
-    (128, 64): 195,
+    (128, 64): 245,
     (128, 128): 303,
     (128, 160): 370,
     (128, 192): 433,
     (128, 224): 528,
     (128, 256): 590,
 }
-_SWAPPED_NS = {(16, 64): 130, (64, 64): 160, (128, 64): 255, (64, 128): 230, (128, 128): 380}
-_WEIGHT_ONLY_NS = {(16, 64): 220, (64, 64): 265, (128, 64): 500, (64, 128): 580, (128, 128): 870}
+_SWAPPED_NS = {(16, 64): 130, (32, 64): 140, (64, 64): 175, (128, 64): 225, (64, 128): 230, (128, 128): 380}
+_WEIGHT_ONLY_NS = {
+    (16, 64): 220,
+    (32, 64): 235,
+    (64, 64): 285,
+    (128, 64): 480,
+    (64, 128): 580,
+    (128, 128): 870,
+}
 _FINISH_NS, _SPLIT_NS = 1000, 3000
-_SCALES_NS = 60  # more for a K tile that has scales of its own, unless a second team hides that
+# More for a K tile that has scales of its own, unless a second team hides that.
+_WIDE_SCALES_NS, _SWAPPED_SCALES_NS = 60, 120
 
 # Each variant adds half a second to the first call.
-_MOST_VARIANTS = 9
+_MOST_VARIANTS = 10
 _LIKELY_M = (*range(128, 1024, 64), *range(1024, 8193, 512))
 
 
@@ -60,13 +68,13 @@ def nanoseconds(op: Linear, config: Config, sm_count: int, m: Any) -> Any:
     Reading the weights from memory is left out, since it costs every config the same.
     """
     if isinstance(config, hopper_wide.Config):
-        tile, split, table = (hopper_wide.TILE_M, config.tile_n), 1, _WIDE_NS
+        tile, split, table, scales = (hopper_wide.TILE_M, config.tile_n), 1, _WIDE_NS, _WIDE_SCALES_NS
     else:
         tile, split = (config.tokens, config.rows), config.split
         table = _WEIGHT_ONLY_NS if op.is_weight_only else _SWAPPED_NS
+        scales = _SWAPPED_SCALES_NS if config.teams == 1 else 0
     blocks = ceil_div(m, tile[0]) * (ceil_div(op.n, tile[1]) * split)
-    is_hidden = isinstance(config, hopper_swapped.Config) and config.teams > 1
-    k_tile = table[tile] + (_SCALES_NS if changes_along_k(op, "x") and not is_hidden else 0)
+    k_tile = table[tile] + (scales if changes_along_k(op, "x") else 0)
     each = ceil_div(op.k, TILE_K * split) * k_tile + _FINISH_NS + (_SPLIT_NS if split > 1 else 0)
     return ceil_div(blocks, _sms_in_reach(split, sm_count)) * each
 
@@ -77,7 +85,8 @@ def _swapped(op: Linear, tokens: int, rows: int, sm_count: int) -> Iterator[hopp
     for split in (1, 2, 4):
         if split == 1 or tiles * split <= _sms_in_reach(split, sm_count):
             # Both a second team and a second block hide the wait for wgmma. Only a block can start early.
-            shares_sm = tokens == 16 or (tokens == 64 and split == 1)
+            # With half the SMs idle the next kernel starts on those, and a block may take more stages.
+            shares_sm = tokens == 16 or (tokens <= 64 and split == 1 and 2 * tiles > sm_count)
             ranked = [(2, 2), (2, 1), (1, 2)] if tiles > sm_count else [(2, 2), (1, 2), (2, 1)]
             for blocks, teams in [*ranked, (1, 1)]:
                 config = hopper_swapped.Config(rows, tokens, split, blocks, teams)
@@ -88,7 +97,7 @@ def _swapped(op: Linear, tokens: int, rows: int, sm_count: int) -> Iterator[hopp
 
 def _for_large_m(op: Linear, kept: Config, sm_count: int) -> list[Config]:
     """Drops configs one by one, each time the one that would be missed least."""
-    tiles = [(64, ROWS), (128, ROWS)] + ([(64, 128), (128, 128)] if hopper_wide.decline(op) else [])
+    tiles = [(64, ROWS), (128, ROWS), (64, 128)] + ([(128, 128)] if hopper_wide.decline(op) else [])
     others: list[Config] = [each for tile in tiles for each in _swapped(op, *tile, sm_count) if each != kept]
     others += hopper_wide.configs(op)
     times = {each: [nanoseconds(op, each, sm_count, m) for m in _LIKELY_M] for each in (kept, *others)}
@@ -99,7 +108,7 @@ def _for_large_m(op: Linear, kept: Config, sm_count: int) -> list[Config]:
 
     while others:
         least = min(others, key=slowdown_without)
-        if 2 + len(others) <= _MOST_VARIANTS and slowdown_without(least) > 1.03:
+        if 3 + len(others) <= _MOST_VARIANTS and slowdown_without(least) > 1.03:
             break
         others.remove(least)
     return others
@@ -118,9 +127,9 @@ def candidates(op: Linear, sm_count: int) -> list[Variant]:
 
 def variants(op: Linear, sm_count: int) -> list[Variant]:
     """Up to 64 tokens, a layer is bound by reading its weights, and one block takes them all."""
-    tiny, small = (
+    *tiny, small = (
         min(_swapped(op, tokens, ROWS, sm_count), key=lambda each: nanoseconds(op, each, sm_count, 1))
-        for tokens in (16, 64)
+        for tokens in (16, 32, 64)
     )
 
     def cost_of_small(m: Any) -> Any:
@@ -128,7 +137,7 @@ def variants(op: Linear, sm_count: int) -> list[Variant]:
         return is_larger * nanoseconds(op, small, sm_count, m)
 
     return [
-        dataclasses.replace(variant(op, tiny, sm_count), max_m=16),
+        *(dataclasses.replace(variant(op, each, sm_count), max_m=each.tokens) for each in tiny),
         dataclasses.replace(variant(op, small, sm_count), cost=cost_of_small),
         *(
             dataclasses.replace(

@@ -26,7 +26,7 @@ def signs(rows):
 
 w, bias = signs(N), random.integers(-3, 4, N)
 quantized = fp8.quantize(on_gpu(w), scaling=(128, 128) if mode == "block" else "row")
-for m in (5, 33, 200, 2100 if mode in ("row", "fast", "block") else 300):
+for m in (5, 20, 33, 200, 2100 if mode in ("row", "fast", "block") else 300):
     values, residual = signs(m), random.integers(-3, 4, (m, N))
     if mode in ("bfloat16", "float32"):
         x = on_gpu(values, mode)
