@@ -19,6 +19,7 @@ def test_the_wheel_holds_the_schedules_and_runs_outside_the_checkout(tmp_path, m
     subprocess.run([sys.executable, "-m", "build", "-o", tmp_path, source], check=True, capture_output=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
     monkeypatch.chdir(tmp_path / "site")
+    assert len(list(Path("tvm_fp8/schedules/tuned").glob("*/cuda-sm_90a/*.json"))) == 2
     code = """
 import numpy as np, tvm_fp8 as fp8, tvm_fp8.schedules.cpu_linear as schedule
 x = np.ones((1, 8), np.float32)

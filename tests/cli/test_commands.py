@@ -113,7 +113,22 @@ def test_compile_a_language_model_from_a_folder(run, tmp_path):
     assert code == 0 and sum(layer["quantized"] for layer in result["layers"]) == 4
     assert result["comparison"]["tokens"] == 108 and 0 < abs(result["comparison"]["perplexity_change"]) < 0.05
     assert fp8.load_model(tmp_path / "out", "llvm")([[1, 2]]).shape == (1, 2, 99)
+    assert result["comparison"]["kl_divergence"] > 0
+    assert all(layer["sensitivity"] > 0 for layer in result["layers"] if layer["quantized"])
     assert (tmp_path / "out/tokenizer.json").is_file()
+
+
+def test_quantize_writes_a_checkpoint_and_ranks_its_layers(run, tmp_path):
+    source, text = saved_with_tokenizer("square", tmp_path / "source"), tmp_path / "text.txt"
+    text.write_text("the value of a name is in that object\n" * 12)
+    command = "quantize", source, "-o", tmp_path / "out", "--recipe", "static", "--calibration", text
+    code, out = run(*command, "--exclude", "*.q_proj", "--json", "--plot", tmp_path / "layers.png")
+    report = json.loads(out)
+    assert code == 0 and [layer["quantized"] for layer in report["layers"]] == [False, *[True] * 6, False]
+    assert (tmp_path / "layers.png").read_bytes().startswith(b"\x89PNG")
+    budget = report["quality"]["kl_divergence"] / 2
+    assert "kept as it is" in run(*command, "--budget", budget)[1]
+    assert len(json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["ignore"]) > 1
 
 
 def test_compile_an_encoder(run, tmp_path):
@@ -130,6 +145,14 @@ def test_compile_an_encoder(run, tmp_path):
         (["compile", "./nowhere", "-o", "out", "--text", "empty.txt"], "too little text"),
         (["compile", "./nowhere", "-o", "out", "--text", "absent.txt"], "absent.txt"),
         (["compile", "./nowhere", "-o", "out", "--format", "e9m9"], "unknown format"),
+        (["compile", "./nowhere", "-o", "out", "--recipe", "int8"], "--recipe must be one of rowwise"),
+        (
+            ["compile", "./nowhere", "-o", "out", "--recipe", "static", "--activations", "row"],
+            "need activations",
+        ),
+        (["compile", "a.onnx", "-o", "out"], "a.onnx"),
+        (["quantize", "./nowhere", "-o", "out", "--calibration", "empty.txt"], "empty.txt holds too little"),
+        (["quantize", "./nowhere", "-o", "."], "holds other files"),
         (["bench", "--shape", "1,2"], "three positive numbers"),
         (["bench", "--shape", "9999999,9999999,1"], "do not fit"),
         (["bench", "--mlp", "--target", "llvm"], "--mlp measures a GPU"),

@@ -31,6 +31,14 @@ def test_a_users_own_pipeline_gets_the_same_kernels(target, tmp_path):
     np.testing.assert_array_equal(got, run_relax(fp8.compile(quantized(), target), target, X))
 
 
+def test_static_scales_never_meet_a_stock_cast():
+    plain = relax_module([variable("x", X.shape)], lambda x: R.linear(x, relax.const(W)))
+    mod = fp8.quantize_module(plain, "static", calibration=X)[0]
+    mod = relax.transform.FuseOpsByPattern(get_patterns_with_prefix("tvm_fp8"), False, True)(mod)
+    with pytest.raises(ValueError, match="unless its scales are static"):
+        tvm.compile(relax.transform.RunCodegen({"tvm_fp8": {"target": "llvm"}})(mod), "llvm")
+
+
 def test_the_code_generator_takes_the_current_target():
     with tvm.target.Target(HOPPER):
         (library,) = relax.transform.RunCodegen()(partitioned()).attrs["external_mods"]

@@ -162,3 +162,19 @@ def test_layers_are_excluded_by_pattern():
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "calibration", "error", "message"),
+    [
+        ("static", None, ValueError, "need calibration data, for the inputs of "),
+        ("static", [], ValueError, "is empty"),
+        ("static", "text", TypeError, "list of batches"),
+        ("static", [{"y": W}], TypeError, r"has the inputs \['y'\], but the module takes \['x'\]"),
+        ("static", [W[None], np.full((1, 1, 64), np.nan, np.float32)], ValueError, "held NaN or infinity"),
+        ("rowwise", W[None], ValueError, "serves only static scales"),
+    ],
+)
+def test_calibration_that_cannot_serve_is_named(recipe, calibration, error, message):
+    with pytest.raises(error, match=message):
+        fp8.quantize_module(layer(), recipe, calibration=calibration)

@@ -12,6 +12,7 @@ from tiny_models import saved_with_tokenizer, tiny
 
 import tvm_fp8 as fp8
 from tvm_fp8.torch import quantize_
+from tvm_fp8.torch.samples import max_length
 
 IDS = torch.randint(99, (4, 24), generator=torch.Generator().manual_seed(0))
 
@@ -249,3 +250,24 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path):
         path.write_bytes(content)
         with pytest.raises(ValueError, match=f"text.txt .*{message}"):
             quality(path)
+
+
+def test_views_at_odd_addresses(device):
+    x = torch.randn(3 * 256 + 1, device=device)[1:].view(3, 256)
+    model = lone(device, recipe="static", calibration=x)[0]
+    expected, weight = model(x.clone()), model[0].weight
+    shifted = torch.cat([model[0].weight_data.view(torch.uint8).flatten()] * 2)[1:][: 256 * 256].view(
+        256, 256
+    )
+    model[0].weight_data = shifted.copy_(model[0].weight_data.view(torch.uint8)).view(torch.float8_e4m3fn)
+    assert torch.equal(model(x), expected) and torch.equal(model[0].weight, weight)
+
+
+def test_positions_that_start_after_the_padding_shorten_the_longest_input():
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 0, "vocab_size": 9}
+    assert (
+        max_length(
+            transformers.RobertaModel(transformers.RobertaConfig(max_position_embeddings=514, **sizes)), None
+        )
+        == 512
+    )

@@ -2,6 +2,7 @@
 
 import codecs
 import functools
+import re
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from support import HOPPER, assert_linear, encoding, python, relax_module, run_r
 from tvm import relax
 
 import tvm_fp8 as fp8
+from tvm_fp8.cli.bench import LLAMA_3_8B, QWEN_2_5_7B
 from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.ops import Linear
 from tvm_fp8.schedules import records
@@ -61,6 +63,33 @@ def test_a_users_records_come_before_the_shipped_ones(tmp_path, monkeypatch):
     found = [schedule(m, mine) for m in (4, 5, 12, 16)]
     assert found[:2] == ["cpu_dots 1x3, tuned", "cpu_dots 2x3, tuned"] and found[3] == found[0]
     assert "tuned" not in found[2] and schedule(5, None) == found[0]
+
+
+def shipped_layer(pick):
+    n, k = map(int, re.findall(r"[NK]=(\d+)", pick.kernel))
+    return TunableOperator(Linear(n, k, encoding(), encoding(), None, "bfloat16"))
+
+
+def test_shipped_records_name_configs_that_exist_and_suit_one_count_of_sms(monkeypatch):
+    target = resolve_target(HOPPER)
+    monkeypatch.setattr(records, "sm_count", lambda: 132)
+    picks = Records.open(None, target).picks
+    assert picks and all(pick.kernel == shipped_layer(pick).name for pick in picks)
+    for pick in picks:
+        assert pick.config in {each.config for each in shipped_layer(pick).candidates(target)}
+    monkeypatch.setattr(records, "sm_count", lambda: 114)
+    assert not Records.open(None, target).picks
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layer", [*LLAMA_3_8B, *QWEN_2_5_7B], ids=str)
+def test_shipped_records_are_used_and_right(layer):
+    w = fp8.quantize(torch.randn(layer, device="cuda"))
+    for pick in Records.open(None, resolve_target("cuda")).picks:
+        for m in pick.rows if pick.kernel.startswith("linear N={} K={},".format(*layer)) else ():
+            x = fp8.quantize(torch.randn(m, layer[1], device="cuda"))
+            assert "tuned" in fp8.explain(fp8.linear, x, w, out_dtype="bfloat16")[0].schedule
+            assert_linear(fp8.linear(x, w, out_dtype="bfloat16"), x, w)
 
 
 @pytest.mark.parametrize("target", ["llvm", HOPPER], ids=["cpu", "hopper"])

@@ -93,21 +93,23 @@ def import_program(model: Any, recipe: Recipe | None, data: Data, progress: bool
         from .torch_import import MainOutput, import_quantized
 
         source = open_source(model, data.examples)
+        original = MainOutput(source)
     has_fp8 = is_quantized(source.module)
     if has_fp8 and (recipe or data.budget):
         raise ValueError("the model is quantized already, and takes no recipe or budget")
     recipe, plan = recipe or Recipe(), None
+    # On most CPUs, torch's 16-bit matmuls are many times slower than its float32 ones.
+    studied = source.module if any(each.is_cuda for each in source.module.parameters()) else original.inner
     given, text = (
-        None if each is None else batches_of(each, source.module, source.tokenizer)
+        None if each is None else batches_of(each, studied, source.tokenizer)
         for each in (data.calibration, data.text if source.tokenizer else None)
     )
     batches = given or (None if recipe.static else text)
     check_budget(data.budget, has_data=bool(batches) or recipe.static)
     if (batches or recipe.static) and not has_fp8:
         with step("Measuring the layers", progress):
-            plan = plan_layers(source.module, recipe, batches, data.budget, measures_quality=False)
+            plan = plan_layers(studied, recipe, batches, data.budget, measures_quality=False)
     with step("Tracing and quantizing", progress):
-        original = MainOutput(source)
         program = import_quantized(source, original, recipe, plan)
     return Imported(program, functools.partial(judge, original, source, text or given), source)
 

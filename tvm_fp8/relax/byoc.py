@@ -37,6 +37,9 @@ def _is_one_kernel(context: PatternCheckContext) -> bool:
     found = match(root, bindings)
     if found is None or any(operand in bindings for operand in found.inputs.values()):
         return False
+    casts = (var for value, var in context.value_to_bound_var.items() if graph.op_name(value) == "astype")
+    if "x" in found.op.encodings and any(found.inputs["x"].same_as(var) for var in casts):
+        return False  # a static scale's cast, which a stock pipeline would get wrong
     # Nothing else may need a value that stays inside the kernel.
     inner = set(bindings) - {root}
     return all(user in bindings for var in inner for user in context.var_usages.get(var, ()))

@@ -71,8 +71,8 @@ def _infer_type(call: ir.Call, _: Any) -> ir.Type:
 
 def _refuse(_: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     raise ValueError(
-        f"TVM's own pipeline cannot build {op_name(call)}: use tvm_fp8.compile, or first run "
-        "FuseOpsByPattern with the 'tvm_fp8' patterns, and RunCodegen"
+        f"TVM's own pipeline cannot build {op_name(call)}: use tvm_fp8.compile, or unless "
+        "its scales are static, first run FuseOpsByPattern with the 'tvm_fp8' patterns, and RunCodegen"
     )
 
 

@@ -6,7 +6,7 @@ device, and then the call goes the long way, whose checks name the cause.
 
 import functools
 import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from ..ops import Operator
@@ -22,6 +22,15 @@ UNUSUAL = AttributeError, BufferError, RuntimeError, TypeError, ValueError
 known: dict[Hashable, "Repeat"] = {}
 
 
+def _maker(like: Any) -> Callable[[], Any]:
+    """Inductor's own allocator, for the current GPU, takes half the time of torch.empty."""
+    torch = sys.modules["torch"]
+    direct = like.is_cuda and getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+    if direct:
+        return functools.partial(direct, tuple(like.shape), like.stride(), like.dtype)
+    return functools.partial(torch.empty, *like.shape, dtype=like.dtype, device=like.device)
+
+
 class Repeat:
     """`tensors` are the inputs, in the kernel's order, and then the outputs."""
 
@@ -33,10 +42,7 @@ class Repeat:
         self._device, self._is_cpu = first.device.number, first.device.kind == "cpu"
         has_several = not self._is_cpu and torch.cuda.device_count() > 1
         self._current_device = torch.cuda.current_device if has_several else None
-        self._makers = [
-            functools.partial(torch.empty, *each.shape, dtype=each.value.dtype, device=first.value.device)
-            for each in list(tensors.values())[inputs:]
-        ]
+        self._makers = [_maker(each.value) for each in list(tensors.values())[inputs:]]
         self._views = [
             (index, getattr(torch, view) if isinstance(view, str) else view)
             for index, (name, (shape, dtype)) in enumerate(op.operands(m).items())

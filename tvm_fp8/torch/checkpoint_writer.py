@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -103,6 +104,8 @@ def _plan(checkpoint: Checkpoint, empty: Module, recipe: Recipe, calibration: An
     model = open_model(checkpoint)
     if torch.cuda.is_available() and 2 * model.get_memory_footprint() < torch.cuda.mem_get_info()[0]:
         model.cuda()
+    elif 4 * model.get_memory_footprint() < psutil.virtual_memory().available:
+        model.float()  # which most CPUs multiply many times faster than 16 bits
     return plan_layers(model, recipe, batches_of(calibration, model, checkpoint.tokenizer()), budget)
 
 

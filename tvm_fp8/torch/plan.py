@@ -176,7 +176,8 @@ def plan_layers(
             name: quantized_layer(name, layer, recipe, plan.input_scales.get(name))[0]
             for name, layer in layers.items()
         }
-        plan.sensitivities = _sensitivities(model, layers, quantized, batches)
+        ranking = batches if budget else batches[: math.ceil(len(batches) / 4)]  # enough for a report
+        plan.sensitivities = _sensitivities(model, layers, quantized, ranking)
         if not all(map(math.isfinite, plan.sensitivities.values())):
             raise ValueError("on the calibration data, the model's output or its slope is NaN or infinite")
 

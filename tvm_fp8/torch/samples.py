@@ -49,6 +49,9 @@ def max_length(model: Module, tokenizer: Any) -> int | None:
         getattr(getattr(model, "config", None), "max_position_embeddings", None),
         getattr(tokenizer, "model_max_length", None),
     ]
+    for name, table in model.named_modules():  # RoBERTa's kind counts positions from after the padding's
+        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            limits.append(table.num_embeddings - table.padding_idx - 1)
     return min((limit for limit in limits if limit and 0 < limit < 2**31), default=None)
 
 
