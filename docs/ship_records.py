@@ -18,7 +18,7 @@ from tvm_fp8.schedules.trials import DEFAULT, read_trials
 from tvm_fp8.tuning.database import Database
 from tvm_fp8.tuning.tasks import tasks_for
 
-TRIALS = 32
+TRIALS = 24
 # Past these, an exhaustive search finds nothing better than the default.
 ROWS = [(1, 1), (2, 16), (17, 32), (33, 64), (65, 128), (129, 256), (257, 512), (513, 1024)]
 

@@ -220,8 +220,9 @@ class _Rewriter(PyExprMutator):
             pair = emit(operators.quantize(value, scheme.activations))
             operands = [emit(relax.TupleGetItem(pair, index)) for index in (0, 1)]
         else:
-            scaled = R.divide(R.astype(value, "float32"), relax.const(input_scale, "float32"))
-            grid = relax.const(np.full((1, 1), input_scale, np.float32))
+            # A scalar would be written into the code, and each layer would compile a function of its own.
+            divisor, grid = (relax.const(np.full(shape, input_scale, np.float32)) for shape in (1, (1, 1)))
+            scaled = R.divide(R.astype(value, "float32"), divisor)
             operands = [emit(R.astype(scaled, scheme.activations.data_dtype)), grid]
         self.prepared[x, how] = operands
         return operands
