@@ -19,6 +19,8 @@ from .kernel import Operands, Variant, ceil_div, offset, scaled
 from .parsing import inline, script
 
 _TASK_TOKENS = 256
+_DOT_TOKENS = 8  # past which panels with one vector of tokens are faster
+_LARGE_LAYER = 2**20  # weights, for which that is worth one more kernel to compile
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,12 @@ def _variant(op: Linear, vectors: Vectors, config: Dots | Panels) -> Variant:
 
 
 def variants(op: Linear, vectors: Vectors) -> list[Variant]:
+    dots = Dots(4, vectors.registers // 8)
+    small: list[tuple[Dots | Panels, int]] = [(Dots(1, 4), 1), (dots, vectors.lanes)]
+    if vectors.lanes > _DOT_TOKENS and op.n * op.k >= _LARGE_LAYER:
+        small[1:] = (dots, _DOT_TOKENS), (Panels(1, vectors.registers // 2, depth=1024), vectors.lanes)
     return [
-        replace(_variant(op, vectors, Dots(1, 4)), max_m=1),
-        replace(_variant(op, vectors, Dots(4, vectors.registers // 8)), max_m=vectors.lanes),
+        *(replace(_variant(op, vectors, config), max_m=most) for config, most in small),
         _variant(op, vectors, Panels(2, vectors.registers * 3 // 8)),
     ]
 

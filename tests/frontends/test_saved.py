@@ -44,6 +44,14 @@ def test_version_1_opens_whole_on_any_target(target):
     assert torch.cosine_similarity(torch.from_numpy(model(IDS)), expected, dim=-1).min() > 0.99
 
 
+def test_version_2_opens_whole():
+    """Twice the identity, with a static scale for inputs up to 7, compiled for Hopper. Never regenerate it."""
+    model = fp8.load_model(VERSION_1.with_name("saved_version_2"), "llvm")
+    assert model.report.layers[0].sensitivity > 0 and model._program.arch == "sm_90a"
+    x = np.arange(16, dtype=np.float32)[None]
+    np.testing.assert_allclose(model(x), 2 * np.minimum(x, 7), rtol=1e-6)
+
+
 def test_a_saved_model_runs_in_a_new_process_without_torch(tmp_path):
     model = fp8.compile_model(tiny("llama"), target="llvm", progress=False)
     model.save(tmp_path / "new" / "llama")

@@ -45,3 +45,10 @@ def test_narrower_instruction_sets_are_right(cpu):
         compiled = compiled or kernel(op, mcpu=cpu)
         compiled(*(tensor.value for tensor in inputs.values()), out)
         assert_linear(out, x, w)
+
+
+def test_a_large_layer_is_right_on_each_side_of_each_change_of_kernel():
+    w = fp8.quantize(torch.randn(1000, 1100))
+    for m in (8, 9, 16, 17):
+        x = torch.randn(m, 1100)
+        assert_linear(fp8.linear(x, w), x, w)

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import types
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 import tvm_fp8 as fp8
 from tvm_fp8.torch import load_checkpoint, quantize_, quantize_checkpoint
+from tvm_fp8.torch.hub import Checkpoint
 
 IDS = torch.randint(99, (4, 24), generator=torch.Generator().manual_seed(0))
 LAYER = "model.layers.0.mlp.up_proj"
@@ -337,3 +339,18 @@ def test_what_compressed_tensors_cannot_hold_is_refused(architecture, recipe, me
     with pytest.raises(ValueError, match=message):
         quantize_checkpoint(tmp_path / "original", tmp_path / "out", recipe)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_weight_is_let_go_before_the_one_after_next_is_read(original, tmp_path, monkeypatch):
+    read, weights, held = Checkpoint.read, [], []
+
+    def watched(self, key):
+        held.append(sum(each() is not None for each in weights))
+        tensor = read(self, key)
+        weights.extend([weakref.ref(tensor)] * ("_proj" in key))
+        return tensor
+
+    monkeypatch.setattr(Checkpoint, "read", watched)
+    quantize_checkpoint(original, tmp_path / "out")
+    assert len(weights) == 7 and max(held) == 1
+    assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1

@@ -75,7 +75,8 @@ def test_shipped_records_name_configs_that_exist_and_suit_one_count_of_sms(monke
     monkeypatch.setattr(records, "sm_count", lambda: 132)
     picks = Records.open(None, target).picks
     assert picks and all(pick.kernel == shipped_layer(pick).name for pick in picks)
-    for pick in picks:
+    assert len({pick.kernel for pick in picks}) == len(LLAMA_3_8B + QWEN_2_5_7B)
+    for pick in (each for each in picks if each.config != "default"):
         assert pick.config in {each.config for each in shipped_layer(pick).candidates(target)}
     monkeypatch.setattr(records, "sm_count", lambda: 114)
     assert not Records.open(None, target).picks
@@ -88,7 +89,8 @@ def test_shipped_records_are_used_and_right(layer):
     for pick in Records.open(None, resolve_target("cuda")).picks:
         for m in pick.rows if pick.kernel.startswith("linear N={} K={},".format(*layer)) else ():
             x = fp8.quantize(torch.randn(m, layer[1], device="cuda"))
-            assert "tuned" in fp8.explain(fp8.linear, x, w, out_dtype="bfloat16")[0].schedule
+            (choice,) = fp8.explain(fp8.linear, x, w, out_dtype="bfloat16")
+            assert ("tuned" in choice.schedule) == (pick.config != "default")
             assert_linear(fp8.linear(x, w, out_dtype="bfloat16"), x, w)
 
 

@@ -81,6 +81,7 @@ class _Shards:
                 save_file(self._held, path, {"format": "pt"})
             except SafetensorError as error:
                 raise OSError(f"cannot write {path.name}: {error}") from error
+            path.chmod(self._folder.stat().st_mode & 0o666)  # safetensors makes it private to its owner
             self.places |= dict.fromkeys(self._held, path.name)
             self.total_bytes += sum(each.nbytes for each in self._held.values())
             self._held = {}

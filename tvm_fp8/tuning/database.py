@@ -58,9 +58,10 @@ class Database(contextlib.ExitStack):
         self._lines[name].append(line)
         write_atomically(self._folder / name, "".join(f"{each}\n" for each in self._lines[name]).encode())
 
-    def add(self, trial: Trial) -> None:
+    def add(self, trial: Trial, task_name: str = "") -> None:
+        """Trials with one `task_name` share a workload, which takes 5 kB."""
         rows = "{}-{}".format(*trial.rows)
-        workload = ms.database.Workload(stand_in(f"{trial.kernel}, M {rows}"))
+        workload = ms.database.Workload(stand_in(task_name or f"{trial.kernel}, M {rows}"))
         if (line := json.dumps(workload.as_json())) not in self._lines[stored.WORKLOADS]:
             self._append(stored.WORKLOADS, line)
         notes = {
