@@ -95,6 +95,22 @@ def test_quantized_models_agree_with_the_reference_and_use_our_kernels(case, tar
         fp8.compile_model(proto, "rowwise", progress=False)
 
 
+def test_float16_with_blocks_in_the_input_too():
+    nodes = [
+        node("Cast", "x", "half", to=TensorProto.FLOAT16),
+        *through_fp8("half", "a", axis=1, block_size=48),
+        node("DequantizeLinear", "codes scale", "w"),
+        node("MatMul", "a w", "product"),
+        node("Cast", "product", "y", to=TensorProto.FLOAT),
+    ]
+    constants = {"a_scale": np.float16([[0.25, 2**-8]] * 3), "a_zero": np.zeros((3, 2), E4M3)}
+    constants |= {"codes": draw(K, N, dtype=E4M3), "scale": np.float16(0.5)}
+    proto = model_of(nodes, constants, {"x": (TensorProto.FLOAT, [3, K])})
+    (expected,) = ReferenceEvaluator(proto).run(None, {"x": draw(3, K)})
+    got = fp8.compile_model(proto, target="llvm", progress=False)(draw(3, K))
+    np.testing.assert_allclose(got, expected, rtol=2**-10, atol=1e-4)
+
+
 def test_a_plain_model_is_calibrated_quantized_and_saved(target, tmp_path):
     nodes = [
         node("Shape", "ids", "shape"),

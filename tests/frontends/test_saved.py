@@ -45,7 +45,7 @@ def test_version_1_opens_whole_on_any_target(target):
 
 
 def test_version_2_opens_whole():
-    """Twice the identity, with a static scale for inputs up to 7, compiled for Hopper. Never regenerate it."""
+    """Twice the identity, with a static scale for inputs up to 7, built for Hopper. Never regenerate it."""
     model = fp8.load_model(VERSION_1.with_name("saved_version_2"), "llvm")
     assert model.report.layers[0].sensitivity > 0 and model._program.arch == "sm_90a"
     x = np.arange(16, dtype=np.float32)[None]

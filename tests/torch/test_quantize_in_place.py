@@ -176,6 +176,15 @@ def test_a_budget_keeps_the_most_sensitive_layers(device):
     assert got <= whole / 2 and got == pytest.approx(report.quality["kl_divergence"], rel=0.01)
 
 
+def test_padding_and_a_batch_of_one_token_count_for_nothing():
+    padded = {"input_ids": IDS, "attention_mask": (torch.arange(24) < 9).long().expand(4, 24)}
+    got, expected = (
+        quantize_(tiny("square"), "weight-only", calibration=data, budget=1).quality
+        for data in ([IDS[:1, :1], padded], IDS[:, :9])
+    )
+    assert got == pytest.approx(expected | {"tokens": 37}, rel=0.01)
+
+
 def test_an_encoder_is_judged_by_its_cosine():
     model = torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(2)))
     original, x = copy.deepcopy(model), torch.randn(64, 256)

@@ -102,7 +102,7 @@ class _Importer(ONNXGraphImporter):
                 continue
             safe = f"w{len(self.layers)}_{re.sub(r'[^A-Za-z0-9]', '_', name)[-40:]}"
             self._nodes[name], self.layers[safe] = self._new_var(safe, array.shape, array.dtype.name), name
-            if name not in self.folded.given:
+            if not {name, layers.get(name)} & self.folded.given.keys():  # two nodes may have one name
                 self.layers[safe] = layers.get(name) or name
             self._params[safe] = self._nodes[name], tvm.runtime.tensor(array)
 
@@ -195,10 +195,8 @@ def import_onnx(
     for batch in () if calibration is None else as_batches(calibration, [each.name for each in inputs]):
         arrays = program.checked_inputs({name: wrap(value, name).numpy() for name, value in batch.items()})
         batches.append(tuple(arrays))
-    naming, recipe = (
-        Naming(importer.layers, given=folded.given if folded.has_fp8 else None),
-        recipe or Recipe(),
-    )
+    recipe = recipe or Recipe()
+    naming = Naming(importer.layers, given=folded.given if folded.has_fp8 else None)
     mod, report = quantize_named(mod, recipe, naming, batches if batches and recipe.static else None)
     function, weights = split_weights(mod)
     program = dataclasses.replace(program, graph=function, weights=weights, report=report)

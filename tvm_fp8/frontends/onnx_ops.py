@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from onnx import helper
 from tvm import ir, relax
 from tvm.relax import op as R
 
 from ..relax import graph
-from .onnx_qdq import is_fp8
+from .onnx_qdq import is_fp8, output_dtype
 
 
 def _scale_for(x: ir.Expr, scale: ir.Expr, attrs: dict[str, Any]) -> ir.Expr:
@@ -24,14 +23,9 @@ def _scale_for(x: ir.Expr, scale: ir.Expr, attrs: dict[str, Any]) -> ir.Expr:
     return R.astype(spread, "float32")
 
 
-def _dtype(attrs: dict[str, Any], otherwise: ir.Expr | None) -> str:
-    if attrs.get("output_dtype"):
-        return str(helper.tensor_dtype_to_np_dtype(attrs["output_dtype"]))
-    return "" if otherwise is None else graph.dtype_of(otherwise)
-
-
 def _quantize(_: relax.BlockBuilder, inputs: list, attrs: dict[str, Any]) -> ir.Expr | None:
-    x, scale, dtype = inputs[0], inputs[1], _dtype(attrs, inputs[2])
+    x, scale, zero = inputs[0], inputs[1], inputs[2]
+    dtype = output_dtype(attrs, "" if zero is None else graph.dtype_of(zero))
     if not is_fp8(dtype):
         return None
     if not attrs.get("saturate", 1):
@@ -43,7 +37,8 @@ def _dequantize(_: relax.BlockBuilder, inputs: list, attrs: dict[str, Any]) -> i
     x, scale = inputs[0], inputs[1]
     if not is_fp8(graph.dtype_of(x)):
         return None
-    return R.astype(R.multiply(R.astype(x, "float32"), _scale_for(x, scale, attrs)), _dtype(attrs, scale))
+    values = R.multiply(R.astype(x, "float32"), _scale_for(x, scale, attrs))
+    return R.astype(values, output_dtype(attrs, graph.dtype_of(scale)))
 
 
 def _gather(_: relax.BlockBuilder, inputs: list, attrs: dict[str, Any]) -> ir.Expr | None:

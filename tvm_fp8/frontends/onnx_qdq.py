@@ -26,6 +26,11 @@ def attributes(node: NodeProto) -> dict[str, Any]:
     return {each.name: helper.get_attribute_value(each) for each in node.attribute}
 
 
+def output_dtype(options: dict[str, Any], otherwise: object) -> str:
+    code = options.get("output_dtype")
+    return str(helper.tensor_dtype_to_np_dtype(code) if code else otherwise)
+
+
 def is_fp8(dtype: object) -> bool:
     return str(dtype).startswith("float8")
 
@@ -99,9 +104,9 @@ class Folded:
 
     def _format(self, node: NodeProto) -> Format | None:
         """Of a QuantizeLinear's output or a DequantizeLinear's input, if it is FP8."""
-        zero, code = self._zero_point(node), attributes(node).get("output_dtype")
+        zero = self._zero_point(node)
         if node.op_type == "QuantizeLinear":
-            name = str(helper.tensor_dtype_to_np_dtype(code) if code else getattr(zero, "dtype", ""))
+            name = output_dtype(attributes(node), getattr(zero, "dtype", ""))
             self._formats[node.output[0]] = name
         else:
             data = self.constants.get(node.input[0])
@@ -133,12 +138,9 @@ class Folded:
         if node.op_type == "QuantizeLinear":
             result = codec.encode(x / spread, fmt, saturate=bool(options.get("saturate", 1))).view(fmt.name)
         else:
-            dtype = (
-                helper.tensor_dtype_to_np_dtype(options["output_dtype"])
-                if options.get("output_dtype")
-                else None
+            result = (x.astype(np.float32) * spread.astype(np.float32)).astype(
+                output_dtype(options, scale.dtype)
             )
-            result = (x.astype(np.float32) * spread.astype(np.float32)).astype(dtype or scale.dtype)
             self._codes[node.output[0]] = _Codes(x, grid.astype(np.float32), block)
         if not all(np.isfinite(each.astype(np.float32)).all() for each in (x, result)):
             raise ValueError(f"{node.input[0]} or its scale {node.input[1]} holds NaN or infinity")
@@ -150,6 +152,17 @@ class Folded:
         fmt = self._format(node)
         return (fmt, scale.item()) if fmt in NATIVE and fmt and scale.size == 1 and scale.item() > 0 else None
 
+    def _take_input(self, node: NodeProto) -> tuple[Format, float] | None:
+        """The format and static scale of a matmul's input. Its layer stands for the two nodes before."""
+        before = self._producers.get(node.input[0])
+        static = self._static_scale(before, "DequantizeLinear")
+        first = self._producers.get(before.input[0]) if before and static else None
+        if before and first and self._static_scale(first, "QuantizeLinear") == static:
+            is_plain = attributes(first).get("saturate", 1) and not attributes(before).get("output_dtype")
+            # Otherwise the layer rounds again, to the codes that the values came from.
+            node.input[0] = first.input[0] if is_plain else node.input[0]
+        return static
+
     def _take_layer(self, node: NodeProto) -> None:
         """An input that has no static scale of its own goes in as the graph dequantizes it: weight-only."""
         codes = self._codes.get(node.input[1]) if node.op_type in ("MatMul", "Gemm") else None
@@ -159,23 +172,9 @@ class Folded:
         data, scale = (np.ascontiguousarray(each.transpose((0, 1)[::step])) for each in codes[:2])
         weight = QuantizedTensor(data, scale, data.dtype.name, _scaling(codes.block[::step], data.shape))
         layer = Prequantized(Scheme(weight._encoding, None), weight)
-
-        before = self._producers.get(node.input[0])
-        if (
-            (static := self._static_scale(before, "DequantizeLinear"))
-            and before
-            and options.get("alpha", 1) == 1
-        ):
-            layer = Prequantized(
-                Scheme(weight._encoding, Encoding(static[0], "tensor"), True), weight, static[1]
-            )
-            first = self._producers.get(before.input[0])
-            is_pair = self._static_scale(first, "QuantizeLinear") == static and not attributes(before).get(
-                "output_dtype"
-            )
-            # Otherwise the layer rounds again, to the codes that the values came from.
-            if is_pair and first and attributes(first).get("saturate", 1):
-                node.input[0] = first.input[0]
+        if options.get("alpha", 1) == 1 and (static := self._take_input(node)):
+            scheme = Scheme(weight._encoding, Encoding(static[0], "tensor"), is_static=True)
+            layer = Prequantized(scheme, weight, static[1])
         name = node.name or node.output[0]
         while name in self.constants or name in self._producers or name in node.output:
             name += "'"

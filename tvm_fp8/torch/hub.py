@@ -54,6 +54,8 @@ class Checkpoint:
         self._is_folder = name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).exists()
         self.name = str(Path(name).expanduser()) if self._is_folder else name
         path = self.file(CONFIG)
+        if path is None and not self._is_folder:
+            raise self._cannot_load(f"its {CONFIG} is neither on the Hub, if that can be reached, nor cached")
         if path is None:
             raise FileNotFoundError(f"{name} is not a Hugging Face model folder: it has no {CONFIG}")
         self.config_path, self.config = path, read_json(path)

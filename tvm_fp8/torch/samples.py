@@ -91,20 +91,21 @@ def batches_of(data: Any, model: Module, tokenizer: Any) -> list[Batch]:
         batches = _from_text(data, model, tokenizer)
     else:
         batches = as_batches(data, list(inspect.signature(model.forward).parameters))
-    like = next(each for each in model.parameters() if each.is_floating_point())
+    like = next((each for each in model.parameters() if each.is_floating_point()), torch.empty(0))
     for batch in batches:
         for name, value in batch.items():
             if hasattr(value, "shape") or name == next(iter(batch)):
                 tensor = torch.as_tensor(wrap(value, f"the calibration data for {name}").value)
                 batch[name] = tensor.to(like.device, like.dtype if tensor.is_floating_point() else None)
-        _check_ids(batch.get("input_ids"), model)
+        if "input_ids" in batch:
+            _check_ids(batch["input_ids"], model)
     return batches
 
 
-def _check_ids(ids: torch.Tensor | None, model: Module) -> None:
+def _check_ids(ids: torch.Tensor, model: Module) -> None:
     """On a GPU, an index past the table would spoil the whole process."""
     table = getattr(model, "get_input_embeddings", lambda: None)()
-    if ids is not None and ids.numel() and isinstance(table, torch.nn.Embedding):
+    if ids.numel() and isinstance(table, torch.nn.Embedding):
         for extreme in (int(ids.max()), int(ids.min())):
             if not 0 <= extreme < len(table.weight):
                 last = len(table.weight) - 1
