@@ -20,7 +20,7 @@ from .parsing import inline, script
 
 _TASK_TOKENS = 256
 _DOT_TOKENS = 8  # past which panels with one vector of tokens are faster
-_LARGE_LAYER = 2**20  # weights, for which that is worth one more kernel to compile
+_LARGE_LAYER = 2**23  # weights, for which that is worth one more kernel to compile
 
 
 @dataclass(frozen=True)

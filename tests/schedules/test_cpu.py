@@ -48,7 +48,7 @@ def test_narrower_instruction_sets_are_right(cpu):
 
 
 def test_a_large_layer_is_right_on_each_side_of_each_change_of_kernel():
-    w = fp8.quantize(torch.randn(1000, 1100))
+    w = fp8.quantize(torch.randn(7700, 1100))
     for m in (8, 9, 16, 17):
         x = torch.randn(m, 1100)
         assert_linear(fp8.linear(x, w), x, w)

@@ -183,7 +183,7 @@ def test_the_layouts_of_transformers_and_their_kin(layout, original, device, tmp
     assert ((got - values @ weight.T).abs() <= values.abs() @ weight.abs().T * 2**-10).all()
 
 
-@pytest.mark.parametrize("layout", ["input_scale", "fbgemm"])
+@pytest.mark.parametrize("layout", [pytest.param("input_scale", marks=pytest.mark.gpu), "fbgemm"])
 def test_a_checkpoint_compiles_with_its_own_bits(layout, original, target, device, tmp_path):
     folder = by_transformers(original, tmp_path / "fp8", **LAYOUTS[layout][0])
     model = fp8.compile_model(folder, target=target, progress=False)
@@ -288,6 +288,7 @@ INT4 = {"group_0": {"targets": ["Linear"], "weights": {"type": "int", "num_bits"
         (with_tensors(weight=torch.ones(256, 256)), "weight_scale_inv .* not read"),
         (with_tensors(weight=torch.ones(8, 256).to(torch.float8_e4m3fn)), r"weight has the shape \(8, 256\)"),
         (with_tensors(pre_quant_scale=torch.ones(256)), "pre_quant_scale .* not read"),
+        (lambda folder: edit_config(folder, hidden_act="SILU"), "config.json, transformers raises KeyError"),
         (with_config(), "has no quantization_config"),
         (with_config(quant_method="awq"), "config.json has the quant_method 'awq'"),
         (with_config(quant_method="modelopt", quant_algo="NVFP4"), "config.json has the quant_algo 'NVFP4'"),

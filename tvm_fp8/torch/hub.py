@@ -147,7 +147,8 @@ class Checkpoint:
                 if model.can_generate() and self.file("generation_config.json"):
                     model.generation_config = transformers.GenerationConfig.from_pretrained(source)
             except Exception as error:  # a config's own checks raise errors of their own kinds
-                raise self._cannot_load(str(error).replace(source, self.name) or repr(error)) from error
+                reason = f"{type(error).__name__}: {' '.join(str(error).split())}".replace(source, self.name)
+                raise self._cannot_load(f"with its {CONFIG}, transformers raises {reason[:300]}") from error
         # transformers would fill these with random numbers. The pooler is not part of the main output.
         if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
             raise ValueError(
