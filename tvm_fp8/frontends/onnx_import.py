@@ -22,7 +22,7 @@ from tvm.relax import op as R
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
 from ..relax import graph
-from ..relax.calibration import as_batches
+from ..relax.calibration import JUDGED_BATCHES, as_batches
 from ..relax.quantize import Naming, quantize_named
 from ..relax.recipe import Recipe
 from ..relax.report import Report, cosine_figures
@@ -32,7 +32,6 @@ from .onnx_qdq import Folded
 from .program import Input, Program, split_weights
 
 _DEFAULTS = {"attention_mask": 1, "token_type_ids": 0}
-_JUDGED_BATCHES = 8
 
 
 def _load(model: Any) -> onnx.ModelProto:
@@ -200,4 +199,4 @@ def import_onnx(
     mod, report = quantize_named(mod, recipe, naming, batches if batches and recipe.static else None)
     function, weights = split_weights(mod)
     program = dataclasses.replace(program, graph=function, weights=weights, report=report)
-    return program, functools.partial(_quality, model, program.inputs, batches[:_JUDGED_BATCHES])
+    return program, functools.partial(_quality, model, program.inputs, batches[:JUDGED_BATCHES])

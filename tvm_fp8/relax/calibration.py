@@ -14,6 +14,8 @@ from ..lowering.targets import is_cuda, resolve_target
 from ..runtime.tensors import wrap
 from .lower import lower
 
+JUDGED_BATCHES = 8  # that an encoder's quality is measured on
+
 
 def as_batches(calibration: Any, names: Sequence[str]) -> list[dict[str, Any]]:
     """A batch is a tensor, or a tuple or mapping of them. `names` are the inputs', in order."""

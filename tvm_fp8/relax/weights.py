@@ -25,11 +25,10 @@ def quantize_weight(name: str, matrix: Any, encoding: Encoding) -> tuple[Quantiz
     if not np.isfinite(wrap(quantized.scale, "scale").numpy()).all():
         negative = "" if encoding.format.signed else ", or a negative value, which the format lacks"
         raise ValueError(f"the weight of {name} holds NaN or infinity{negative}")
-    # In place, since a weight may be large: first the differences, and then the weight itself.
-    values, squares = quantized.dequantize(), []
+    values = quantized.dequantize()  # used over and over, since a weight may be large
     values -= matrix
-    for _ in range(2):
-        values *= values
-        squares.append(float(values.sum()))
-        values[...] = matrix
-    return quantized, math.sqrt(squares[0] / (squares[1] or 1))
+    values *= values
+    squared_error = float(values.sum())
+    values[...] = matrix
+    values *= values
+    return quantized, math.sqrt(squared_error / (float(values.sum()) or 1))

@@ -19,10 +19,10 @@ from ..relax.weights import quantize_weight
 from .checkpoint_layouts import Layout, compressed_tensors_config
 from .checkpoint_reader import layers_by_key, open_model
 from .hub import CONFIG, INDEX, TEXTS, Checkpoint, read_json
-from .modules import embedding_tables, left_alone, linear_layers
+from .modules import embedding_tables, linear_layers
 from .plan import Plan, check_budget, plan_layers
 from .samples import batches_of
-from .swap import check_layers, report_line
+from .swap import layers_to_quantize, report_line
 
 _VERSION = 1
 _COPIED = "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model", "LICENSE"
@@ -137,10 +137,9 @@ def quantize_checkpoint(
     empty = checkpoint.model(
         stand_ins | {key: checkpoint.read(key) for key in checkpoint.entries.keys() - stand_ins}
     )
-    check_layers(empty, recipe)
-    layers, skipped = linear_layers(empty), left_alone(empty, recipe)
+    layers = linear_layers(empty)
     keys = {layer_name: key for key, (layer_name, _) in layers_by_key(empty, stand_ins).items()}
-    _check_writable({each: layers[each] for each in layers if each not in skipped}, keys, empty, scheme)
+    _check_writable(layers_to_quantize(empty, recipe), keys, empty, scheme)
     plan = _plan(checkpoint, empty, recipe, calibration, budget)
 
     lines = {each: report_line(each, layers[each], plan, why) for each, why in plan.left_alone.items()}

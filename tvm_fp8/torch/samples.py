@@ -13,14 +13,14 @@ import torch
 from torch.nn import Module
 
 from ..files import read_utf8
-from ..relax.calibration import as_batches
+from ..relax.calibration import JUDGED_BATCHES, as_batches
 from ..runtime.tensors import wrap
 
 Batch = dict[str, Any]
 
 _WINDOW, _PASSAGES = 512, 8  # in a batch
 _MOST_TOKENS, _MOST_PASSAGES = 32768, 512
-_JUDGED_TOKENS, _JUDGED_BATCHES = 4096, 8
+_JUDGED_TOKENS = 4096
 
 
 def default_text() -> str:
@@ -117,6 +117,6 @@ def _check_ids(ids: torch.Tensor, model: Module) -> None:
 def judged(batches: Sequence[Batch], model: Module) -> Sequence[Batch]:
     """Those that quality is measured on. All of them set static scales."""
     if not predicts_tokens(model):
-        return batches[:_JUDGED_BATCHES]
+        return batches[:JUDGED_BATCHES]
     starts = itertools.accumulate((batch["input_ids"].numel() for batch in batches), initial=0)
     return batches[: sum(start < _JUDGED_TOKENS for start in starts)]

@@ -13,7 +13,7 @@ from .plan import Plan, plan_layers
 from .samples import batches_of
 
 
-def check_layers(model: Module, recipe: Recipe) -> None:
+def layers_to_quantize(model: Module, recipe: Recipe) -> dict[str, Module]:
     """Refuses a model in which the recipe would change nothing."""
     layers, reasons = linear_layers(model), left_alone(model, recipe)
     if "" in layers:
@@ -22,6 +22,7 @@ def check_layers(model: Module, recipe: Recipe) -> None:
     if len(reasons) == len(layers):
         why = "".join(f"; for {name}, {reason}" for name, reason in list(reasons.items())[:1])
         raise ValueError(f"the model has no torch.nn.Linear to quantize{why}")
+    return {name: layer for name, layer in layers.items() if name not in reasons}
 
 
 def report_line(name: str, layer: Module, plan: Plan, note: str, sizes: tuple = ()) -> Layer:
@@ -48,17 +49,15 @@ def quantize_(
     recipe = check_recipe(recipe)
     if not isinstance(model, Module):
         raise TypeError(f"quantize_ takes a torch module, not {type(model).__name__}")
-    check_layers(model, recipe)
-    layers, skipped = linear_layers(model), left_alone(model, recipe)
-    for name in (each for each in layers if each not in skipped):
-        weight = layers[name].weight
+    for name, layer in layers_to_quantize(model, recipe).items():
+        weight = layer.weight
         if weight.device.type not in ("cpu", "cuda"):
             raise ValueError(f"{name} is on the device {weight.device.type!r}: load it on the CPU or a GPU")
         if not torch.isfinite(weight).all():
             raise ValueError(f"the weight of {name} holds NaN or infinity")
     batches = None if calibration is None else batches_of(calibration, model, tokenizer)
     plan, lines = plan_layers(model, recipe, batches, budget), []
-    embedded = embedding_tables(model)
+    layers, embedded = linear_layers(model), embedding_tables(model)
     for name in list(layers):
         layer = layers.pop(name)  # so that each weight is freed before the next is made
         if name in plan.left_alone:
