@@ -242,6 +242,22 @@ def test_after_an_error_the_model_is_unchanged(change, options, message):
     assert list(model.modules()) == before and model.training
 
 
+def test_a_format_with_no_sign_is_refused_before_the_first_swap():
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
+    model[0].weight.data.abs_()
+    with pytest.raises(ValueError, match="weight of 1 holds a negative value"):
+        quantize_(model, fp8.Recipe(format="float8_e8m0fnu"))
+    assert type(model[0]) is torch.nn.Linear
+
+
+def test_text_with_no_spaces_is_text():
+    def by_character(text, verbose):
+        return {"input_ids": [ord(each) % 99 for each in text]}
+
+    report = quantize_(tiny("square"), calibration="这是一段没有空格的文字。", tokenizer=by_character)
+    assert report.quality["tokens"] == 12
+
+
 def test_text_reads_the_same_however_it_was_saved(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(saved_with_tokenizer("square", tmp_path))
     text, path = "the value of a 名前 is in that объект\n" * 4, tmp_path / "text.txt"

@@ -79,11 +79,17 @@ def _from_text(text: str, model: Module, tokenizer: Any) -> list[Batch]:
     return batches
 
 
+def _may_be_a_path(text: str) -> bool:
+    """Some scripts have no spaces, so outside ASCII it takes a slash or a file's suffix."""
+    is_one_word = len(text) < 256 and len(text.split()) == 1
+    return is_one_word and (text.isascii() or bool(re.search(r"/|\.[A-Za-z]+$", text)))
+
+
 def batches_of(data: Any, model: Module, tokenizer: Any) -> list[Batch]:
     """`data` is text, a list of passages, the path of a text file, or batches of tensors."""
     if isinstance(data, os.PathLike):
         data = read_text(Path(data))
-    elif isinstance(data, str) and len(data) < 256 and len(data.split()) == 1:
+    elif isinstance(data, str) and _may_be_a_path(data):
         raise ValueError(f"{data!r} is too little text: to read a file, pass a pathlib.Path")
     elif isinstance(data, list | tuple) and data and all(isinstance(each, str) for each in data):
         data = "\n".join(data)

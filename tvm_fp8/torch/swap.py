@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from ..formats import get_format
 from ..relax.recipe import Recipe, check_patterns, check_recipe
 from ..relax.report import Layer, Report
 from .layer import Linear
@@ -55,6 +56,8 @@ def quantize_(
             raise ValueError(f"{name} is on the device {weight.device.type!r}: load it on the CPU or a GPU")
         if not torch.isfinite(weight).all():
             raise ValueError(f"the weight of {name} holds NaN or infinity")
+        if not get_format(recipe.format).signed and (weight < 0).any():
+            raise ValueError(f"the weight of {name} holds a negative value, which the format lacks")
     batches = None if calibration is None else batches_of(calibration, model, tokenizer)
     plan, lines = plan_layers(model, recipe, batches, budget), []
     layers, embedded = linear_layers(model), embedding_tables(model)
