@@ -8,6 +8,7 @@ from tvm import ir, relax, te, tirx
 from tvm.runtime import Executable
 from tvm.target import Target
 
+from .lowering.narrow_indices import check_elements, may_overflow
 from .lowering.pipeline import build, uses_small_floats
 from .lowering.targets import TargetLike, check_cast, is_cuda, resolve_target
 from .paths import Path
@@ -32,7 +33,8 @@ def remember_choices(subject: object, choices: Callable[[], list[Choice]]) -> No
 
 def as_module(program: Any, takes: str = "compile takes") -> ir.IRModule:
     if isinstance(program, list | tuple) and program and all(isinstance(t, te.Tensor) for t in program):
-        program = te.create_prim_func(list(program))
+        func = te.create_prim_func(list(program))
+        program = te.create_prim_func(list(program), "int64") if may_overflow(func) else func
     if isinstance(program, tirx.PrimFunc | relax.Function):
         has_symbol = "global_symbol" in program.attrs
         return ir.IRModule.from_expr(program if has_symbol else program.with_attr("global_symbol", "main"))
@@ -64,6 +66,9 @@ def compile(
     mod, resolved = as_module(program), resolve_target(target)
     check_cast(cast, resolved)
     tuned = Records.open(records, resolved)
+    for func in mod.functions.values():
+        if isinstance(func, tirx.PrimFunc):
+            check_elements(may_overflow(func), {})
     if any(isinstance(func, relax.Function) for func in mod.functions.values()):
         with tuned.in_use():
             lowered, choices = lower(mod, resolved, cast)

@@ -21,8 +21,10 @@ def _format(ty: ir.Type, what: str) -> Format:
     return fmt
 
 
-def const(value: Any, dtype: str) -> ir.Expr:
+def const(value: Any, dtype: str | ir.PrimType) -> ir.Expr:
     """A number as a TIR constant, or a NumPy array as a Relax constant, rounded to the dtype."""
+    if isinstance(dtype, ir.PrimType):  # as a tensor's `.dtype` is
+        dtype = register(_format(dtype, "const"))
     fmt = _format(ir.PrimType(dtype), "const")
     codes = codec.encode(value, fmt)
     if not isinstance(value, np.ndarray):

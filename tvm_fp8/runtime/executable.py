@@ -1,7 +1,8 @@
 """A compiled TIR function that takes small floats as their users hold them."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,28 +11,36 @@ from tvm.runtime import Executable, Module
 
 from ..formats import Format
 from ..lowering.datatypes import format_of, travels_as_codes
+from ..lowering.narrow_indices import check_elements, may_overflow
 from .tensors import BUFFER_ALIGNMENT, Tensor, aligned_copy, wrap
 
 
 class CheckedExecutable(Executable):
-    """TVM's own crashes on a tensor that is less aligned than its code assumes, as NumPy's often are."""
+    """TVM's own crashes on a tensor that is too large for its indices, or less aligned than it assumes."""
 
     def __init__(self, mod: Module, source: ir.IRModule) -> None:
         super().__init__(mod)
-        self._params: Mapping[str, Sequence[ir.Var]] = {
-            str(func.attrs.get("global_symbol", name.name_hint)): func.params
+        self._signatures = {
+            str(func.attrs.get("global_symbol", name.name_hint)): (func.params, may_overflow(func))
             for name, func in source.functions_items()
         }
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
-        return functools.partial(_call, super().__getitem__(name), self._params.get(name, ()))
+        return functools.partial(_call, super().__getitem__(name), *self._signatures.get(name, ((), [])))
 
     def __call__(self, *args: Any) -> Any:
-        only = next(iter(self._params)) if len(self._params) == 1 else "main"
+        only = next(iter(self._signatures)) if len(self._signatures) == 1 else "main"
         return self[only](*args)
 
 
-def _call(function: Callable[..., Any], params: Sequence[ir.Var], *args: Any) -> Any:
+def _call(function: Callable[..., Any], params: Sequence[ir.Var], narrow: list[ir.Var], *args: Any) -> Any:
+    if narrow:
+        shapes = (
+            zip(param.shape, getattr(value, "shape", ()), strict=False)
+            for param, value in zip(params, args, strict=False)
+            if isinstance(param.ty, tirx.BufferType)
+        )
+        check_elements(narrow, dict(itertools.chain(*shapes)))
     arguments, copies = list(args), []
     for index, (param, value) in enumerate(zip(params, args, strict=False)):
         if not isinstance(param.ty, tirx.BufferType):

@@ -1,0 +1,47 @@
+"""A server's life: M changes from call to call, and memory must stay flat."""
+
+import gc
+
+import numpy as np
+import psutil
+import pytest
+import torch
+import tvm
+from support import unscaled
+
+import tvm_fp8 as fp8
+from tvm_fp8.runtime import kernels
+
+K = 64
+
+
+def resident_mib():
+    gc.collect()
+    return psutil.Process().memory_info().rss / 2**20
+
+
+@pytest.mark.parametrize("kind", ["torch", "numpy", "tvm"])
+def test_ten_thousand_calls(kind, device):
+    if (kind, device) == ("numpy", "cuda"):
+        pytest.skip("NumPy has no GPU")
+    values = torch.randint(-8, 9, (1500, K), device=device).float()
+    values[:, 0] = 448  # every scale is then 1, and every value exact
+    identity, arrays = unscaled(torch.eye(K), device), values.cpu().numpy()
+    rows = {
+        "torch": lambda m: values[:m],
+        "numpy": lambda m: arrays[:m],
+        "tvm": lambda m: tvm.runtime.tensor(arrays[:m], tvm.device(device)),
+    }[kind]
+
+    def call(m):
+        got = fp8.linear(fp8.quantize(rows(m)), identity)
+        assert torch.equal(torch.from_dlpack(got), values[:m])
+
+    sizes = np.random.default_rng(0).integers(1, len(values), 10_000).tolist()
+    for m in sizes[:2000]:
+        call(m)
+    before = resident_mib(), torch.cuda.memory_allocated(), kernels.compiled.cache_info().misses
+    for m in sizes[2000:]:
+        call(m)
+    assert resident_mib() - before[0] < 16  # one output kept from each call would be 1500
+    assert (torch.cuda.memory_allocated(), kernels.compiled.cache_info().misses) == before[1:]
