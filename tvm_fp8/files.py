@@ -1,6 +1,7 @@
 """Reading text, and writing so that readers see the old file or folder or the new one, whole."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 import uuid
@@ -24,18 +25,40 @@ def check_folder(folder: Path) -> None:
         raise NotADirectoryError(f"cannot save to {folder}: {existing} is a file")
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+@contextlib.contextmanager
+def locked(folder: Path, writer: str) -> Iterator[None]:
+    """Against another `writer`. The lock ends with its process, even after a kill."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BlockingIOError(f"another {writer} is writing to {folder}") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def written_on_exit(path: Path, content: bytes) -> Iterator[None]:
+    """The content is on the disk before the block, and takes the file's place after it."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with draft.open("xb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+        yield
         draft.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    with written_on_exit(path, content):
+        pass
 
 
 @contextlib.contextmanager

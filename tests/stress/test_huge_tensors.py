@@ -46,7 +46,7 @@ def with_marked_rows(rows, device):
 def marked_rows(tensor):
     """The others must be zero."""
     words = tensor.view(torch.int64)
-    used = [start + part.any(1).nonzero() for start, part in zip(range(0, ROWS, 2**14), words.split(2**14))]
+    used = [start + words[start : start + 2**14].any(1).nonzero() for start in range(0, ROWS, 2**14)]
     assert torch.cat(used).flatten().tolist() == MARKED
     return words[MARKED].view(tensor.dtype)
 

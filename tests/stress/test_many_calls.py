@@ -10,6 +10,7 @@ import tvm
 from support import unscaled
 
 import tvm_fp8 as fp8
+from tvm_fp8.frontends import model as models
 from tvm_fp8.runtime import kernels
 
 K = 64
@@ -45,3 +46,13 @@ def test_ten_thousand_calls(kind, device):
         call(m)
     assert resident_mib() - before[0] < 16  # one output kept from each call would be 1500
     assert (torch.cuda.memory_allocated(), kernels.compiled.cache_info().misses) == before[1:]
+
+
+def test_a_model_does_not_keep_a_buffer_for_every_length(target, monkeypatch):
+    monkeypatch.setitem(models._ALLOCATORS, "llvm", "pooled")  # as on a GPU
+    layer, x = torch.nn.Linear(16, 2**14), torch.randn(400, 16)
+    model = fp8.compile_model(layer, "weight-only", target, example_inputs=x[:2], progress=False)
+    expected, addresses = model(x), psutil.Process().memory_info().vms  # a GPU's memory takes them too
+    for m in range(200, 400):  # 3750 MiB of outputs
+        torch.testing.assert_close(model(x[:m])[-1], expected[m - 1])
+    assert psutil.Process().memory_info().vms - addresses < 2**30

@@ -1,7 +1,6 @@
 """Threads and processes that meet in one kernel cache, and caches that are in a bad way."""
 
 import concurrent.futures
-import os
 import signal
 
 import pytest
@@ -22,6 +21,7 @@ with concurrent.futures.ThreadPoolExecutor(4) as pool:
     print(sum(pool.map(product, [16, 32, 16, 32])))
 """
 SCALE = "import numpy as np, tvm_fp8\nprint(tvm_fp8.quantize(np.full((1, 9), 896, np.float32)).scale[0, 0])\n"
+WIDER = SCALE.replace("(1, 9)", "(1, 10)")
 NO_COMPILER = "import tvm; tvm.compile = None\n"
 # Permissions do not bind root.
 AS_A_USER = """
@@ -54,18 +54,18 @@ def test_a_read_only_cache_is_read_and_what_it_lacks_is_compiled(folder):
     folder.chmod(0o500)
     result = run(AS_A_USER + NO_COMPILER + SCALE)
     assert (result.stdout, result.stderr) == ("2.0\n", "")
-    result = run(AS_A_USER + SCALE.replace("(1, 9)", "(1, 10)"))
+    result = run(AS_A_USER + WIDER)
     assert result.stdout == "2.0\n" and f"cannot be cached in {folder} (Permission denied)" in result.stderr
     assert len(list(folder.iterdir())) == 1
 
 
 def test_a_kill_while_a_kernel_is_stored_leaves_a_cache_that_works(folder):
-    kill = f"import os, pathlib; pathlib.Path.replace = lambda *_: os.kill({'os.getpid()'}, 9)\n"
+    kill = "import os, pathlib; pathlib.Path.replace = lambda *_: os.kill(os.getpid(), 9)\n"
     assert run("import tvm_fp8\n" + kill + SCALE).returncode == -signal.SIGKILL
     assert not list(folder.glob("*.so"))
     assert run(SCALE).stdout == "2.0\n"
 
 
 def test_a_cache_may_be_deleted_while_it_is_in_use(folder):
-    result = run(f"{SCALE}import shutil; shutil.rmtree({os.fspath(folder)!r})\n{SCALE}{SCALE.replace('9)', '10)')}")
+    result = run(f"{SCALE}import shutil, sys; shutil.rmtree(sys.argv[1])\n{SCALE}{WIDER}", folder)
     assert (result.stdout, result.stderr) == ("2.0\n" * 3, "")

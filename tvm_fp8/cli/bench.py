@@ -15,8 +15,7 @@ from rich.table import Table
 from tvm.target import Target
 
 from ..frontends.compile_model import step
-from ..frontends.model import runnable_target
-from ..lowering.targets import describe, is_cuda
+from ..lowering.targets import describe, is_cuda, runnable_target
 from ..runtime.threads import cpu_threads
 from . import bench_calls, bench_casts, bench_cpu, bench_records
 from .output import AsJson, TargetName, show, show_json, table

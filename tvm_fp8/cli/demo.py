@@ -10,9 +10,8 @@ from tvm import ir, relax, tirx
 from tvm.relax import op as R
 
 from ..frontends.compile_model import step
-from ..frontends.model import runnable_target
 from ..frontends.timing import median_seconds
-from ..lowering.targets import describe, is_cuda
+from ..lowering.targets import describe, device_of, runnable_target
 from ..programs import compile, explain
 from ..relax.quantize import quantize_module
 from .output import AsJson, TargetName, schedule_table, show, show_json, table
@@ -57,7 +56,7 @@ def _transformer_block(random: np.random.Generator) -> ir.IRModule:
 def demo(target: TargetName = None, as_json: AsJson = False) -> None:
     """Quantize, compile and time a small transformer block. Needs no download and no torch."""
     resolved, random = runnable_target(target), np.random.default_rng(0)
-    device = tvm.cuda() if is_cuda(resolved) else tvm.cpu()
+    device = device_of(resolved)
     with step("Quantizing a transformer block"):
         original = _transformer_block(random)
         quantized, report = quantize_module(original)

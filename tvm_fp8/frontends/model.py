@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import ir, relax
 from tvm.runtime import Executable
 from tvm.target import Target
 
 from ..lowering.pipeline import build
-from ..lowering.targets import NO_GPU, TargetLike, describe, has_gpu, is_cuda, resolve_target
+from ..lowering.targets import TargetLike, describe, device_of, is_cuda, runnable_target, why_not_here
 from ..programs import remember_choices
 from ..relax.lower import lower
 from ..relax.report import Report
@@ -25,21 +26,9 @@ from ..schedules.selection import Choice
 from . import saved
 from .program import Program
 
-
-def _why_not_here(target: Target) -> Exception | None:
-    if is_cuda(target) and not has_gpu():
-        return RuntimeError(NO_GPU)
-    if is_cuda(target) and target.attrs["arch"] != (here := resolve_target("cuda")).attrs["arch"]:
-        return ValueError(f"this GPU is {describe(here)}, not {describe(target)}: use 'cuda'")
-    return None
-
-
-def runnable_target(target: TargetLike) -> Target:
-    """This machine's CPU or GPU."""
-    resolved = resolve_target(target)
-    if error := _why_not_here(resolved):
-        raise error
-    return resolved
+# A pool saves a GPU its slow allocations. It keeps a buffer of every size, until it is cleared.
+_ALLOCATORS = {"cuda": "pooled", "llvm": "naive"}
+_MOST_POOLED_SHAPES = 4
 
 
 class Model:
@@ -49,8 +38,8 @@ class Model:
     """
 
     def __init__(self, program: Program, target: Target, records: Records) -> None:
-        self._program, self._target, self._runs_here = program, target, not _why_not_here(target)
-        self._device = tvm.cuda() if is_cuda(self._target) else tvm.cpu()
+        self._program, self._target, self._runs_here = program, target, not why_not_here(target)
+        self._device = device_of(target)
         resolved, graph = self._target, program.graph
         choices: list[Choice] = []
 
@@ -68,9 +57,8 @@ class Model:
             self._program = dataclasses.replace(program, arch=str(target.attrs["arch"]))
             return
         library = load_or_build(f"{ir.save_json(graph)}{records}", resolved, compile_graph)
-        # On a CPU the pool would keep a buffer for every size that it has seen, with nothing to gain.
-        allocator = "pooled" if is_cuda(self._target) else "naive"
-        self._main = relax.VirtualMachine(library, self._device, memory_cfg=allocator)["main"]
+        self._main = relax.VirtualMachine(library, self._device, _ALLOCATORS[target.kind.name])["main"]
+        self._pooled_shapes: set[tuple] = set()
         self._weights = [self._on_device(weight) for weight in program.weights.values()]
         self._running = threading.Lock()
 
@@ -98,9 +86,16 @@ class Model:
         arrays = self._program.checked_inputs({name: tensor.numpy() for name, tensor in tensors.items()})
         use_all_cores()
         with self._running:
+            self._limit_pool(tuple(array.shape for array in arrays))
             output = self._main(*map(self._on_device, arrays), *self._weights)
             self._device.sync()
         return tensors[names[0]].adopt(output)
+
+    def _limit_pool(self, shapes: tuple) -> None:
+        if shapes not in self._pooled_shapes and len(self._pooled_shapes) == _MOST_POOLED_SHAPES:
+            tvm_ffi.get_global_func("vm.builtin.memory_manager.clear")()
+            self._pooled_shapes.clear()
+        self._pooled_shapes.add(shapes)
 
     def _on_device(self, array: np.ndarray) -> tvm.runtime.Tensor:
         tensor = wrap(array, "array")

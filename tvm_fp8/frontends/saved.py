@@ -1,9 +1,10 @@
-"""The folder of a saved model. docs/models.md describes the format.
+"""The folder of a saved model. docs/stored-formats.md describes the format.
 
 The graph and the weights are named after their contents and the manifest is written last, so
 a save that fails or is killed leaves the model that was there before.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -18,7 +19,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax
 
-from ..files import check_folder, read_utf8, write_atomically
+from ..files import check_folder, locked, read_utf8, write_atomically, written_on_exit
 from ..relax.report import Layer, Report
 from ..runtime.tensors import aligned_copy
 from .program import Input, Program
@@ -27,6 +28,9 @@ FORMAT, VERSION = "tvm_fp8.model", 2
 
 _MANIFEST, _TOKENIZER = "manifest.json", "tokenizer.json"
 _OUR_FILE = re.compile(r"(graph|weights)-[0-9a-f]{16}\.(json|safetensors)")
+_LEFT_BY_A_KILL = re.compile(
+    rf"\.({_OUR_FILE.pattern}|(manifest|tokenizer)\.json)\.([0-9a-f]{{32}}\.partial|earlier)"
+)
 _DTYPES = {
     "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "BF16": "bfloat16", "F16": "float16",
     "F32": "float32", "F64": "float64", "BOOL": "bool", "U8": "uint8", "I8": "int8", "I16": "int16",
@@ -85,6 +89,11 @@ def save(program: Program, folder: Path) -> None:
     check_destination(folder)
     _check_graph(program.graph)
     folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder, "save"):
+        _write(program, folder)
+
+
+def _write(program: Program, folder: Path) -> None:
     manifest: dict[str, Any] = {
         "format": FORMAT,
         "version": VERSION,
@@ -98,12 +107,17 @@ def save(program: Program, folder: Path) -> None:
         "quality": dict(program.report.quality),
         "arch": program.arch,
     }
-    write_atomically(folder / _MANIFEST, json.dumps(manifest, indent=1).encode())
-    if program.tokenizer is not None:
-        write_atomically(folder / _TOKENIZER, program.tokenizer.encode())
+    with contextlib.ExitStack() as renames:  # the last comes first
+        tokenizer, text = folder / _TOKENIZER, (program.tokenizer or "").encode()
+        if text:
+            renames.enter_context(written_on_exit(tokenizer, text))
+        renames.enter_context(written_on_exit(folder / _MANIFEST, json.dumps(manifest, indent=1).encode()))
+        if text and tokenizer.exists() and tokenizer.read_bytes() != text:
+            tokenizer.replace(folder / f".{_TOKENIZER}.earlier")  # a kill must not pair it with this model
+    in_use = manifest["graph"]["file"], manifest["weights"]["file"]
     for path in folder.iterdir():
-        if _OUR_FILE.fullmatch(path.name) and path.name not in (
-            manifest[p]["file"] for p in ("graph", "weights")
+        if path.name not in in_use and (
+            _OUR_FILE.fullmatch(path.name) or _LEFT_BY_A_KILL.fullmatch(path.name)
         ):
             path.unlink()
 

@@ -12,7 +12,7 @@ import tvm
 from tvm.target import Target
 
 from ..extras import require_extra
-from ..lowering.targets import TargetLike, check_cast, describe, is_cuda, resolve_target
+from ..lowering.targets import TargetLike, check_cast, describe, is_cuda, resolve_target, runnable_target
 from ..paths import Path
 from ..programs import as_module
 from ..runtime import kernels, repeats
@@ -20,7 +20,7 @@ from ..runtime.linear import linear, plan_linear
 from ..schedules.tunable import TunableOperator
 from ..tuning.operands import Pools
 from ..tuning.tasks import Task, Wanted, check_rows, kernels_in, tasks_for
-from .model import Model, runnable_target
+from .model import Model
 
 if TYPE_CHECKING:
     from ..tuning.tuner import Result

@@ -55,8 +55,28 @@ def resolve_target(target: TargetLike) -> Target:
     return resolved
 
 
+def why_not_here(target: Target) -> Exception | None:
+    if is_cuda(target) and not has_gpu():
+        return RuntimeError(NO_GPU)
+    if is_cuda(target) and target.attrs["arch"] != (here := resolve_target("cuda")).attrs["arch"]:
+        return ValueError(f"this GPU is {describe(here)}, not {describe(target)}: use 'cuda'")
+    return None
+
+
+def runnable_target(target: TargetLike) -> Target:
+    """This machine's CPU or GPU."""
+    resolved = resolve_target(target)
+    if error := why_not_here(resolved):
+        raise error
+    return resolved
+
+
 def is_cuda(target: Target) -> bool:
     return target.kind.name == "cuda"
+
+
+def device_of(target: Target) -> tvm.runtime.Device:
+    return tvm.cuda() if is_cuda(target) else tvm.cpu()
 
 
 def compute_capability(target: Target) -> int:

@@ -10,7 +10,7 @@ from tvm.relax import op as R
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
 from ..lowering.pipeline import build
-from ..lowering.targets import is_cuda, resolve_target
+from ..lowering.targets import device_of, resolve_target
 from ..runtime.tensors import wrap
 from .lower import lower
 
@@ -66,7 +66,7 @@ def largest_inputs(mod: ir.IRModule, matmuls: Sequence[ir.Var], calibration: Any
         relax.Function(func.params, body, is_pure=func.is_pure).with_attr("global_symbol", "main")
     )
     target = resolve_target(None)
-    device = tvm.cuda() if is_cuda(target) else tvm.cpu()
+    device = device_of(target)
     main = relax.VirtualMachine(build(lower(measuring, target)[0], target), device)["main"]
     weights, found = [tvm.runtime.tensor(each.numpy(), device) for each in weights], []
     for batch in batches:

@@ -1,16 +1,14 @@
 """Writes trials as MetaSchedule's JSON database. Its own writer appends, which a kill can leave torn."""
 
 import contextlib
-import fcntl
 import json
-import os
 from pathlib import Path
 
 from tvm import ir, s_tir, tirx
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from ..files import write_atomically
+from ..files import locked, write_atomically
 from ..schedules import trials as stored
 from ..schedules.trials import Trial
 
@@ -31,12 +29,7 @@ class Database(contextlib.ExitStack):
         stored.read_trials(work_dir, target)  # nothing is made beside a foreign database
         self._folder.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as opening:
-            lock = os.open(self._folder, os.O_RDONLY)
-            opening.callback(os.close, lock)
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise BlockingIOError(f"another tuning run is writing to {self._folder}") from None
+            opening.enter_context(locked(self._folder, "tuning run"))
             self.trials = stored.read_trials(work_dir, target)
             self._lines = {
                 name: stored.read_lines(self._folder / name) for name in (stored.WORKLOADS, stored.RECORDS)
