@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from tvm_fp8 import Recipe
-from tvm_fp8.cli.bench import LLAMA_3_8B, QWEN_2_5_7B
+from tvm_fp8.cli.bench.grids import LLAMA_3_8B, QWEN_2_5_7B
 from tvm_fp8.cli.tune import layer_of
 from tvm_fp8.frontends.tune import run_tasks
 from tvm_fp8.lowering.targets import resolve_target

@@ -15,7 +15,8 @@ from tvm.script import tirx as T
 
 from ..ops import Linear
 from .cpu_vectors import Vectors, scratch
-from .kernel import Operands, Variant, ceil_div, offset, scaled
+from .kernel import Variant, ceil_div
+from .operands import Operands, offset, scaled
 from .parsing import inline, script
 
 _TASK_TOKENS = 256

@@ -6,7 +6,8 @@ from tvm.script import tirx as T
 from ..lowering.casts import encode
 from ..ops import Quantize, scale_value
 from .cpu_vectors import Vectors, scratch
-from .kernel import Operands, Variant, ceil_div, offset
+from .kernel import Variant, ceil_div
+from .operands import Operands, offset
 from .parsing import inline, script
 
 

@@ -9,7 +9,8 @@ from tvm.script import tirx as T
 from ..ops import Linear
 from . import cpu_linear
 from .cpu_vectors import Vectors, scratch
-from .kernel import Variant, ceil_div, offset, scaled
+from .kernel import Variant, ceil_div
+from .operands import offset, scaled
 from .parsing import script
 
 

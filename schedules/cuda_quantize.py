@@ -12,7 +12,8 @@ from ..lowering.casts import encode
 from ..lowering.lanes import float_bits
 from ..ops import Quantize, item_bytes, scale_value
 from ..scaling import MIN_SCALE
-from .kernel import Operands, Variant, ceil_div, offset
+from .kernel import Variant, ceil_div
+from .operands import Operands, offset
 from .parsing import script
 
 Phase = Literal["measure", "encode", "both"]

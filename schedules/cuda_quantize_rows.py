@@ -18,7 +18,8 @@ from ..intrinsics.mma import store_words
 from ..intrinsics.ptx import WARP, assign, bind, emit, register, when
 from ..ops import Quantize, scale_value
 from ..paths import FP8_CAPABILITY
-from .kernel import GPU_OPERATIONS, Operands, Variant, ceil_div, function, offset, source_index
+from .kernel import Variant, ceil_div, function
+from .operands import GPU_OPERATIONS, Operands, offset, source_index
 
 LANES = 8
 _MOST_THREADS, _MOST_VECTORS = 1024, 4

@@ -42,6 +42,7 @@ _WIDE_SCALES_NS, _SWAPPED_SCALES_NS = 60, 120
 
 # Each variant adds half a second to the first call.
 _MOST_VARIANTS = 10
+_FEW_TOKENS = (16, 32, 64)
 _LIKELY_M = (*range(128, 1024, 64), *range(1024, 8193, 512))
 
 
@@ -108,7 +109,7 @@ def _for_large_m(op: Linear, kept: Config, sm_count: int) -> list[Config]:
 
     while others:
         least = min(others, key=slowdown_without)
-        if 3 + len(others) <= _MOST_VARIANTS and slowdown_without(least) > 1.03:
+        if len(_FEW_TOKENS) + len(others) <= _MOST_VARIANTS and slowdown_without(least) > 1.03:
             break
         others.remove(least)
     return others
@@ -129,7 +130,7 @@ def variants(op: Linear, sm_count: int) -> list[Variant]:
     """Up to 64 tokens, a layer is bound by reading its weights, and one block takes them all."""
     *tiny, small = (
         min(_swapped(op, tokens, ROWS, sm_count), key=lambda each: nanoseconds(op, each, sm_count, 1))
-        for tokens in (16, 32, 64)
+        for tokens in _FEW_TOKENS
     )
 
     def cost_of_small(m: Any) -> Any:

@@ -9,7 +9,7 @@ from tvm.script import tirx as T
 from ..intrinsics import floats
 from ..ops import Linear
 from .hopper_scales import changes_along_k
-from .kernel import GPU_OPERATIONS, Tensors, scale_index, source_index
+from .operands import GPU_OPERATIONS, Tensors, scale_index, source_index
 
 
 def factors_of(op: Linear) -> list[str]:

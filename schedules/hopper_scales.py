@@ -11,7 +11,8 @@ from ..intrinsics import tma
 from ..intrinsics.ptx import WARP, assign, bind, emit, register, when
 from ..intrinsics.wgmma import TILE_K
 from ..ops import Linear
-from .kernel import Tensors, ceil_div, offset
+from .kernel import ceil_div
+from .operands import Tensors, offset
 
 _RUN = 8  # K tiles whose scales are copied together, since they are neighbours in memory
 _ROWS_AT_ONCE = WARP // _RUN

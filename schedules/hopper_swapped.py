@@ -23,7 +23,8 @@ from . import hopper_widening as widening
 from .hopper_epilogue import factors_of, finish, load_factor, with_factors
 from .hopper_scales import BlockScales, scale_bytes, scale_counts
 from .hopper_sums import Steps, Sums, promotes
-from .kernel import Tensors, Variant, ceil_div, function, offset
+from .kernel import Variant, ceil_div, function
+from .operands import Tensors, offset
 
 _QUAD = 4  # neighbouring outputs that a thread finishes
 _PASSES_IN_FLIGHT = 4

@@ -22,7 +22,8 @@ from ..ops import FLOAT_DTYPES, Linear, item_bytes
 from .hopper_epilogue import factors_of, finish, load_factor, with_factors
 from .hopper_scales import BlockScales, changes_along_k, rows_per_scale, scale_bytes
 from .hopper_sums import Steps, Sums, product_columns, promotes
-from .kernel import Tensors, Variant, ceil_div, function, source_index, tile_position
+from .kernel import Variant, ceil_div, function, tile_position
+from .operands import Tensors, source_index
 
 TILE_M = 2 * wgmma.ROWS
 WIDTHS = 64, 128, 160, 192, 224, 256

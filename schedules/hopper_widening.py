@@ -14,7 +14,7 @@ from ..intrinsics.ptx import WARP, WARPGROUP, emit, register, when
 from ..intrinsics.wgmma import TILE_K
 from ..ops import Linear
 from .hopper_sums import Steps
-from .kernel import Tensors, offset
+from .operands import Tensors, offset
 
 PANEL_K = 64  # of 16-bit values
 _FLOAT32_TERMS = 3

@@ -17,8 +17,8 @@ from ..lowering.lanes import convert
 from ..lowering.search import find
 from ..ops import MAX_EXTENT, Linear
 from ..paths import Path
-from .kernel import Tensors, offset, spaced
 from .matmul_pattern import Factor, Matmul, NotAMatmul, has, span_of, substitute
+from .operands import Tensors, offset, spaced
 from .product import Matrix, Problem, Product, Side
 
 

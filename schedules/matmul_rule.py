@@ -18,9 +18,10 @@ from ..ops import FLOAT_DTYPES, Linear
 from ..paths import Path
 from . import cpu_linear, cpu_strips, hopper, mma, records
 from .cpu_vectors import Vectors, vectors_of
-from .kernel import Variant, ceil_div, dispatch, offset
+from .kernel import Variant, ceil_div, dispatch
 from .matmul_layout import Layout
 from .matmul_pattern import NotAMatmul, match, substitute
+from .operands import offset
 from .product import Side
 from .selection import Choice, choices_among, sm_count, without_wgmma
 from .tunable import Argument, Tunable

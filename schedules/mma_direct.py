@@ -13,10 +13,11 @@ from ..intrinsics import mma
 from ..intrinsics.layouts import PAIRS
 from ..intrinsics.mma import ROWS
 from ..intrinsics.ptx import WARP, assign, bind, when
-from .kernel import ceil_div, offset
+from .kernel import ceil_div
 from .mma_operand import Operand, Run, operands_of
 from .mma_plan import TILE_K, Plan
 from .mma_sums import Sums, Terms
+from .operands import offset
 from .parsing import script
 from .product import Product
 

@@ -11,8 +11,8 @@ from ..intrinsics import mma, widen
 from ..intrinsics.ptx import assign, bind, register, when
 from ..lowering.casts import decode
 from ..paths import FP8_CAPABILITY
-from .kernel import offset
 from .mma_plan import Plan, folds_scale
+from .operands import offset
 from .product import Matrix, Product, Side
 
 

@@ -13,11 +13,12 @@ from ..intrinsics.layouts import PAIRS
 from ..intrinsics.mma import DEPTH, ROWS
 from ..intrinsics.ptx import WARP, assign, bind, emit, register, when
 from ..ops import FLOAT_DTYPES
-from .kernel import ceil_div, offset, tile_position
+from .kernel import ceil_div, tile_position
 from .mma_operand import operands_of
 from .mma_plan import TILE_K, Plan
 from .mma_shared import SharedTiles
 from .mma_sums import RowOf, Sums
+from .operands import offset
 from .parsing import script
 from .product import Product
 

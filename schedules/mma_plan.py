@@ -9,7 +9,7 @@ import numpy as np
 from .. import codec
 from ..formats import BUILT_IN, NATIVE, Format
 from ..intrinsics import mma
-from ..paths import FP8_CAPABILITY, Path, check_path
+from ..paths import FP8_CAPABILITY, Path, check_path, why_not_for
 from .product import Problem, Side
 
 TILE_K = 2 * mma.DEPTH
@@ -105,10 +105,8 @@ class Plan:
 
 
 def _why_not(path: Path, sides: tuple[Side, Side]) -> str:
-    if path == "native" and not all(side.format in NATIVE for side in sides):
-        return "the native path needs e4m3 or e5m2 on both sides"
-    if path == "register" and not any(side.format in NATIVE for side in sides):
-        return "the register path needs an operand in e4m3 or e5m2"
+    if reason := why_not_for(path, [side.format for side in sides]):
+        return reason
     if path in ("native", "register") and not (all if path == "native" else any)(map(is_plain_fp8, sides)):
         return f"the {path} path needs each scale to span a multiple of {mma.DEPTH} along K"
     return ""

@@ -12,7 +12,7 @@ from ..intrinsics.mma import CHUNK_BYTES
 from ..ops import Accumulate, Linear, item_bytes
 from ..paths import Path
 from ..scaling import Encoding
-from .kernel import Operands, scaled
+from .operands import Operands, scaled
 
 
 @dataclass(frozen=True)

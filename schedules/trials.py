@@ -9,6 +9,7 @@ from typing import Any
 
 from tvm.target import Target
 
+from ..files import read_utf8
 from ..lowering.targets import describe
 from ..ops import MAX_EXTENT
 
@@ -36,12 +37,7 @@ def architecture(target: Target) -> str:
 
 
 def read_lines(path: Path) -> list[str]:
-    if not path.exists():
-        return []
-    try:
-        return [line for line in path.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is damaged, or is not UTF-8 text") from error
+    return [line for line in read_utf8(path).split("\n") if line.strip()] if path.exists() else []
 
 
 def _parse(line: str, folder: str) -> Trial:

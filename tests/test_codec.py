@@ -27,7 +27,7 @@ def round_trip(values, fmt, **options):
 
 def encodable(fmt):
     values = hard_values(fmt)
-    return values[~np.isnan(values)] if fmt.nan_code is None else values
+    return values[~np.isnan(values)] if fmt._nan_code is None else values
 
 
 @pytest.mark.parametrize("fmt", [*DATATYPES, *map(fp8.get_format, ("float16", "bfloat16"))], ids=name_of)

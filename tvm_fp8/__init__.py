@@ -11,14 +11,15 @@ from .formats import Format, get_format
 from .frontends.compile_model import compile_model
 from .frontends.model import load_model
 from .frontends.tune import tune
-from .intrinsics.tensorize import tensor_intrins
+from .intrinsics.by_path import tensor_intrins
 from .lowering.constructors import apply, const, max, min, sum
 from .lowering.datatypes import register
 from .programs import compile, explain
 from .relax.quantize import quantize_module
 from .relax.recipe import Recipe
 from .runtime.linear import linear
-from .runtime.quantized import QuantizedTensor, quantize
+from .runtime.quantize import quantize
+from .runtime.quantized import QuantizedTensor
 from .schedules.matmul_rule import MatmulRule
 from .tuning.rule import TuningRule
 

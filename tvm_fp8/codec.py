@@ -30,7 +30,7 @@ def encode(
     with np.errstate(invalid="ignore"):  # widening a signalling NaN is harmless
         values = np.asarray(x).astype(np.float64, casting="same_kind")
     is_nan = np.isnan(values)
-    if fmt.nan_code is None and is_nan.any():
+    if fmt._nan_code is None and is_nan.any():
         raise ValueError(f"the input holds NaN, for which format {fmt.name!r} has no code")
     if rounding == "toward_zero":  # a number never becomes infinite on its way towards zero
         values = np.where(np.isinf(values), values, np.clip(values, -_largest(fmt), _largest(fmt)))
@@ -65,16 +65,16 @@ def _layout_codes(values: NDArray, fmt: Format, saturate: bool, rounds_out: _Rou
     # With no mantissa at all, the hidden 1 is odd, so ties go up.
     codes = codes + rounds_out(fraction, (codes % 2 == 1) | (not fmt.subnormals))
     overflows_to_special = not saturate and fmt.special != "finite"
-    codes = np.minimum(codes, fmt.max_code + overflows_to_special)
+    codes = np.minimum(codes, fmt._max_code + overflows_to_special)
 
-    nan, is_nan = fmt.nan_code or 0, np.isnan(values)
+    nan, is_nan = fmt._nan_code or 0, np.isnan(values)
     if not fmt.signed:
         codes = np.where(values < 0, nan if overflows_to_special else 0, codes)
     if not fmt.subnormals and overflows_to_special:
         codes = np.where(values == 0, nan, codes)
     codes = np.where(is_nan, nan, codes)
     negative = np.signbit(values) & fmt.signed & ((codes != 0) | (fmt.special != "fnuz"))
-    return np.where(negative, codes | fmt.sign_bit, codes)
+    return np.where(negative, codes | fmt._sign_bit, codes)
 
 
 @functools.cache
@@ -103,9 +103,9 @@ def _table_codes(values: NDArray, fmt: Format, saturate: bool, rounds_out: _Roun
     chosen = np.where(
         rounds_out(fraction, (table_codes[near] % 2 == 1) & (table_codes[far] % 2 == 0)), far, near
     )
-    codes = np.where(np.isnan(values), fmt.nan_code or 0, table_codes[chosen])
+    codes = np.where(np.isnan(values), fmt._nan_code or 0, table_codes[chosen])
     for infinity in () if saturate else (np.inf, -np.inf):
-        code = fmt.values.index(infinity) if infinity in fmt.values else fmt.nan_code
+        code = fmt.values.index(infinity) if infinity in fmt.values else fmt._nan_code
         codes = codes if code is None else np.where(values == infinity, code, codes)
     return codes
 
@@ -125,16 +125,16 @@ def decode(codes: ArrayLike, format: str | Format) -> NDArray[np.float32]:
 def _values(fmt: Format) -> NDArray[np.float32]:
     if fmt.values:
         return np.array(fmt.values, np.float32)
-    exponent, mantissa = np.divmod(np.arange(fmt.sign_bit), 1 << fmt.mantissa_bits)
+    exponent, mantissa = np.divmod(np.arange(fmt._sign_bit), 1 << fmt.mantissa_bits)
     least = int(fmt.subnormals)
     significand = mantissa + np.where(exponent >= least, 1 << fmt.mantissa_bits, 0)
     positive = np.ldexp(
         significand.astype(np.float64), np.maximum(exponent, least) - fmt.bias - fmt.mantissa_bits
     )
-    positive[fmt.max_code + 1 :] = np.nan
+    positive[fmt._max_code + 1 :] = np.nan
     if fmt.special == "ieee":
-        positive[fmt.max_code + 1] = np.inf
+        positive[fmt._max_code + 1] = np.inf
     values = np.concatenate([positive, -positive] if fmt.signed else [positive]).astype(np.float32)
     if fmt.special == "fnuz":
-        values[fmt.sign_bit] = np.nan
+        values[fmt._sign_bit] = np.nan
     return values

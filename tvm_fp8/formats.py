@@ -71,9 +71,9 @@ class Format:
             return "'fnuz' takes the code of negative zero for NaN, and this format has none"
         if not self.subnormals and self.mantissa_bits:
             return "only a format with no mantissa bits can do without subnormals"
-        if self.max_code >> self.mantissa_bits == 0:
+        if self._max_code >> self.mantissa_bits == 0:
             return "its special values leave no exponent for normal numbers"
-        top_exponent = (self.max_code >> self.mantissa_bits) - self.bias
+        top_exponent = (self._max_code >> self.mantissa_bits) - self.bias
         if top_exponent > 127 or not -100 <= self.bias <= 127:
             return "its range must lie within float32's, with a bias from -100 to 127"
         return ""
@@ -89,7 +89,7 @@ class Format:
         """The largest finite value."""
         if self.values:
             return max(filter(math.isfinite, self.values))
-        exponent, mantissa = divmod(self.max_code, 1 << self.mantissa_bits)
+        exponent, mantissa = divmod(self._max_code, 1 << self.mantissa_bits)
         return math.ldexp((1 << self.mantissa_bits) + mantissa, exponent - self.bias - self.mantissa_bits)
 
     @property
@@ -115,22 +115,22 @@ class Format:
         return f"uint{next(width for width in (8, 16, 32) if self.bits <= width)}"
 
     @property
-    def sign_bit(self) -> int:
+    def _sign_bit(self) -> int:
         """The bit above a layout's exponent, which only a signed format uses."""
         return 1 << (self.exponent_bits + self.mantissa_bits)
 
     @property
-    def max_code(self) -> int:
+    def _max_code(self) -> int:
         """The code of a layout's `max`."""
         reserved = {"ieee": 1 << self.mantissa_bits, "fn": 1}.get(self.special, 0)
-        return self.sign_bit - 1 - reserved
+        return self._sign_bit - 1 - reserved
 
     @property
-    def nan_code(self) -> int | None:
+    def _nan_code(self) -> int | None:
         """The code that NaN is encoded as, its sign aside."""
         if self.values:
             return self.values.index(math.nan) if math.nan in self.values else None
-        return {"fnuz": self.sign_bit, "finite": None}.get(self.special, self.sign_bit - 1)
+        return {"fnuz": self._sign_bit, "finite": None}.get(self.special, self._sign_bit - 1)
 
 
 def _layout(name: str, exponent_bits: int, mantissa_bits: int, bias: int, special: Special) -> Format:

@@ -81,8 +81,8 @@ class Quantize:
         limit = self.encoding.format.max
         if self.encoding.scaling == "mx":  # 2 ^ (floor(log2(largest)) - the format's top exponent)
             exponent = (largest_bits >> 23).astype("int32")
-            code = tirx.min(tirx.max(exponent - (math.frexp(limit)[1] - 1), 0), E8M0.max_code)
-            return tirx.Select(exponent > 254, E8M0.nan_code, code).astype("uint8")
+            code = tirx.min(tirx.max(exponent - (math.frexp(limit)[1] - 1), 0), E8M0._max_code)
+            return tirx.Select(exponent > 254, E8M0._nan_code, code).astype("uint8")
         scale = reinterpret("uint32", reinterpret("float32", largest_bits) / tirx.const(limit, "float32"))
         floored = tirx.max(
             scale & tirx.const(0x7FFFFFFF, "uint32"), tirx.const(float_bits(MIN_SCALE), "uint32")

@@ -17,10 +17,16 @@ def check_path(cast: Any, formats: Sequence[Format | None], capability: int | No
         raise ValueError(f"cast must be one of {', '.join(map(repr, get_args(Path)))}, not {cast!r}")
     if capability is None:
         raise ValueError(f"cast={cast!r} chooses a path to a GPU's tensor cores, and this is for a CPU")
-    operands = " by ".join(fmt.name if fmt else "float32" for fmt in formats)
     if cast == "native" and capability < FP8_CAPABILITY:
         raise ValueError(f"the native path needs sm_89 (Ada) or later, not sm_{capability}: use 'register'")
+    if formats and (reason := why_not_for(cast, formats)):
+        operands = " by ".join(fmt.name if fmt else "float32" for fmt in formats)
+        raise ValueError(f"{reason}, not {operands}: use 'shared'")
+
+
+def why_not_for(cast: Path, formats: Sequence[Format | None]) -> str:
     if cast == "native" and not all(fmt in NATIVE for fmt in formats):
-        raise ValueError(f"the native path needs e4m3 or e5m2 on both sides, not {operands}")
-    if cast == "register" and formats and not any(fmt in NATIVE for fmt in formats):
-        raise ValueError(f"the register path needs an operand in e4m3 or e5m2, not {operands}: use 'shared'")
+        return "the native path needs e4m3 or e5m2 on both sides"
+    if cast == "register" and not any(fmt in NATIVE for fmt in formats):
+        return "the register path needs an operand in e4m3 or e5m2"
+    return ""

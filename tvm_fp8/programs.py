@@ -16,7 +16,7 @@ from .relax.lower import lower, schedule_functions
 from .runtime.executable import CheckedExecutable
 from .runtime.kernels import target_of
 from .runtime.linear import linear, plan_linear
-from .runtime.quantized import plan_quantize, quantize
+from .runtime.quantize import plan_quantize, quantize
 from .runtime.tensors import wrap
 from .runtime.threads import use_all_cores
 from .schedules.records import Folder, Records

@@ -1,5 +1,4 @@
 import json
-import sys
 
 import pytest
 import torch
@@ -7,7 +6,8 @@ from support import python
 from tiny_models import saved_with_tokenizer
 
 import tvm_fp8 as fp8
-from tvm_fp8.cli import bench_casts, main
+from tvm_fp8.cli import main
+from tvm_fp8.cli.bench import casts, grids
 
 
 @pytest.fixture
@@ -55,10 +55,10 @@ def test_bench_times_us_beside_the_peers(run, target):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("flag", "grid", "size"), [("--quantize", "_QUANTIZE_GRID", (16, 512)), ("--mlp", "_MLP_GRID", (16,))]
+    ("flag", "grid", "size"), [("--quantize", "QUANTIZE_GRID", (16, 512)), ("--mlp", "MLP_GRID", (16,))]
 )
 def test_bench_times_us_beside_torch_compile(run, monkeypatch, flag, grid, size):
-    monkeypatch.setattr(sys.modules["tvm_fp8.cli.bench"], grid, [size])
+    monkeypatch.setattr(grids, grid, [size])
     code, out = run("bench", flag, "--json")
     assert code == 0 and all(ratio > 0 for ratio in json.loads(out)["worst"].values())
 
@@ -68,7 +68,7 @@ def test_bench_prints_a_table(run):
 
 
 def test_bench_times_casts(run, target, monkeypatch):
-    monkeypatch.setattr(bench_casts, "COUNT", 4096)
+    monkeypatch.setattr(casts, "COUNT", 4096)
     code, out = run("bench", "--casts", "--target", target)
     assert code == 0 and out.count("float8_e4m3fn") == 6
 

@@ -15,7 +15,7 @@ from support import HOPPER, assert_linear, encoding, python, relax_module, run_r
 from tvm import relax
 
 import tvm_fp8 as fp8
-from tvm_fp8.cli.bench import LLAMA_3_8B, QWEN_2_5_7B
+from tvm_fp8.cli.bench.grids import LLAMA_3_8B, QWEN_2_5_7B
 from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.ops import Linear
 from tvm_fp8.schedules import records

@@ -8,10 +8,12 @@ import typer
 from rich.filesize import decimal
 
 from ..extras import require_extra
-from ..frontends.compile_model import Data, compile_with_source, is_onnx, step
+from ..frontends.compile_model import compile_with_source
+from ..frontends.importing import Data, is_onnx
 from ..frontends.saved import check_destination
 from ..plots import check_plot_path
 from ..programs import explain
+from ..progress import step
 from . import recipe as options
 from .output import AsJson, TargetName, schedule_table, show, show_json
 

@@ -9,10 +9,10 @@ from rich.filesize import decimal
 from tvm import ir, relax, tirx
 from tvm.relax import op as R
 
-from ..frontends.compile_model import step
 from ..frontends.timing import median_seconds
 from ..lowering.targets import describe, device_of, runnable_target
 from ..programs import compile, explain
+from ..progress import step
 from ..relax.quantize import quantize_module
 from .output import AsJson, TargetName, schedule_table, show, show_json, table
 

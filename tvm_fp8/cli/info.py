@@ -1,17 +1,21 @@
 """`tvm-fp8 info`."""
 
+import functools
 import importlib.metadata
 import os
 
 import tvm
 from tvm.support import cc
 
+from ..extras import require_extra
 from ..lowering.cuda_compiler import include_folders, nvrtc_version
 from ..lowering.targets import NO_GPU, describe, has_gpu, resolve_target
 from ..runtime.cache import cache_folder
 from ..runtime.threads import cpu_threads
 from ..schedules.cpu_vectors import vectors_of
 from .output import AsJson, show, show_json, table
+
+_distributions = functools.cache(importlib.metadata.packages_distributions)  # xgboost has two
 
 
 def _cpu() -> str:
@@ -31,11 +35,13 @@ def _cuda_compiler() -> str:
     return f"NVRTC {nvrtc_version()}, headers in {include_folders()[0]}"
 
 
-def _models() -> str:
-    try:
-        return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers"))
-    except importlib.metadata.PackageNotFoundError as error:
-        raise RuntimeError(f"{error.name} is not installed: pip install 'tvm-fp8[torch]'") from error
+def _extra(purpose: str, extra: str, *packages: str) -> str:
+    require_extra(purpose, extra, *packages)
+    return _versions(*(_distributions().get(name, [name])[0] for name in packages))
+
+
+def _versions(*names: str) -> str:
+    return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in names)
 
 
 def _kernel_cache() -> str:
@@ -51,20 +57,21 @@ def _kernel_cache() -> str:
 def info(as_json: AsJson = False) -> None:
     """Say what this machine can run, and what is missing."""
     checks = {
-        "tvm": lambda: ", ".join(
-            f"{n} {importlib.metadata.version(n)}" for n in ("apache-tvm", "apache-tvm-ffi")
-        ),
+        "tvm": lambda: _versions("apache-tvm", "apache-tvm-ffi"),
         "cpu": _cpu,
         "gpu": _gpu,
         "cuda_compiler": _cuda_compiler,
-        "model_import": _models,
+        "model_import": lambda: _extra("a torch or Hugging Face model", "torch", "torch", "transformers"),
+        "onnx_import": lambda: _extra("an ONNX model", "onnx", "onnx"),
+        "tuning": lambda: _extra("tuning", "tune", "xgboost"),
+        "plots": lambda: _extra("a plot", "plot", "matplotlib"),
         "kernel_cache": _kernel_cache,
     }
     found = {}
     for name, check in checks.items():
         try:
             found[name] = {"available": True, "detail": check()}
-        except (RuntimeError, ValueError) as error:
+        except (ImportError, RuntimeError, ValueError) as error:
             found[name] = {"available": False, "detail": str(error)}
     if as_json:
         show_json(found)

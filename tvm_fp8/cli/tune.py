@@ -12,7 +12,7 @@ import typer
 
 from ..formats import get_format
 from ..frontends import saved
-from ..frontends.compile_model import Data, import_program
+from ..frontends.importing import Data, import_program
 from ..frontends.tune import checked_target, run_tasks
 from ..ops import FLOAT_DTYPES, MAX_EXTENT, Accumulate, Linear
 from ..plots import check_plot_path, new_figure, save_figure

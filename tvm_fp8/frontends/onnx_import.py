@@ -23,7 +23,8 @@ from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
 from ..relax import graph
 from ..relax.calibration import JUDGED_BATCHES, as_batches
-from ..relax.quantize import Naming, quantize_named
+from ..relax.matmuls import Naming
+from ..relax.quantize import quantize_named
 from ..relax.recipe import Recipe
 from ..relax.report import Report, cosine_figures
 from ..runtime.tensors import wrap

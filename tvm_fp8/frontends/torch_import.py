@@ -15,7 +15,8 @@ from tvm.relax.expr_functor import PyExprMutator, mutator
 from tvm.relax.frontend.torch import from_exported_program
 
 from ..relax import graph
-from ..relax.quantize import Naming, quantize_named
+from ..relax.matmuls import Naming
+from ..relax.quantize import quantize_named
 from ..relax.recipe import Recipe
 from ..relax.weights import Prequantized
 from ..runtime.quantized import QuantizedTensor
@@ -44,15 +45,17 @@ class Source:
 
 def _dequantized(layer: Linear) -> torch.nn.Linear:
     plain = torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
-    weight = layer.weight.T if layer.is_transposed else layer.weight
+    weight = layer.weight.T if layer._is_transposed else layer.weight
     plain.weight, plain.bias = torch.nn.Parameter(weight), layer.bias
     return plain
 
 
 def _prequantized(layer: Linear) -> Prequantized:
     data, scale = (wrap(each, "weight").numpy() for each in (layer.weight_data, layer.weight_scale))
-    weight = QuantizedTensor._unchecked(layer.scheme.weights, data, scale)
-    return Prequantized(layer.scheme, weight, None if layer.input_scale is None else float(layer.input_scale))
+    weight = QuantizedTensor._unchecked(layer._scheme.weights, data, scale)
+    return Prequantized(
+        layer._scheme, weight, None if layer.input_scale is None else float(layer.input_scale)
+    )
 
 
 class MainOutput(torch.nn.Module):

@@ -7,46 +7,18 @@ accumulators end up in local memory.
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tvm import ir, s_tir
 from tvm.script import tirx as T
 
-from ..formats import NATIVE, get_format
-from ..lowering.targets import TargetLike, compute_capability, is_cuda, resolve_target
-from ..paths import FP8_CAPABILITY, Path, check_path
 from . import mma
-from .layouts import PAIRS, QUADS, Fragment
+from .layouts import PAIRS, Fragment
 from .mma import DEPTH, ROWS
 from .ptx import PTX_TYPES, WARP, register
 from .widen import widen_quad
 
-_FP8 = [fmt.name for fmt in NATIVE]
-_SIXTEEN = ("float16", "bfloat16")
 _STAGED = 8  # values that one thread casts on their way to shared memory
-
-
-@dataclass(frozen=True)
-class Intrinsics:
-    """The names of the intrinsics of one path, for C[16, 16] += A[16, 32] @ B[16, 32].T."""
-
-    load_a: str
-    load_b: str
-    fill: str
-    multiply: str
-    store: str
-    stage_a: str | None  # on the shared path, for an FP8 operand
-    stage_b: str | None
-    a_dtype: str  # of the fragments
-    b_dtype: str
-    # For `transform_layout`: from a row and column to a tile's row and column, a lane and an element.
-    operand_layout: Callable[[Any, Any], tuple]
-    accumulator_layout: Callable[[Any, Any], tuple]
-
-
-def _tiled(fragment: Fragment, columns: int) -> Callable[[Any, Any], tuple]:
-    return lambda i, j: (i // ROWS, j // columns, *fragment.owner(i % ROWS, j % columns))
 
 
 def _match(handle: ir.Var, shape: tuple[int, ...], dtype: str, scope: str, **options: Any) -> ir.Var:
@@ -105,7 +77,9 @@ def _name_of_cast(source_dtype: str, dtype: str, has_cvt: bool) -> str:
 
 
 @functools.cache
-def _load(source_dtype: str, dtype: str, layout: Fragment, scope: str, has_cvt: bool, is_b: bool) -> str:
+def register_load(
+    source_dtype: str, dtype: str, layout: Fragment, scope: str, has_cvt: bool, is_b: bool
+) -> str:
     def run(tile: ir.Var, fragment: ir.Var, lane: ir.Expr) -> None:
         _set_words(fragment, _widened(_loaded(tile, layout, lane, scope, is_b), source_dtype, dtype, has_cvt))
 
@@ -136,7 +110,7 @@ def _load(source_dtype: str, dtype: str, layout: Fragment, scope: str, has_cvt: 
 
 
 @functools.cache
-def _stage(source_dtype: str, dtype: str, scope: str, has_cvt: bool) -> str:
+def register_stage(source_dtype: str, dtype: str, scope: str, has_cvt: bool) -> str:
     def run(codes: ir.Var, values: ir.Var) -> None:
         words = [register("uint32") for _ in range(_STAGED // 4)]
         mma.load_words("global", words, codes.access_ptr("r"))
@@ -170,7 +144,7 @@ def _steps(fragment: ir.Var, layout: Fragment) -> list[mma.Step]:
 
 
 @functools.cache
-def _multiply(a_dtype: str, b_dtype: str, dtype: str, layout: Fragment) -> str:
+def register_multiply(a_dtype: str, b_dtype: str, dtype: str, layout: Fragment) -> str:
     name = mma.instruction(a_dtype, b_dtype, "f32" if dtype == "float32" else "f16")
 
     def run(a: ir.Var, b: ir.Var, c: ir.Var) -> None:
@@ -206,7 +180,7 @@ def _multiply(a_dtype: str, b_dtype: str, dtype: str, layout: Fragment) -> str:
 
 
 @functools.cache
-def _fill(dtype: str) -> str:
+def register_fill(dtype: str) -> str:
     def define(describes: bool) -> Any:
         @T.prim_func(s_tir=True)
         def fill(result: T.handle) -> None:
@@ -230,7 +204,7 @@ def _fill(dtype: str) -> str:
 
 
 @functools.cache
-def _store(dtype: str) -> str:
+def register_store(dtype: str) -> str:
     def define(describes: bool) -> Any:
         @T.prim_func(s_tir=True)
         def store(source: T.handle, result: T.handle) -> None:
@@ -255,54 +229,3 @@ def _store(dtype: str) -> str:
         return store
 
     return _register(f"store_{dtype}", define)
-
-
-def tensor_intrins(
-    cast: Path,
-    a: str = "e4m3",
-    b: str = "e4m3",
-    *,
-    multiply_in: str | None = None,
-    accumulate: str = "float32",
-    scope: str = "shared.dyn",
-    target: TargetLike = None,
-) -> Intrinsics:
-    """Registers the TensorIntrins of one path, and gives their names and layouts.
-
-    `a` and `b` are e4m3, e5m2, float16 or bfloat16. FP8 is widened to `multiply_in`: by default the other
-    operand's 16-bit dtype, or else float16. `scope` is that of the tiles in shared memory.
-    """
-    resolved, names = resolve_target(target or "cuda"), [get_format(each).name for each in (a, b)]
-    check_path(
-        cast,
-        [get_format(each) for each in (a, b)],
-        compute_capability(resolved) if is_cuda(resolved) else None,
-    )
-    if scope not in ("shared", "shared.dyn"):
-        raise ValueError(f"scope must be 'shared' or 'shared.dyn', not {scope!r}")
-    wide = multiply_in or next((name for name in names if name in _SIXTEEN), "float16")
-    if wide not in _SIXTEEN or not set(names) <= {*_FP8, wide} or (cast == "native" and multiply_in):
-        raise ValueError(f"the {cast} path cannot multiply {names[0]} by {names[1]} in {wide}")
-    if accumulate not in ("float32", "float16") or (accumulate, wide) == ("float16", "bfloat16"):
-        raise ValueError(f"accumulate must be 'float32', or 'float16' with no bfloat16, not {accumulate!r}")
-
-    has_cvt, layout = compute_capability(resolved) >= FP8_CAPABILITY, PAIRS if cast == "shared" else QUADS
-    held = names if cast == "native" else [wide, wide]
-    sources, source_scope = held if cast == "shared" else names, "global" if cast == "direct" else scope
-    loads = [_load(sources[is_b], held[is_b], layout, source_scope, has_cvt, is_b) for is_b in (False, True)]
-    stages = [
-        _stage(name, wide, scope, has_cvt) if cast == "shared" and name != wide else None for name in names
-    ]
-    return Intrinsics(
-        load_a=loads[0],
-        load_b=loads[1],
-        fill=_fill(accumulate),
-        multiply=_multiply(held[0], held[1], accumulate, layout),
-        store=_store(accumulate),
-        stage_a=stages[0],
-        stage_b=stages[1],
-        a_dtype=held[0],
-        b_dtype=held[1],
-        operand_layout=_tiled(layout, DEPTH),
-        accumulator_layout=_tiled(PAIRS, ROWS),
-    )

@@ -57,7 +57,7 @@ def _widen_with_bits(high_bytes: ir.Expr, source_dtype: str, dtype: str) -> ir.E
 
     magnitudes = bind((high_bytes >> shift) & _both(0x7F00 >> shift))
     # The sum carries into the next bit only from NaN or infinity, whose wider exponent must be all ones.
-    is_special = (magnitudes + _both((0x7F - source.max_code) << 8 >> shift)) & _both(0x8000 >> shift)
+    is_special = (magnitudes + _both((0x7F - source._max_code) << 8 >> shift)) & _both(0x8000 >> shift)
     small = (high_bytes & _both(0x8000)) | magnitudes | is_special * T.uint32((1 << shift) - 1)
     return scale_pair(small, 2.0 ** (wide.bias - source.bias), dtype)
 

@@ -33,7 +33,7 @@ def decode(code: ir.Expr, fmt: Format) -> ir.Expr:
         return constant(number, "uint32", code)
 
     whole = convert("uint32", code)
-    magnitude = whole & u32(fmt.sign_bit - 1)
+    magnitude = whole & u32(fmt._sign_bit - 1)
     bits = (magnitude << u32(23 - fmt.mantissa_bits)) + u32((127 - fmt.bias) << 23)
     if fmt.subnormals:
         count = convert("float32", reinterpret("int32", magnitude))
@@ -42,13 +42,13 @@ def decode(code: ir.Expr, fmt: Format) -> ir.Expr:
         least = u32(float_bits(fmt.min_normal))
     bits = tirx.Select(magnitude < u32(1 << fmt.mantissa_bits), least, bits)
     if fmt.special == "ieee":
-        bits = tirx.Select(magnitude > u32(fmt.max_code), u32(float_bits(math.inf)), bits)
+        bits = tirx.Select(magnitude > u32(fmt._max_code), u32(float_bits(math.inf)), bits)
     if fmt.special in ("ieee", "fn"):
-        bits = tirx.Select(magnitude > u32(fmt.max_code + (fmt.special == "ieee")), u32(_NAN_BITS), bits)
+        bits = tirx.Select(magnitude > u32(fmt._max_code + (fmt.special == "ieee")), u32(_NAN_BITS), bits)
     if fmt.signed:
         bits = bits | ((whole >> u32(fmt.bits - 1)) << u32(31))
     if fmt.special == "fnuz":
-        bits = tirx.Select(tirx.EQ(whole, u32(fmt.sign_bit)), u32(_NAN_BITS), bits)
+        bits = tirx.Select(tirx.EQ(whole, u32(fmt._sign_bit)), u32(_NAN_BITS), bits)
     if fmt.bits % 8:  # so that two codes packed in one byte cannot pass for a number
         bits = tirx.Select(whole >= u32(1 << fmt.bits), u32(_NAN_BITS), bits)
     return reinterpret("float32", bits)
@@ -85,5 +85,5 @@ def encode(value: ir.Expr, fmt: Format) -> ir.Expr:
         code = code | tirx.Select(magnitude > bits_of(fmt.min_subnormal / 2), sign, u32(0))
     else:
         code = code | sign
-    nan = fmt.max_code if fmt.nan_code is None else fmt.nan_code
+    nan = fmt._max_code if fmt._nan_code is None else fmt._nan_code
     return convert(fmt.storage, tirx.Select(magnitude > bits_of(math.inf), u32(nan), code))

@@ -61,6 +61,6 @@ def encode(
     rank = i32(0)
     for step in (1 << power for power in reversed(range(fmt.bits))):
         rank = keep(tirx.Select(key >= lookup(rank + i32(_THRESHOLDS + step)), rank + i32(step), rank))
-    nan = int(codec.sorted_table(fmt)[1][-1]) if fmt.nan_code is None else fmt.nan_code
+    nan = int(codec.sorted_table(fmt)[1][-1]) if fmt._nan_code is None else fmt._nan_code
     is_nan = (bits & u32(0x7FFFFFFF)) > u32(float_bits(np.inf))
     return convert("uint8", tirx.Select(is_nan, u32(nan), lookup(rank + i32(_CODES))))

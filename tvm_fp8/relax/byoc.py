@@ -18,7 +18,8 @@ from ..ops import Linear
 from ..paths import Path
 from ..runtime.threads import use_all_cores
 from ..schedules import records
-from ..schedules.kernel import function_of, parameter, static_rows
+from ..schedules.kernel import function_of, static_rows
+from ..schedules.operands import parameter
 from ..schedules.tunable import TunableOperator
 from . import graph
 from .matching import match

@@ -1,8 +1,5 @@
 """Rewrites the linear layers of a Relax module to use FP8 weights."""
 
-import collections
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -11,27 +8,16 @@ from tvm import ir, relax
 from tvm.relax import op as R
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
-from ..ops import FLOAT_DTYPES
 from . import graph, operators
 from .calibration import largest_inputs
+from .matmuls import Matmuls, Naming
 from .merge import merge_layers
-from .recipe import Recipe, Scheme, check_patterns, check_recipe, no_calibration, static_scale, why_excluded
+from .recipe import Recipe, Scheme, check_patterns, check_recipe, no_calibration, static_scale
 from .report import Layer, Report
-from .weights import Prequantized, quantize_weight
+from .weights import quantize_weight
 
 _OTHER_PRODUCTS = dict.fromkeys(("einsum", "nn.attention", "nn.attention_bias"), "{} is not a linear layer")
 _OTHER_PRODUCTS[operators.LINEAR] = "the weight is quantized already"
-_PASSES_WEIGHT_ON = ("permute_dims", "astype")
-
-
-@dataclass(frozen=True)
-class Naming:
-    """What a frontend knows about a function's layers."""
-
-    layers: Mapping[str, str] = field(default_factory=dict)  # their names, by their weights' in the graph
-    left_alone: Mapping[str, str] = field(default_factory=dict)  # with the reason
-    given: Mapping[str, Prequantized] | None = None  # with these, no other is quantized
-    input_scales: Mapping[str, float] | None = None
 
 
 def quantize_module(
@@ -59,7 +45,7 @@ def quantize_named(
     }
     if not rewriters:
         raise ValueError("the module holds no Relax function: for TIR, use tvm_fp8.compile")
-    check_patterns(recipe, [name for rewriter in rewriters.values() for name in rewriter.layer_names()])
+    check_patterns(recipe, [name for rewriter in rewriters.values() for name in rewriter.matmuls.names()])
     if calibration is not None and not recipe.static:
         raise ValueError("here calibration data serves only static scales, which the recipe does not have")
     if recipe.static and naming.input_scales is None:
@@ -76,30 +62,20 @@ def quantize_named(
 class _Rewriter(PyExprMutator):
     def __init__(self, mod: ir.IRModule, func: relax.Function, recipe: Recipe, naming: Naming) -> None:
         super().__init__(mod)
-        self.func, self.recipe, self.naming = func, recipe, naming
+        self.func, self.recipe = func, recipe
         self.given, self.input_scales = naming.given or {}, dict(naming.input_scales or {})
-        self.bindings = graph.bindings_of(func)
-        values = func.attrs.get("params", [])
-        self.inputs = list(func.params)[: len(func.params) - len(values)]
-        self.values = dict(zip(list(func.params)[len(self.inputs) :], values, strict=True))
+        self.matmuls = Matmuls(func, recipe, naming)
+        self.bindings, self.values = self.matmuls.bindings, self.matmuls.values
         self.layers: list[Layer] = []
         self.stored: dict[tuple[ir.Expr, bool], tuple[ir.Expr, ir.Expr, float | None]] = {}
         self.prepared: dict[tuple, list[ir.Expr]] = {}
-        self.users = collections.defaultdict(list)
-        for var, value in self.bindings.items():
-            for arg in getattr(value, "args", None) or getattr(value, "fields", ()):
-                self.users[arg].append(var)
-
-    def layer_names(self) -> list[str]:
-        return [
-            self._name(var, call) for var, call in self.bindings.items() if graph.op_name(call) == "matmul"
-        ]
 
     def calibrate(self, mod: ir.IRModule, calibration: Any) -> None:
         layers = [
             (name, var)
             for var, call in self.bindings.items()
-            if graph.op_name(call) == "matmul" and not self._why_not(name := self._name(var, call), call)
+            if graph.op_name(call) == "matmul"
+            and not self.matmuls.why_not(name := self.matmuls.name(var, call), call)
         ]
         if layers and calibration is None:
             raise no_calibration([name for name, _ in layers])
@@ -111,7 +87,7 @@ class _Rewriter(PyExprMutator):
     def rewrite(self) -> relax.Function:
         body = self.visit_expr(self.func.body)
         func = relax.Function(
-            [*self.inputs, *self.values], body, self.func.ret_ty, self.func.is_pure, self.func.attrs
+            [*self.matmuls.inputs, *self.values], body, self.func.ret_ty, self.func.is_pure, self.func.attrs
         )
         func = merge_layers(relax.analysis.remove_all_unused(func), self.values)
         if not self.values:
@@ -121,7 +97,7 @@ class _Rewriter(PyExprMutator):
         kept = {
             param: value for param, value in self.values.items() if param in used or param not in replaced
         }
-        func = relax.Function([*self.inputs, *kept], func.body, func.ret_ty, func.is_pure, func.attrs)
+        func = relax.Function([*self.matmuls.inputs, *kept], func.body, func.ret_ty, func.is_pure, func.attrs)
         return func.with_attr("params", list(kept.values()))
 
     def visit_dataflow_block_(self, block: relax.DataflowBlock) -> relax.BindingBlock:
@@ -136,59 +112,13 @@ class _Rewriter(PyExprMutator):
         result = self._linear(binding.var, binding.value) if name == "matmul" else None
         super().visit_var_binding_(binding if result is None else relax.VarBinding(binding.var, result))
 
-    def _weight(self, call: ir.Call) -> tuple[ir.Expr, bool]:
-        """What the second operand is made from, and whether that is stored as (N, K)."""
-        operand = graph.before_widening(call.args[1], self.bindings)
-        matrix = graph.transposed(operand, self.bindings)
-        if matrix is None:
-            return operand, False
-        return graph.before_widening(matrix, self.bindings), True
-
-    def _name(self, result: ir.Var, call: ir.Call) -> str:
-        weight = self._weight(call)[0]
-        name = str(weight.name if isinstance(weight, ir.Var) and weight not in self.bindings else result.name)
-        return self.naming.layers.get(name, name)
-
-    def _only_multiplied(self, weight: ir.Expr) -> bool:
-        for user in self.users[weight]:
-            name = graph.op_name(self.bindings[user])
-            if name != "matmul" and not (name in _PASSES_WEIGHT_ON and self._only_multiplied(user)):
-                return False
-        return True
-
-    def _value(self, weight: ir.Expr) -> Any:
-        return self.values.get(weight, graph.constant_value(weight))
-
-    def _why_not(self, name: str, call: ir.Call) -> str:
-        x, weight = call.args[0], self._weight(call)[0]
-        value = self._value(weight)
-        if graph.dtype_of(weight).startswith("float8"):
-            return "the weight is FP8 already"
-        if value is None and weight in self.inputs:
-            return "the second operand is an input: to quantize it, bind its value with BindParams"
-        if value is None:
-            return "the second operand is computed at run time"
-        if weight.ty.ndim != 2:
-            return "the weight is not a matrix"
-        if not {graph.dtype_of(each) for each in (x, weight, call)} <= set(FLOAT_DTYPES):
-            return f"only {', '.join(FLOAT_DTYPES)} are quantized"
-        if graph.last_size(x) is None:
-            return "the shape of the activations is not known"
-        if self.naming.given is not None:
-            return "" if name in self.given else "the model came without it quantized"
-        if reason := why_excluded(self.recipe, name) or self.naming.left_alone.get(name):
-            return reason
-        if not (self._only_multiplied(weight) or self.recipe.head):
-            return "another operator, such as an embedding, shares the weight"
-        return ""
-
     def _linear(self, result: ir.Var, call: ir.Call) -> ir.Expr | None:
-        name, (weight, is_n_by_k) = self._name(result, call), self._weight(call)
-        value = self._value(weight)
+        name, (weight, is_n_by_k) = self.matmuls.name(result, call), self.matmuls.weight(call)
+        value = self.matmuls.value(weight)
         sizes = graph.static_shape_of(weight) if value is not None and weight.ty.ndim == 2 else None
         shape = None if sizes is None else (sizes[0], sizes[1]) if is_n_by_k else (sizes[1], sizes[0])
         is_uncalibrated = self.recipe.static and name not in self.input_scales
-        if reason := self._why_not(name, call) or "its input was not calibrated" * is_uncalibrated:
+        if reason := self.matmuls.why_not(name, call) or "its input was not calibrated" * is_uncalibrated:
             self.layers.append(Layer(name, False, reason, shape))
             return None
 
@@ -233,7 +163,7 @@ class _Rewriter(PyExprMutator):
         if name in self.given:
             quantized = self.given[name].weight
         else:
-            array = self._value(weight).numpy()
+            array = self.matmuls.value(weight).numpy()
             quantized, error = quantize_weight(name, array if is_n_by_k else array.T, scheme.weights)
 
         stored, data = [], quantized.data.view(scheme.weights.data_dtype)
@@ -253,4 +183,4 @@ class _Rewriter(PyExprMutator):
         after = data.nbytes + quantized.scale.nbytes
         if error is None:
             return after, after
-        return array.nbytes if self._only_multiplied(weight) else 0, after
+        return array.nbytes if self.matmuls.only_multiplied(weight) else 0, after

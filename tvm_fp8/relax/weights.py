@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..runtime.quantized import QuantizedTensor, quantize
+from ..runtime.quantize import quantize
+from ..runtime.quantized import QuantizedTensor
 from ..runtime.tensors import wrap
 from ..scaling import Encoding
 from .recipe import Scheme

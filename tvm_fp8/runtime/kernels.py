@@ -4,6 +4,7 @@ import functools
 import gc
 from collections.abc import Callable, Mapping
 
+from tvm import tirx
 from tvm.target import Target
 
 from ..lowering.pipeline import build
@@ -11,6 +12,7 @@ from ..lowering.targets import cuda_target, resolve_target
 from ..ops import MAX_EXTENT, Operator
 from ..scaling import as_matrix
 from ..schedules.records import Folder, Records
+from ..schedules.rules import apply_rules
 from ..schedules.tunable import TunableOperator
 from .cache import load_or_build
 from .tensors import Device, Tensor
@@ -43,6 +45,14 @@ def compiled(op: Operator, device: Device, folder: Folder = None) -> Callable[..
         return build(func, target)
 
     return load_or_build(repr((op, records.ranges(kernel.name))), target, compile_kernel)["main"]
+
+
+def compiled_by_rules(
+    name: str, function: Callable[[], tirx.PrimFunc], device: Device
+) -> Callable[..., None]:
+    """For an unscheduled function, which `name` identifies."""
+    target = target_of(device)
+    return load_or_build(name, target, lambda: build(apply_rules(function(), target)[0], target))["main"]
 
 
 def run(op: Operator, m: int, tensors: Mapping[str, Tensor], records: Folder = None) -> None:

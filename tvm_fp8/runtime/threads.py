@@ -12,7 +12,7 @@ _this_thread = threading.local()  # TVM keeps one pool for each calling thread
 
 def cpu_threads() -> int:
     chosen = os.environ.get("TVM_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS") or ""
-    if chosen.isdigit():
+    if chosen.isdecimal():
         return max(1, int(chosen))
     return min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
 

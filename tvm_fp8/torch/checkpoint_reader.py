@@ -75,7 +75,7 @@ def _layer(checkpoint: Checkpoint, layout: Layout, key: str, name: str, old: Mod
     scale_key, fmt = _scale_key(checkpoint, prefix, _WEIGHT_SCALES), _FORMATS[entry.dtype]
     scheme = layout.scheme(Stored((name, prefix), fmt, set(checkpoint.entries[scale_key].shape) <= {1}))
     data, scale = checkpoint.read(key), _weight_scale(checkpoint, scale_key, scheme.weights, entry.shape)
-    if data.numel() and (data.view(torch.uint8) & 0x7F).max() > fmt.max_code:
+    if data.numel() and (data.view(torch.uint8) & 0x7F).max() > fmt._max_code:
         raise ValueError(f"{key} in {entry.path} holds NaN or infinity")
     weight = QuantizedTensor(data.clone(), scale, fmt, scheme.weights.scaling)  # the file may change later
     return Linear(

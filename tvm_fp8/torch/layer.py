@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..relax.recipe import Scheme
 from ..runtime.linear import linear
-from ..runtime.quantized import QuantizedTensor, quantize, quantize_by
+from ..runtime.quantize import quantize, quantize_by
+from ..runtime.quantized import QuantizedTensor
 
 _STATE_VERSION = 1
 _scheme = functools.cache(Scheme.from_json)  # an operator takes it as text
@@ -69,7 +70,7 @@ class Linear(torch.nn.Module):
     ) -> None:
         """`like` is the weight that it replaces, which a Conv1D holds transposed."""
         super().__init__()
-        self.scheme, self._scheme_text, self.is_transposed = scheme, scheme.to_json(), is_transposed
+        self._scheme, self._scheme_text, self._is_transposed = scheme, scheme.to_json(), is_transposed
         self.out_features, self.in_features = weight.shape
         self.register_buffer("weight_data", weight.data.view(getattr(torch, scheme.weights.data_dtype)))
         self.register_buffer("weight_scale", weight.scale.view(getattr(torch, scheme.weights.scale_dtype)))
@@ -82,7 +83,7 @@ class Linear(torch.nn.Module):
     def weight(self) -> Tensor:
         """The dequantized values, for code that reads a layer's weight in place of calling it."""
         values = _dequantize(self.weight_data, self.weight_scale, self._scheme_text).to(self._dtype)
-        return values.T if self.is_transposed else values
+        return values.T if self._is_transposed else values
 
     def forward(self, input: Tensor) -> Tensor:
         # The operator costs an eager call as much again as the kernels' launch.
@@ -90,7 +91,7 @@ class Linear(torch.nn.Module):
         return run(input, self.weight_data, self.weight_scale, self.bias, self.input_scale, self._scheme_text)
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, {self.scheme}"
+        return f"in_features={self.in_features}, out_features={self.out_features}, {self._scheme}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
         """`half()` and its kin would convert the codes and round the scales. They leave integers alone."""
@@ -117,8 +118,8 @@ class Linear(torch.nn.Module):
             stored = json.loads(bytes(state.tolist()))
             if stored["version"] != _STATE_VERSION:
                 raise ValueError(f"{prefix[:-1]} has the format version {stored['version']}: upgrade tvm-fp8")
-            if (scheme := _scheme(stored["scheme"])) != self.scheme:
-                raise ValueError(f"{prefix[:-1]} was saved as {scheme}, but this model has {self.scheme}")
+            if (scheme := _scheme(stored["scheme"])) != self._scheme:
+                raise ValueError(f"{prefix[:-1]} was saved as {scheme}, but this model has {self._scheme}")
         data: Any = state_dict.get(f"{prefix}weight_data", self.weight_data)
         if data.dtype != self.weight_data.dtype:
             raise ValueError(f"{prefix}weight_data is {data.dtype}, not {self.weight_data.dtype}")

@@ -7,7 +7,7 @@ from tvm.target import Target
 
 from ..lowering.cuda_export import export_with_machine_code
 from ..lowering.pipeline import build
-from ..schedules.kernel import parameter
+from ..schedules.operands import parameter
 from ..schedules.rules import apply_rules
 from ..schedules.trials import DEFAULT
 from ..schedules.tunable import Argument, Tunable

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import transformers
 
-from ..frontends.compile_model import compile_model
-from ..frontends.timing import median_seconds
-from ..torch import quantize_
-from .bench_gpu import race
+from ...frontends.compile_model import compile_model
+from ...frontends.timing import median_seconds
+from ...torch import quantize_
+from .gpu import race
 
 _CONFIG = {
     "hidden_size": 4096,

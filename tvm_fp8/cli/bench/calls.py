@@ -10,8 +10,9 @@ import time
 import numpy as np
 import tvm
 
-from ..runtime.linear import linear
-from ..runtime.quantized import QuantizedTensor, quantize
+from ...runtime.linear import linear
+from ...runtime.quantize import quantize
+from ...runtime.quantized import QuantizedTensor
 
 M, N, K = 16, 4096, 4096
 _CALLS, _ROUNDS = 200, 15

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ..runtime.linear import linear
-from ..runtime.quantized import quantize
-from ..schedules.records import UNTUNED
-from . import bench_cpu
+from ...runtime.linear import linear
+from ...runtime.quantize import quantize
+from ...schedules.records import UNTUNED
+from . import cpu
 
 
 def time_cpu(records: Path, m: int, n: int, k: int) -> dict[str, float | None]:
@@ -18,12 +18,12 @@ def time_cpu(records: Path, m: int, n: int, k: int) -> dict[str, float | None]:
         "default": functools.partial(linear, x, w),
         "tuned": functools.partial(linear, x, w, records=records),
     }
-    bench_cpu.check(calls["tuned"](), x.dequantize(), w.dequantize())
-    return bench_cpu.race(calls, turns=5)
+    cpu.check(calls["tuned"](), x.dequantize(), w.dequantize())
+    return cpu.race(calls, turns=5)
 
 
 def time_gpu(records: Path, m: int, n: int, k: int) -> dict[str, float | None]:
-    from .bench_gpu import check, draw, operand_sets, race  # which imports torch
+    from .gpu import check, draw, operand_sets, race  # which imports torch
 
     sets = operand_sets(m, n, k)
     x, w = ([quantize(matrix) for matrix in draw(rows, k, sets)] for rows in (m, n))

@@ -6,10 +6,10 @@ from tvm import te
 from tvm.runtime import Executable
 from tvm.target import Target
 
-from ..formats import E4M3
-from ..frontends.timing import median_seconds
-from ..ops import item_bytes
-from ..programs import compile
+from ...formats import E4M3
+from ...frontends.timing import median_seconds
+from ...ops import item_bytes
+from ...programs import compile
 
 COUNT = 2**24
 PAIRS = [
@@ -41,7 +41,7 @@ def time_gpu(source: str, result: str, target: Target) -> tuple[float, float]:
     """The peer is a device-to-device copy that reads and writes as many bytes in all."""
     import torch
 
-    from .bench_gpu import race
+    from .gpu import race
 
     cast, half = _compile_cast(source, result, target), COUNT * (item_bytes(source) + item_bytes(result)) // 2
     x = [torch.randn(COUNT, device="cuda").to(getattr(torch, source)) for _ in range(_GPU_SETS)]

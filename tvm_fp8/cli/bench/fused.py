@@ -10,14 +10,14 @@ from torch.nn import functional as F
 from tvm import relax, tirx
 from tvm.relax import op as R
 
-from ..formats import E4M3
-from ..programs import compile
-from ..relax.quantize import quantize_module
-from ..runtime.quantized import quantize
-from ..runtime.tensors import wrap
-from ..scaling import MIN_SCALE
-from ..schedules.records import UNTUNED
-from .bench_gpu import draw, operand_sets, race
+from ...formats import E4M3
+from ...programs import compile
+from ...relax.quantize import quantize_module
+from ...runtime.quantize import quantize
+from ...runtime.tensors import wrap
+from ...scaling import MIN_SCALE
+from ...schedules.records import UNTUNED
+from .gpu import draw, operand_sets, race
 
 _HIDDEN, _INTERMEDIATE, _EPSILON = 4096, 14336, 1e-5  # Llama-3-8B's
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from ..runtime.linear import linear
-from ..runtime.quantized import quantize
-from ..schedules.records import UNTUNED
+from ...runtime.linear import linear
+from ...runtime.quantize import quantize
+from ...schedules.records import UNTUNED
 
 _OPERAND_BYTES, _ROUNDS = 200_000_000, 9
 

@@ -5,11 +5,11 @@ from typing import Any, get_args
 
 import torch
 
-from ..lowering.targets import compute_capability, cuda_target
-from ..paths import FP8_CAPABILITY, Path
-from ..runtime.linear import linear
-from ..runtime.quantized import quantize
-from .bench_gpu import check, draw, operand_sets, race
+from ...lowering.targets import compute_capability, cuda_target
+from ...paths import FP8_CAPABILITY, Path
+from ...runtime.linear import linear
+from ...runtime.quantize import quantize
+from .gpu import check, draw, operand_sets, race
 
 
 def time_paths(size: tuple[int, int, int], weight_only: bool) -> dict[str, float]:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from ..frontends.timing import median_seconds
-from ..runtime.linear import linear
-from ..runtime.quantized import quantize
+from ...frontends.timing import median_seconds
+from ...runtime.linear import linear
+from ...runtime.quantize import quantize
 
 
 def race(calls: Mapping[str, Callable[[], object]], turns: int) -> dict[str, float | None]:

@@ -1,0 +1,41 @@
+"""The shapes that each benchmark times, and the pairs that it compares."""
+
+Shape = tuple[int, int, int]
+
+LLAMA_3_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+QWEN_2_5_7B = ((4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944))
+_GRID_M, _ODD_M = (1, 16, 128, 1024, 4096), (3, 48, 200, 3000)
+GPU_GRID = [(m, n, k) for m in _GRID_M for n, k in LLAMA_3_8B]
+MORE_SHAPES = [
+    (m, n, k)
+    for rows, layers in ((_GRID_M, QWEN_2_5_7B), (_ODD_M, LLAMA_3_8B))
+    for m in rows
+    for n, k in layers
+]
+QUANTIZE_GRID = [(m, k) for m in _GRID_M for k in (4096, 14336)]
+MLP_GRID = [(1,), (16,), (2048,)]
+DECODER_GRID = [(1,), (2048,)]
+PATHS_GRID = [(m, 4096, 4096) for m in (1, 16, 32, 64, 128, 256, 512, 1024, 4096)]
+CPU_GRID = [(m, 4096, 4096) for m in (1, 16, 128, 512)]
+# Each ratio is the peer's time over ours.
+GPU_RATIOS = [
+    ("torch_rowwise", "rowwise"),
+    ("cublaslt_tensor", "rowwise"),
+    ("best_fast", "rowwise_fast"),
+    ("torch_block", "block"),
+    ("cublas_bf16", "weight_only"),
+]
+QUANTIZE_RATIOS = [("torch_by_row", "by_row"), ("torch_by_block", "by_block")]
+MLP_RATIOS = [("torch_bf16", "relax_fp8")]
+DECODER_RATIOS = [("bf16", "fp8"), ("bf16_compiled", "fp8_compiled"), ("torch_model", "relax_model")]
+CPU_RATIOS = [("numpy_float32", "weight_only"), ("numpy_float32", "rowwise")]
+
+
+def parse_shape(text: str, memory: int) -> Shape:
+    parts = [part.strip() for part in text.split(",")]
+    if len(parts) != 3 or not all(part.isdecimal() and int(part) > 0 for part in parts):
+        raise ValueError(f"--shape takes three positive numbers, as in 16,4096,4096, not {text!r}")
+    m, n, k = map(int, parts)
+    if 24 * (m * k + n * k + m * n) > memory:
+        raise ValueError(f"--shape {text} and its references do not fit in {memory >> 30} GiB of memory")
+    return m, n, k
