@@ -97,6 +97,7 @@ def choices_among(kernel: str, every: Sequence[Variant], m: int | None) -> list[
             least = variant.max_m + 1
         else:
             rows = "any M" if least == 1 else f"{'some ' if variant.cost else ''}M >= {least}"
+            rows = describe_rows(m, m) if m and variant.cost else rows
         found.append(Choice(kernel, rows, variant.schedule, variant.instruction, variant.declined))
         if m is not None and all(variant.conditions(m, every[index + 1 :])):
             return found[-1:]

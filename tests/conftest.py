@@ -23,9 +23,16 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
+@pytest.fixture(scope="session")
+def folder_of_this_run(tmp_path_factory):
+    """All of xdist's workers share it."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
 @pytest.fixture(scope="session", autouse=True)
-def private_kernel_cache(tmp_path_factory):
-    os.environ["TVM_FP8_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
+def private_kernel_cache(folder_of_this_run):
+    os.environ["TVM_FP8_CACHE_DIR"] = str(folder_of_this_run / "kernels")
 
 
 @pytest.fixture(autouse=True)

@@ -1,3 +1,4 @@
+import inspect
 import re
 import shutil
 import subprocess
@@ -5,10 +6,16 @@ import sys
 import zipfile
 from pathlib import Path
 
-import pytest
+import typer
 from support import python
 
 import tvm_fp8 as fp8
+from tvm_fp8.cli import app
+from tvm_fp8.frontends.model import Model
+from tvm_fp8.intrinsics.by_path import Intrinsics
+from tvm_fp8.relax.report import Layer, Report
+from tvm_fp8.schedules.selection import Choice
+from tvm_fp8.tuning.tuner import Result
 
 ROOT = Path(__file__).parents[1]
 
@@ -29,14 +36,50 @@ print(schedule.__file__, round(fp8.linear(x, fp8.quantize(x))[0, 0]))
     assert python(code, without=["torch"]).stdout == expected
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/interface.md", "docs/kernels.md", "docs/tuning.md"])
-def test_the_examples_in_the_manual_run(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    offline = [example for example in examples if "compile_model(" not in example]
-    result = python("\n".join(offline), without=["torch"])
-    assert offline and result.returncode == 0, result.stderr
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    plain = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    return str(inspect.Signature(plain))
 
 
-def test_every_public_name_is_in_the_manual():
-    manual = (ROOT / "docs/interface.md").read_text()
-    assert [name for name in fp8.__all__ if f"`{name}" not in manual] == []
+def members(cls):
+    own = [*vars(cls), *getattr(cls, "__dataclass_fields__", ())]
+    return " ".join(sorted({name for name in own if not name.startswith("_")}))
+
+
+def public_interface():
+    for module in (fp8, fp8.torch):
+        for name in module.__all__:
+            is_tvms = name == "TuningRule"  # whose decorator hides the class
+            yield f"{module.__name__}.{name}{'()' if is_tvms else signature(getattr(module, name))}"
+    for cls in (
+        fp8.Format,
+        fp8.QuantizedTensor,
+        fp8.Recipe,
+        Choice,
+        Intrinsics,
+        Layer,
+        Model,
+        Report,
+        Result,
+    ):
+        yield f"{cls.__name__}: {members(cls)}"
+    for name, command in typer.main.get_command(app).commands.items():
+        yield " ".join(["tvm-fp8", name, *(flag for each in command.params for flag in each.opts)])
+
+
+def test_the_public_interface_is_the_one_on_record():
+    assert list(public_interface()) == (ROOT / "tests/public_interface.txt").read_text().splitlines()
+
+
+def test_the_whole_public_interface_is_in_the_manual():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    names = re.findall(r"(?<![\w=\'-])(?:--)?[A-Za-z][\w-]*", "\n".join(public_interface()))
+    known = set(re.findall(r"(?:--)?[A-Za-z][\w-]*", manual)) | {
+        "Choice",
+        "Intrinsics",
+        "Layer",
+        "Report",
+        "Result",
+    }
+    assert [name for name in names if name not in known] == []

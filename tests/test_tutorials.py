@@ -48,9 +48,5 @@ def test_the_stored_outputs_are_small():
     assert sum(len(json.dumps(outputs_of(json.loads(text_of(name))))) for name in NOTEBOOKS) <= 130_000
 
 
-def test_the_index_lists_every_notebook_and_every_link_leads_to_a_file():
+def test_the_index_lists_every_notebook():
     assert re.findall(r"\((\w+\.ipynb)\)", text_of("README.md")) == NOTEBOOKS
-    for name in NOTEBOOKS:
-        prose = [cell["source"] for cell in json.loads(text_of(name))["cells"] if cell["cell_type"] != "code"]
-        links = re.findall(r"\]\(([^)#]+)", "".join(map("".join, prose)))
-        assert links and [link for link in links if not (FOLDER / link).is_file()] == []

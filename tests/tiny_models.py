@@ -11,13 +11,18 @@ from transformers.pytorch_utils import Conv1D
 WORDS = ["[PAD]", "[UNK]", "the", "a", "of", "is", "to", "and", "in", "that", "for", "object", "value"]
 
 
-def tiny(architecture):
+def tiny(architecture, vocab_size=99, depth=2):
     torch.manual_seed(0)
-    shared = {"vocab_size": 99, "initializer_range": 0.1, "bos_token_id": 0, "eos_token_id": 0}
-    layers = {"hidden_size": 64, "intermediate_size": 112, "num_hidden_layers": 2, "num_attention_heads": 4}
+    shared = {"vocab_size": vocab_size, "initializer_range": 0.1, "bos_token_id": 0, "eos_token_id": 0}
+    layers = {
+        "hidden_size": 64,
+        "intermediate_size": 112,
+        "num_hidden_layers": depth,
+        "num_attention_heads": 4,
+    }
     layers |= shared | {"max_position_embeddings": 48}
     if architecture == "gpt2":
-        config = transformers.GPT2Config(n_embd=64, n_layer=2, n_head=4, n_positions=48, **shared)
+        config = transformers.GPT2Config(n_embd=64, n_layer=depth, n_head=4, n_positions=48, **shared)
         return transformers.GPT2LMHeadModel(config).eval()
     if architecture == "bert":
         return transformers.BertModel(transformers.BertConfig(**layers)).eval()
@@ -39,13 +44,13 @@ def tiny(architecture):
     return transformers.LlamaForCausalLM(config).to(torch.bfloat16).eval()
 
 
-def saved_with_tokenizer(architecture, folder):
+def saved_with_tokenizer(architecture, folder, **sizes):
     tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "[UNK]"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]").save_pretrained(
         folder
     )
-    tiny(architecture).save_pretrained(folder)
+    tiny(architecture, **sizes).save_pretrained(folder)
     return folder
 
 

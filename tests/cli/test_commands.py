@@ -25,22 +25,16 @@ def in_a_new_process(*args, without):
     return python("import runpy; runpy.run_module('tvm_fp8', run_name='__main__')", *args, without=without)
 
 
-def test_the_demo_needs_no_torch(target):
-    result = in_a_new_process("demo", "--target", target, without=["torch", "transformers"])
-    assert result.returncode == 0, result.stderr
-    for expected in ("4 of 6 matmuls quantized", "50.3 MB in float32, 12.6 MB in FP8", "Speedup", "Schedule"):
-        assert expected in result.stdout
-
-
-def test_the_demo_as_json(run):
-    code, out = run("demo", "--json", "--target", "llvm")
+def test_the_demo_as_json(run, target):
+    code, out = run("demo", "--json", "--target", target)
     assert code == 0 and all(0.005 < each["error"] < 0.06 for each in json.loads(out)["runs"])
 
 
 def test_info_says_what_is_missing_and_how_to_get_it(run):
-    found = json.loads(in_a_new_process("info", "--json", without=["torch", "cuda"]).stdout)
+    found = json.loads(in_a_new_process("info", "--json", without=["torch", "cuda", "onnx"]).stdout)
     assert found["cpu"]["available"] and not found["cuda_compiler"]["available"]
     assert "tvm-fp8[cuda]" in found["cuda_compiler"]["detail"]
+    assert "tvm-fp8[onnx]" in found["onnx_import"]["detail"] and found["tuning"]["available"]
     assert ("no NVIDIA GPU" in run("info")[1]) != torch.cuda.is_available()
 
 

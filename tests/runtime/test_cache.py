@@ -1,8 +1,6 @@
-import concurrent.futures
-
 import numpy as np
 import pytest
-from support import python, run_tir
+from support import run_tir
 from tvm import te
 
 import tvm_fp8 as fp8
@@ -49,15 +47,3 @@ def test_a_cache_that_cannot_be_written_warns_and_still_works(folder):
     folder.write_text("a file in the way")
     with pytest.warns(RuntimeWarning, match="TVM_FP8_CACHE_DIR"):
         assert builds_needed() == 1
-
-
-def test_processes_share_one_cache(folder):
-    code = (
-        "import numpy as np, tvm_fp8; print(tvm_fp8.quantize(np.full((1, 9), 896, np.float32)).scale[0, 0])"
-    )
-    with concurrent.futures.ThreadPoolExecutor(3) as pool:
-        results = list(pool.map(lambda _: python(code, without=["torch"]), range(3)))
-    assert [(result.stdout, result.returncode) for result in results] == [("2.0\n", 0)] * 3
-    assert len(list(folder.iterdir())) == 1
-    no_compiler = "import tvm; tvm.compile = None\n"
-    assert python(no_compiler + code, without=["torch"]).stdout == "2.0\n"

@@ -3,6 +3,7 @@
 Each is zero but for a few rows, which a wrapped index would read from or write to somewhere else.
 """
 
+import fcntl
 import gc
 
 import numpy as np
@@ -22,13 +23,15 @@ E4M3, BF16 = torch.float8_e4m3fn, torch.bfloat16
 
 
 @pytest.fixture(autouse=True)
-def enough_memory(device):
-    free = torch.cuda.mem_get_info()[0] if device == "cuda" else psutil.virtual_memory().available
-    if free < 10 * 2**30:
-        pytest.skip("needs 10 GiB of free memory")
-    yield
-    gc.collect()
-    torch.cuda.empty_cache()
+def one_at_a_time(device, folder_of_this_run):
+    with (folder_of_this_run / "huge tensors").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        free = torch.cuda.mem_get_info()[0] if device == "cuda" else psutil.virtual_memory().available
+        if free < 10 * 2**30:
+            pytest.skip("needs 10 GiB of free memory")
+        yield
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def with_marked_rows(rows, device):

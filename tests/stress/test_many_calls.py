@@ -1,10 +1,10 @@
 """A server's life: M changes from call to call, and memory must stay flat."""
 
 import gc
+import itertools
 
 import numpy as np
 import psutil
-import pytest
 import torch
 import tvm
 from support import unscaled
@@ -21,21 +21,15 @@ def resident_mib():
     return psutil.Process().memory_info().rss / 2**20
 
 
-@pytest.mark.parametrize("kind", ["torch", "numpy", "tvm"])
-def test_ten_thousand_calls(kind, device):
-    if (kind, device) == ("numpy", "cuda"):
-        pytest.skip("NumPy has no GPU")
-    values = torch.randint(-8, 9, (1500, K), device=device).float()
+def test_ten_thousand_calls(device):
+    values = torch.randint(-8, 9, (600, K), device=device).float()
     values[:, 0] = 448  # every scale is then 1, and every value exact
     identity, arrays = unscaled(torch.eye(K), device), values.cpu().numpy()
-    rows = {
-        "torch": lambda m: values[:m],
-        "numpy": lambda m: arrays[:m],
-        "tvm": lambda m: tvm.runtime.tensor(arrays[:m], tvm.device(device)),
-    }[kind]
+    kinds = [lambda m: values[:m], lambda m: tvm.runtime.tensor(arrays[:m], tvm.device(device))]
+    rows = itertools.cycle(kinds + [lambda m: arrays[:m]] * (device == "cpu"))
 
     def call(m):
-        got = fp8.linear(fp8.quantize(rows(m)), identity)
+        got = fp8.linear(fp8.quantize(next(rows)(m)), identity)
         assert torch.equal(torch.from_dlpack(got), values[:m])
 
     sizes = np.random.default_rng(0).integers(1, len(values), 10_000).tolist()
@@ -44,7 +38,7 @@ def test_ten_thousand_calls(kind, device):
     before = resident_mib(), torch.cuda.memory_allocated(), kernels.compiled.cache_info().misses
     for m in sizes[2000:]:
         call(m)
-    assert resident_mib() - before[0] < 16  # one output kept from each call would be 1500
+    assert resident_mib() - before[0] < 16  # the outputs of any one kind come to 195
     assert (torch.cuda.memory_allocated(), kernels.compiled.cache_info().misses) == before[1:]
 
 

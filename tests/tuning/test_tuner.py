@@ -145,7 +145,9 @@ def test_two_servers_measure_and_one_dies_on_the_way(target, tmp_path):
         tune(tracker=f"{address}/test")
 
 
-def test_the_rule_works_in_a_users_own_tune_tir(target, tmp_path, monkeypatch):
+@pytest.mark.gpu
+def test_the_rule_works_in_a_users_own_tune_tir(tmp_path, monkeypatch, target="cuda"):
+    """For a CPU, the manual has it."""
     monkeypatch.setitem(sys.modules, "tvm.s_tir.tensor_intrin", tvm.s_tir)  # unused, and minutes to parse
     k = te.reduce_axis((0, 128))
     a, b = (te.placeholder((rows, 128), "float8_e4m3fn") for rows in (8, 64))
