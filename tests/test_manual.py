@@ -24,6 +24,15 @@ PAGES = sorted(
 # A folder of that name comes before the Hub's model.
 STAND_INS = {"distilbert/distilgpt2": "gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct": "square"}
 COMMANDS = {"tvm-fp8": "tvm_fp8", "pre-commit": "pre_commit"}
+RUN = """
+def run_command(module, args):
+    import runpy, sys
+    sys.argv[1:] = args
+    try:
+        runpy.run_module(module, run_name="__main__")
+    except SystemExit as stop:
+        assert not stop.code, stop.code
+"""
 # Each has a test of its own below.
 SPECIAL = "python3 -m venv", "python -m tvm.exec.rpc_tracker"
 
@@ -36,25 +45,28 @@ def special(start):
     return [text for page in PAGES for _, text in examples(page) if text.startswith(start)]
 
 
+def as_python(language, text):
+    """A command runs in the page's own process, which saves importing torch again."""
+    if language == "python":
+        return text
+    assert language == "sh"
+    commands = (shlex.split(line, comments=True) for line in text.splitlines())
+    return "".join(
+        f"run_command({COMMANDS[Path(program).name]!r}, {args!r})\n" for program, *args in commands
+    )
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)])
 def test_the_examples_run_in_order(page, tmp_path, monkeypatch):
-    steps = {"python": "{text}", "sh": "subprocess.run(['bash', '-ec', {text!r}], check=True)"}
-    code = "\n".join(
-        steps[language].format(text=text) for language, text in examples(page) if not text.startswith(SPECIAL)
-    )
+    code = "\n".join(as_python(*example) for example in examples(page) if not example[1].startswith(SPECIAL))
     for name, architecture in STAND_INS.items():
         if name in code:
             saved_with_tokenizer(architecture, tmp_path / name, vocab_size=8000, depth=1)
-    (programs := tmp_path / ".venv/bin").mkdir(parents=True)
-    for name, module in COMMANDS.items():
-        (programs / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m {module} "$@"\n')
-        (programs / name).chmod(0o755)
-    monkeypatch.setenv("PATH", str(programs), prepend=":")
     monkeypatch.setenv("TVM_NUM_THREADS", "1")
     monkeypatch.chdir(tmp_path)
     subprocess.run(["git", "init", "-q"], check=True)
-    Path("examples.py").write_text(f"import subprocess\n{code}")  # TVMScript reads its source from a file
-    uses_torch = "fp8.torch" in code or "compile_model" in code
+    Path("examples.py").write_text(RUN + code)  # TVMScript reads its source from a file
+    uses_torch = any(name in code for name in STAND_INS)
     result = python("import runpy; runpy.run_path('examples.py')", without=[] if uses_torch else ["torch"])
     assert result.returncode == 0, result.stderr
 

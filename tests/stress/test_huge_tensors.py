@@ -75,6 +75,8 @@ def test_quantize(scaling, device):
     assert torch.equal(marked_rows(got.data).cpu().float(), data.float())
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])  # on a CPU, its 8 GiB take 20 s to write
 def test_dequantize(device):
     huge, small = huge_and_small(device)
     assert torch.equal(marked_rows(huge.dequantize()), small.data.float() * small.scale)
