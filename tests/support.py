@@ -66,9 +66,9 @@ def as_float64(x):
     if not isinstance(x, fp8.QuantizedTensor):
         return x.double()
     data, scale = x.data.double().reshape(-1, x.shape[-1]), x.scale.double()
-    if isinstance(x.scaling, tuple):
-        scale = scale.repeat_interleave(x.scaling[0], 0)[: len(data)]
-        scale = scale.repeat_interleave(x.scaling[1], 1)[:, : x.shape[-1]]
+    if isinstance(block := (1, 32) if x.scaling == "mx" else x.scaling, tuple):
+        scale = scale.repeat_interleave(block[0], 0)[: len(data)]
+        scale = scale.repeat_interleave(block[1], 1)[:, : x.shape[-1]]
     return (data * scale).reshape(x.shape)
 
 

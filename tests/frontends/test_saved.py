@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import json
 import os
@@ -42,6 +43,14 @@ def test_version_1_opens_whole_on_any_target(target):
     assert model.report.layers[0].shape == (192, 64)
     expected = torch.from_numpy(np.load(VERSION_1.with_suffix(".npy")))  # the original's logits
     assert torch.cosine_similarity(torch.from_numpy(model(IDS)), expected, dim=-1).min() > 0.99
+
+
+def test_a_model_outlives_another_copy_of_it(target):
+    first, kept, dropped = (fp8.load_model(VERSION_1, target) for _ in range(3))
+    expected = dropped(IDS)
+    del first, dropped
+    gc.collect()
+    np.testing.assert_array_equal(kept(IDS), expected)
 
 
 def test_version_2_opens_whole():

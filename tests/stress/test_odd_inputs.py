@@ -9,7 +9,7 @@ from support import as_float64, assert_linear
 import tvm_fp8 as fp8
 
 N, K = 128, 256
-# The scalings of x and w, and the path.
+# The scalings of x and w, and a GPU's path.
 KERNELS = [
     ("row", "row", None),
     (None, "row", None),
@@ -22,9 +22,7 @@ KERNELS = [
 @pytest.fixture
 def layer(device):
     def layer(x, w, bias, residual, cast):
-        if cast and device == "cpu":
-            pytest.skip("a path is a GPU's")
-        return fp8.linear(x, w, bias, residual=residual, cast=cast)
+        return fp8.linear(x, w, bias, residual=residual, cast=cast if device == "cuda" else None)
 
     return layer
 
@@ -75,10 +73,7 @@ def test_a_view_of_any_operand_changes_no_bit(x_scaling, w_scaling, cast, m, lay
 def test_nan_and_infinity_reach_what_they_do_in_float64(x_scaling, w_scaling, cast, m, layer, device):
     def results(x, w, bias, residual):
         x, w = quantized(x, x_scaling), quantized(w, w_scaling)
-        return layer(x, w, bias, residual, cast), as_float64_product(x, w) + bias + residual
-
-    def as_float64_product(x, w):
-        return (as_float64(x) if not x_scaling else x.dequantize().double()) @ w.dequantize().double().T
+        return layer(x, w, bias, residual, cast), as_float64(x) @ as_float64(w).T + bias + residual
 
     clean = operands(m, device)
     expected, _ = results(*clean)

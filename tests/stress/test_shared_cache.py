@@ -46,7 +46,8 @@ def test_threads_of_several_processes_fill_one_cache(folder, device):
         for result in pool.map(run, [THREADS] * 2, [device] * 2):
             assert (result.stdout, result.stderr) == ("96\n", "")
     assert [path.suffix for path in folder.iterdir()] == [".so"] * 6
-    assert run(NO_COMPILER + THREADS, device).stdout == "96\n"
+    result = run(NO_COMPILER + THREADS, device)
+    assert (result.stdout, result.stderr) == ("96\n", "")
 
 
 def test_a_read_only_cache_is_read_and_what_it_lacks_is_compiled(folder):

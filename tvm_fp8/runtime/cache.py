@@ -9,6 +9,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+import threading
 import warnings
 from collections.abc import Callable
 from importlib.metadata import version
@@ -22,6 +23,8 @@ from ..lowering.targets import is_cuda
 from ..schedules.selection import sm_count
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_loaded: dict[str, Module] = {}
+_loading = threading.Lock()
 
 
 def cache_folder() -> Path:
@@ -46,6 +49,14 @@ def _is_intact(path: Path) -> bool:
     return hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() == content[-_CHECKSUM_BYTES:]
 
 
+def _load_once(path: Path) -> Module:
+    """A library finds its kernels through the module that was loaded last, and crashes once that is freed."""
+    with _loading:
+        if path.name not in _loaded:
+            _loaded[path.name] = tvm.runtime.load_module(str(path))
+        return _loaded[path.name]
+
+
 def _store(executable: Executable, path: Path) -> Module:
     """Gives a loaded copy, which is quicker than generating the code again in memory."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -66,7 +77,7 @@ def load_or_build(description: str, target: Target, build: Callable[[], Executab
     path = cache_folder().absolute() / f"{key[:40]}.so"
     if _is_intact(path):
         try:
-            return tvm.runtime.load_module(str(path))
+            return _load_once(path)
         except (RuntimeError, ValueError) as error:
             _warn(path, error)
             return build().jit()
