@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import python, run_tir
+from support import run_tir
 from tvm import te
 
 import tvm_fp8 as fp8
@@ -49,20 +49,7 @@ def test_a_cache_that_cannot_be_written_warns_and_still_works(folder):
         assert builds_needed() == 1
 
 
-def test_a_library_outlives_another_load_of_it(folder, monkeypatch):
-    spoils_freed_memory = "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0"
-    monkeypatch.setenv("GLIBC_TUNABLES", spoils_freed_memory)
-    code = """
-import tvm, tvm_ffi
-from tvm_fp8.lowering.targets import resolve_target
-from tvm_fp8.runtime.cache import load_or_build
-
-tvm_ffi.register_global_func("greet", lambda: print("hello"))
-body = tvm.tirx.Evaluate(tvm.tirx.call_packed("greet"))
-func = tvm.tirx.PrimFunc([], body).with_attr("global_symbol", "main")
-_, kept, dropped = (load_or_build("greet", resolve_target("llvm"), lambda: tvm.compile(func)) for _ in "123")
-del dropped
-kept["main"]()
-"""
-    result = python(code, without=["torch"])
-    assert (result.returncode, result.stdout) == (0, "hello\n"), result.stderr
+def test_a_library_is_loaded_once(folder):
+    builds_needed()
+    first, second = (load_or_build("double", resolve_target("llvm"), pytest.fail) for _ in range(2))
+    assert first.same_as(second)

@@ -50,7 +50,7 @@ def _is_intact(path: Path) -> bool:
 
 
 def _load_once(path: Path) -> Module:
-    """A library finds its kernels through the module that was loaded last, and crashes once that is freed."""
+    """Each load stays in memory, and for a moment hides the kernels from other threads that run the library."""
     with _loading:
         if path.name not in _loaded:
             _loaded[path.name] = tvm.runtime.load_module(str(path))
