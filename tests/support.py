@@ -185,5 +185,5 @@ def variable(name, shape, dtype="float32"):
 def python(code, *args, without=()):
     """Runs a new interpreter, in which the packages `without` cannot be imported."""
     blocked = f"import sys; sys.modules.update(dict.fromkeys({list(without)!r}))\n"
-    command = [sys.executable, "-c", blocked + code, *map(str, args)]
+    command = [sys.executable, "-X", "faulthandler", "-c", blocked + code, *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)

@@ -50,7 +50,7 @@ def _is_intact(path: Path) -> bool:
 
 
 def _load_once(path: Path) -> Module:
-    """Each load stays in memory, and for a moment hides the kernels from other threads that run the library."""
+    """Each load stays in memory, and changes where the library finds its kernels, even as they run."""
     with _loading:
         if path.name not in _loaded:
             _loaded[path.name] = tvm.runtime.load_module(str(path))
