@@ -16,6 +16,7 @@ from .cuda_elementwise import CudaElementwise
 from .inlining import limit_inlining
 from .matmul_pattern import NotAMatmul
 from .matmul_rule import schedule_matmul
+from .parsing import quick_stock_parser
 from .selection import Choice
 
 
@@ -71,7 +72,8 @@ def apply_rules(
         target = Target({**target.export(), "arch": target.attrs["arch"].rstrip("af")})
     for rule_name, rule in _rules(func, target).items():
         try:
-            schedule = rule.apply(func, target, False)
+            with quick_stock_parser():
+                schedule = rule.apply(func, target, False)
         except (s_tir.ScheduleError, AssertionError, ValueError, TypeError, RuntimeError):
             declined.append(f"{rule_name} could not schedule it")
             continue

@@ -72,6 +72,19 @@ def test_a_layer_left_in_float16_keeps_its_tensor_cores():
     np.testing.assert_array_equal(run_relax(executable, "cuda", x, w), x.astype(np.float32) @ w.T)
 
 
+def test_tvms_intrinsics_are_parsed_without_its_slow_search_of_the_stack():
+    code = f"""
+import inspect, tvm_fp8 as fp8
+from tvm import te
+inspect.stack = None
+a, b, k = *(te.placeholder((128, 128), "float16") for _ in "ab"), te.reduce_axis((0, 128))
+c = te.compute((128, 128), lambda i, j: te.sum(a[i, k].astype("float32") * b[j, k].astype("float32"), k))
+print(fp8.explain(fp8.compile([a, b, c], {HOPPER}))[0].instruction)
+"""
+    result = python(code, without=["torch"])
+    assert (result.stdout, result.stderr) == ("wmma\n", "")
+
+
 def test_fp8_constants_are_not_folded_by_stock_tvm():
     zeros = relax.const(np.zeros(4, "float8_e4m3fn"))
     mod = relax_module([variable("x", (4,))], lambda x: x + R.astype(zeros, "float32"))
