@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 from support import run_tir
@@ -5,6 +8,7 @@ from tvm import te
 
 import tvm_fp8 as fp8
 from tvm_fp8.lowering.targets import resolve_target
+from tvm_fp8.runtime import cache
 from tvm_fp8.runtime.cache import load_or_build
 
 
@@ -53,3 +57,20 @@ def test_a_library_is_loaded_once(folder):
     builds_needed()
     first, second = (load_or_build("double", resolve_target("llvm"), pytest.fail) for _ in range(2))
     assert first.same_as(second)
+
+
+def test_an_edit_to_any_source_file_retires_the_cached_kernels(folder, tmp_path, monkeypatch):
+    for name in ("tvm_fp8", "schedules"):
+        source, caches = Path(__file__).parents[2] / name, shutil.ignore_patterns("__pycache__")
+        shutil.copytree(source, tmp_path / name, symlinks=True, ignore=caches)
+    monkeypatch.setattr(cache, "__file__", str(tmp_path / "tvm_fp8/runtime/cache.py"))
+    monkeypatch.setattr(cache, "_compiler_fingerprint", cache._compiler_fingerprint.__wrapped__)
+    sources, fingerprints = sorted(tmp_path.rglob("*.py"), key=lambda path: len(path.parts)), set()
+    for source in sources:
+        source.write_text(source.read_text() + "\n")
+        fingerprints.add(cache._compiler_fingerprint())
+    assert len(fingerprints) == len(sources) > 100
+
+    assert [builds_needed(), builds_needed()] == [1, 0]
+    sources[-1].write_text("")
+    assert builds_needed() == 1

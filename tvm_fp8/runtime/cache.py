@@ -34,9 +34,11 @@ def cache_folder() -> Path:
 
 @functools.cache
 def _compiler_fingerprint() -> str:
+    """Of TVM's release and all our source. Unlike a glob, the walk follows the link to schedules/."""
     package = Path(__file__).parents[1]
     digest = hashlib.sha256((version("apache-tvm") + version("apache-tvm-ffi")).encode())
-    for source in sorted([*package.glob("*.py"), *package.glob("*/*.py")]):
+    paths = (Path(folder, name) for folder, _, names in os.walk(package, followlinks=True) for name in names)
+    for source in sorted(path for path in paths if path.suffix == ".py"):
         digest.update(source.read_bytes())
     return digest.hexdigest()
 
