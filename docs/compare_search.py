@@ -11,7 +11,7 @@ from pathlib import Path
 from tvm_fp8 import Recipe
 from tvm_fp8.cli.tune import layer_of
 from tvm_fp8.lowering.targets import resolve_target
-from tvm_fp8.schedules.trials import read_trials
+from tvm_fp8.schedules.core.trials import read_trials
 from tvm_fp8.tuning.search import propose
 from tvm_fp8.tuning.tasks import Task
 

@@ -15,8 +15,8 @@ from tvm_fp8.cli.bench.grids import LLAMA_3_8B, QWEN_2_5_7B
 from tvm_fp8.cli.tune import layer_of
 from tvm_fp8.frontends.tune import run_tasks
 from tvm_fp8.lowering.targets import resolve_target
-from tvm_fp8.schedules.records import shipped_folder, slowest_times, winner
-from tvm_fp8.schedules.trials import DEFAULT, read_trials
+from tvm_fp8.schedules.core.records import shipped_folder, slowest_times, winner
+from tvm_fp8.schedules.core.trials import DEFAULT, read_trials
 from tvm_fp8.tuning.database import Database
 from tvm_fp8.tuning.tasks import tasks_for
 

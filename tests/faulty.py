@@ -4,7 +4,7 @@ import dataclasses
 
 from tvm import tirx
 
-from tvm_fp8.schedules.tunable import TunableOperator
+from tvm_fp8.schedules.core.operator import TunableOperator
 
 FAULTS = {
     "hangs": lambda good, tensors: tirx.Evaluate(tirx.call_extern("int32", "pause")),

@@ -14,7 +14,7 @@ from tvm_fp8.cli import app
 from tvm_fp8.frontends.model import Model
 from tvm_fp8.intrinsics.by_path import Intrinsics
 from tvm_fp8.relax.report import Layer, Report
-from tvm_fp8.schedules.selection import Choice
+from tvm_fp8.schedules.core.selection import Choice
 from tvm_fp8.tuning.tuner import Result
 
 ROOT = Path(__file__).parents[1]

@@ -20,7 +20,7 @@ from .relax.recipe import Recipe
 from .runtime.linear import linear
 from .runtime.quantize import quantize
 from .runtime.quantized import QuantizedTensor
-from .schedules.matmul_rule import MatmulRule
+from .schedules.rules.matmul import MatmulRule
 from .tuning.rule import TuningRule
 
 __all__ = [

@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple
 from tvm import ir, te, tirx
 
 from .formats import E8M0
-from .formula import Formula
 from .lowering.casts import decode
 from .lowering.lanes import constant, float_bits, reinterpret
 from .paths import Path
 from .scaling import MIN_SCALE, Encoding, Scaling
+from .schedules.core.formula import Formula
 
 Accumulate = Literal["float32", "fast"]
 

@@ -19,9 +19,9 @@ from .runtime.linear import linear, plan_linear
 from .runtime.quantize import plan_quantize, quantize
 from .runtime.tensors import wrap
 from .runtime.threads import use_all_cores
-from .schedules.records import Folder, Records
-from .schedules.records import choices as choices_of
-from .schedules.selection import Choice
+from .schedules.core.records import Folder, Records
+from .schedules.core.records import choices as choices_of
+from .schedules.core.selection import Choice
 
 # Kept apart from the executables, which are TVM's own objects.
 _choices: weakref.WeakKeyDictionary[Any, Callable[[], list[Choice]]] = weakref.WeakKeyDictionary()

@@ -10,8 +10,8 @@ from support import encoding, kernels_of
 from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.ops import Linear, Quantize
-from tvm_fp8.schedules import records, selection
-from tvm_fp8.schedules.kernel import entry_function
+from tvm_fp8.schedules.core import records, selection
+from tvm_fp8.schedules.core.variant import entry_function
 
 ROWWISE = Linear(4096, 4096, encoding(), encoding(), None, "bfloat16")
 

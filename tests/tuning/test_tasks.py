@@ -20,8 +20,8 @@ from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.ops import Linear, Quantize
 from tvm_fp8.runtime.linear import plan_linear
-from tvm_fp8.schedules.matmul_rule import TunableMatmul
-from tvm_fp8.schedules.tunable import TunableOperator
+from tvm_fp8.schedules.core.operator import TunableOperator
+from tvm_fp8.schedules.rules.matmul import TunableMatmul
 from tvm_fp8.tuning.harness import build_library
 from tvm_fp8.tuning.operands import Pools
 from tvm_fp8.tuning.search import propose

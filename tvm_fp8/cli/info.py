@@ -12,7 +12,7 @@ from ..lowering.cuda_compiler import include_folders, nvrtc_version
 from ..lowering.targets import NO_GPU, describe, has_gpu, resolve_target
 from ..runtime.cache import cache_folder
 from ..runtime.threads import cpu_threads
-from ..schedules.cpu_vectors import vectors_of
+from ..schedules.core.vectors import vectors_of
 from .output import AsJson, show, show_json, table
 
 _distributions = functools.cache(importlib.metadata.packages_distributions)  # xgboost has two

@@ -8,7 +8,7 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from ..schedules.selection import Choice
+from ..schedules.core.selection import Choice
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 TargetName = Annotated[

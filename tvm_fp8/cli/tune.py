@@ -18,9 +18,9 @@ from ..ops import FLOAT_DTYPES, MAX_EXTENT, Accumulate, Linear
 from ..plots import check_plot_path, new_figure, save_figure
 from ..relax.recipe import Recipe
 from ..scaling import Encoding
-from ..schedules.selection import describe_rows
-from ..schedules.trials import Rows
-from ..schedules.tunable import TunableOperator
+from ..schedules.core.operator import TunableOperator
+from ..schedules.core.selection import describe_rows
+from ..schedules.core.trials import Rows
 from ..tuning.tasks import Wanted, check_rows, kernels_in, tasks_for
 from . import recipe as options
 from .output import AsJson, TargetName, show, show_json, table

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ..lowering.targets import TargetLike, describe, resolve_target
 from ..progress import step
 from ..relax.recipe import Recipe, check_recipe
-from ..schedules.records import Folder, Records
+from ..schedules.core.records import Folder, Records
 from .importing import Data, import_program
 from .model import Model
 

@@ -21,8 +21,8 @@ from ..relax.report import Report
 from ..runtime.cache import load_or_build
 from ..runtime.tensors import BUFFER_ALIGNMENT, Tensor, wrap
 from ..runtime.threads import use_all_cores
-from ..schedules.records import Folder, Records
-from ..schedules.selection import Choice
+from ..schedules.core.records import Folder, Records
+from ..schedules.core.selection import Choice
 from . import saved
 from .program import Program
 

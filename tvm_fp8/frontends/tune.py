@@ -17,7 +17,7 @@ from ..paths import Path
 from ..programs import as_module
 from ..runtime import kernels, repeats
 from ..runtime.linear import linear, plan_linear
-from ..schedules.tunable import TunableOperator
+from ..schedules.core.operator import TunableOperator
 from ..tuning.operands import Pools
 from ..tuning.tasks import Task, Wanted, check_rows, kernels_in, tasks_for
 from .model import Model

@@ -17,10 +17,10 @@ from ..lowering.targets import check_cast, is_cuda, resolve_target
 from ..ops import Linear
 from ..paths import Path
 from ..runtime.threads import use_all_cores
-from ..schedules import records
-from ..schedules.kernel import function_of, static_rows
-from ..schedules.operands import parameter
-from ..schedules.tunable import TunableOperator
+from ..schedules.core import records
+from ..schedules.core.operator import TunableOperator
+from ..schedules.core.tensors import parameter
+from ..schedules.core.variant import function_of, static_rows
 from . import graph
 from .matching import match
 from .operators import LINEAR, QUANTIZE, Match

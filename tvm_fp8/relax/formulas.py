@@ -6,9 +6,9 @@ from collections.abc import Container
 import tvm_ffi
 from tvm import ir, relax, tirx
 
-from ..formula import OPERATIONS, Draft, Formula, Source
 from ..ops import FLOAT_DTYPES
-from ..schedules.cuda_quantize_rows import LANES
+from ..schedules.core.formula import OPERATIONS, Draft, Formula, Source
+from ..schedules.quantize.cuda_rows import LANES
 from .graph import Bindings, constant_value, dtype_of, last_size, op_name, producer, shape_of
 
 _ACTIVATIONS = ("nn.relu", "nn.gelu", "nn.gelu_tanh", "nn.silu")

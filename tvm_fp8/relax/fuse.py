@@ -11,10 +11,10 @@ from ..lowering.pipeline import build
 from ..lowering.targets import compute_capability
 from ..ops import Linear, Operator
 from ..paths import Path
-from ..schedules import records
-from ..schedules.kernel import function_of, static_rows
-from ..schedules.selection import Choice, choices_among
-from ..schedules.tunable import TunableOperator
+from ..schedules.core import records
+from ..schedules.core.operator import TunableOperator
+from ..schedules.core.selection import Choice, choices_among
+from ..schedules.core.variant import function_of, static_rows
 from .byoc import parameter_of, types_of
 from .regions import Region, regions_of
 

@@ -7,9 +7,9 @@ from tvm.target import Target
 from ..lowering.search import find
 from ..lowering.targets import is_cuda
 from ..paths import Path
-from ..schedules import records
-from ..schedules.rules import apply_rules
-from ..schedules.selection import Choice
+from ..schedules.core import records
+from ..schedules.core.selection import Choice
+from ..schedules.rules.apply import apply_rules
 from .byoc import BACKEND, match_function, patterns_for
 from .fuse import fuse_kernels
 from .small_floats import retype_as_codes, widen_operators

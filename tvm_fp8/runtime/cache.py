@@ -20,7 +20,7 @@ from tvm.runtime import Executable, Module
 from tvm.target import Target
 
 from ..lowering.targets import is_cuda
-from ..schedules.selection import sm_count
+from ..schedules.core.selection import sm_count
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _loaded: dict[str, Module] = {}

@@ -11,9 +11,9 @@ from ..lowering.pipeline import build
 from ..lowering.targets import cuda_target, resolve_target
 from ..ops import MAX_EXTENT, Operator
 from ..scaling import as_matrix
-from ..schedules.records import Folder, Records
-from ..schedules.rules import apply_rules
-from ..schedules.tunable import TunableOperator
+from ..schedules.core.operator import TunableOperator
+from ..schedules.core.records import Folder, Records
+from ..schedules.rules.apply import apply_rules
 from .cache import load_or_build
 from .tensors import Device, Tensor
 from .threads import use_all_cores

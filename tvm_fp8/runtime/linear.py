@@ -4,11 +4,11 @@ from typing import Any, get_args
 
 import numpy as np
 
-from ..formula import Activation, Draft, Formula, Source
 from ..lowering.targets import check_cast
 from ..ops import FLOAT_DTYPES, Accumulate, Linear
 from ..paths import Path
-from ..schedules.records import Folder
+from ..schedules.core.formula import Activation, Draft, Formula, Source
+from ..schedules.core.records import Folder
 from . import repeats
 from .kernels import matrix_shape, run, target_of
 from .quantized import QuantizedTensor

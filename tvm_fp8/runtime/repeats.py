@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from ..ops import Operator
-from ..schedules.records import Folder
+from ..schedules.core.records import Folder
 from .kernels import compiled
 from .tensors import GPU_ALIGNMENT, Tensor
 from .threads import use_all_cores

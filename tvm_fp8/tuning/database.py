@@ -9,8 +9,8 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
 from ..files import locked, write_atomically
-from ..schedules import trials as stored
-from ..schedules.trials import Trial
+from ..schedules.core import trials as stored
+from ..schedules.core.trials import Trial
 
 
 def stand_in(name: str) -> ir.IRModule:

@@ -7,10 +7,10 @@ from tvm.target import Target
 
 from ..lowering.cuda_export import export_with_machine_code
 from ..lowering.pipeline import build
-from ..schedules.operands import parameter
-from ..schedules.rules import apply_rules
-from ..schedules.trials import DEFAULT
-from ..schedules.tunable import Argument, Tunable
+from ..schedules.core.operator import Argument, Tunable
+from ..schedules.core.tensors import parameter
+from ..schedules.core.trials import DEFAULT
+from ..schedules.rules.apply import apply_rules
 from .operands import fill_function
 
 ENTRY, FILL = "run_kernel", "fill_inputs"

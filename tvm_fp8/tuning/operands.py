@@ -9,8 +9,8 @@ from tvm import ir, te, tirx
 from .. import codec
 from ..formats import get_format
 from ..ops import item_bytes
-from ..schedules.kernel import ceil_div
-from ..schedules.tunable import Argument
+from ..schedules.core.operator import Argument
+from ..schedules.core.variant import ceil_div
 from .tasks import Task
 
 _ALIGNMENT = 256

@@ -10,8 +10,8 @@ from tvm.target import Target
 
 from ..lowering.targets import resolve_target
 from ..programs import compile
-from ..schedules.matmul_pattern import NotAMatmul
-from ..schedules.matmul_rule import CHOSEN, TunableMatmul, config_number
+from ..schedules.rules.matmul import CHOSEN, TunableMatmul, config_number
+from ..schedules.rules.matmul_pattern import NotAMatmul
 from .tasks import Task
 
 

@@ -11,7 +11,7 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from ..schedules.kernel import Variant
+from ..schedules.core.variant import Variant
 from .database import stand_in
 
 _CHOSEN = "index"

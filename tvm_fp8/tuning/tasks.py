@@ -12,11 +12,11 @@ from ..lowering.targets import is_cuda
 from ..ops import MAX_EXTENT
 from ..paths import Path
 from ..relax.lower import lower, schedule_functions
-from ..schedules.kernel import Variant
-from ..schedules.records import Records
-from ..schedules.selection import describe_rows
-from ..schedules.trials import Rows
-from ..schedules.tunable import Tunable
+from ..schedules.core.operator import Tunable
+from ..schedules.core.records import Records
+from ..schedules.core.selection import describe_rows
+from ..schedules.core.trials import Rows
+from ..schedules.core.variant import Variant
 
 Wanted = tuple[Tunable, int | None]  # with its M, if that is static
 

@@ -11,9 +11,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from tvm.target import Target
 
 from ..runtime.threads import cpu_threads
-from ..schedules.kernel import variant_for
-from ..schedules.records import Records, slowest_times, winner
-from ..schedules.trials import DEFAULT, Rows, Trial
+from ..schedules.core.records import Records, slowest_times, winner
+from ..schedules.core.trials import DEFAULT, Rows, Trial
+from ..schedules.core.variant import variant_for
 from .database import Database
 from .search import propose
 from .tasks import Task

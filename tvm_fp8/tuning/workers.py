@@ -14,8 +14,8 @@ from tvm.target import Target
 
 from ..lowering.targets import is_cuda
 from ..runtime.threads import cpu_threads
-from ..schedules.trials import DEFAULT
-from ..schedules.tunable import Tunable
+from ..schedules.core.operator import Tunable
+from ..schedules.core.trials import DEFAULT
 from . import harness, timing
 from .graph_timer import build_graph_timer
 from .process import Failure, Pool, Worker

@@ -16,7 +16,7 @@ from ...relax.quantize import quantize_module
 from ...runtime.quantize import quantize
 from ...runtime.tensors import wrap
 from ...scaling import MIN_SCALE
-from ...schedules.records import UNTUNED
+from ...schedules.core.records import UNTUNED
 from .gpu import draw, operand_sets, race
 
 _HIDDEN, _INTERMEDIATE, _EPSILON = 4096, 14336, 1e-5  # Llama-3-8B's

@@ -9,7 +9,7 @@ import torch
 
 from ...runtime.linear import linear
 from ...runtime.quantize import quantize
-from ...schedules.records import UNTUNED
+from ...schedules.core.records import UNTUNED
 
 _OPERAND_BYTES, _ROUNDS = 200_000_000, 9
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...runtime.linear import linear
 from ...runtime.quantize import quantize
-from ...schedules.records import UNTUNED
+from ...schedules.core.records import UNTUNED
 from . import cpu
 
 

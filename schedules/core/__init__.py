@@ -1,0 +1,1 @@
+"""What every operator's kernels share: variants, their selection, and tuning records."""

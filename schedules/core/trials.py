@@ -1,0 +1,80 @@
+"""Reads the trials in a MetaSchedule database of ours as plain JSON, which outlasts TVM's releases."""
+
+import dataclasses
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from tvm.target import Target
+
+from ...files import read_utf8
+from ...lowering.targets import describe
+from ...ops import MAX_EXTENT
+
+VERSION = 1
+RECORDS, WORKLOADS = "database_tuning_record.json", "database_workload.json"
+ANNOTATION = "tvm_fp8."
+DEFAULT = "default"
+FAILED = 1e10  # seconds, as MetaSchedule marks a trial with no result
+
+Rows = tuple[int, int]  # the least M and the greatest
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    kernel: str
+    rows: Rows
+    config: str
+    seconds: tuple[float, ...]  # for each M that was timed, and none if it failed
+    error: str = ""
+
+
+def architecture(target: Target) -> str:
+    """The name of its folder, such as "cuda-sm_90a"."""
+    return re.sub(r"[^\w-]", "-", describe(target))
+
+
+def read_lines(path: Path) -> list[str]:
+    return [line for line in read_utf8(path).split("\n") if line.strip()] if path.exists() else []
+
+
+def _parse(line: str, folder: str) -> Trial:
+    _, ((steps, _), seconds, *_) = json.loads(line)
+    notes: dict[str, Any] = {
+        attributes[0].removeprefix(ANNOTATION): inputs[1][1:-1]  # a trace puts quotes around a string
+        for kind, inputs, attributes, _ in steps
+        if kind == "Annotate" and attributes[0].startswith(ANNOTATION) and isinstance(inputs[1], str)
+    }
+    if "version" not in notes:
+        raise NotImplementedError("was not written by tvm_fp8's tuner")
+    if int(notes["version"]) != VERSION:
+        raise NotImplementedError(f"has the format version {notes['version']}: upgrade tvm_fp8")
+    if notes["architecture"] != folder:
+        raise NotImplementedError(f"was measured on {notes['architecture']}, and belongs in that folder")
+    low, high = map(int, notes["rows"].split("-"))
+    if not (1 <= low <= high <= MAX_EXTENT and seconds and all(0 < each < math.inf for each in seconds)):
+        raise ValueError
+    times = () if FAILED in seconds else tuple(seconds)
+    return Trial(notes["kernel"], (low, high), notes["config"], times, notes.get("error", ""))
+
+
+def read_trials(folder: Path, target: Target) -> list[Trial]:
+    """Those of the target's architecture, oldest first."""
+    if (folder / RECORDS).exists():
+        raise ValueError(
+            f"{folder / RECORDS} is another tool's database, or is one level too high: tvm_fp8 keeps "
+            f"each architecture's in a folder of its own, such as {folder / architecture(target)}"
+        )
+    path, trials = folder / architecture(target) / RECORDS, []
+    for number, line in enumerate(read_lines(path), start=1):
+        try:
+            trials.append(_parse(line, path.parent.name))
+        except NotImplementedError as reason:
+            raise ValueError(f"record {number} of {path} {reason}") from None
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            raise ValueError(
+                f"record {number} of {path} is damaged: delete that line, or the folder"
+            ) from error
+    return trials

@@ -1,0 +1,57 @@
+"""What the CPU schedules need to know about the instruction set, and vectors to go with it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import ir, tirx
+from tvm.script import tirx as T
+from tvm.target import Target, codegen
+
+from ...lowering.lanes import ON_THE_STACK
+
+
+@dataclass(frozen=True)
+class Vectors:
+    name: str
+    lanes: int  # of float32
+    registers: int
+
+    def at(self, start: ir.Expr) -> ir.Expr:
+        """The index of one vector."""
+        return tirx.Ramp(start, tirx.const(1, start.ty.dtype), self.lanes)
+
+    def splat(self, scalar: ir.Expr) -> ir.Expr:
+        return tirx.Broadcast(scalar, self.lanes)
+
+    def fold(self, combine: Any, vector: ir.Expr) -> ir.Expr:
+        """Reduces a vector to a scalar, half against half."""
+        width = self.lanes
+        while width > 1:
+            width //= 2
+            halves = [tirx.Shuffle([vector], list(range(start, start + width))) for start in (0, width)]
+            vector = combine(*halves)
+        return vector
+
+    def variables(self, shape: tuple[int, ...], dtype: str = "float32") -> ir.Var:
+        """Vectors that LLVM keeps in registers, as long as only constants index them."""
+        return T.alloc_buffer(shape, f"{dtype}x{self.lanes}", layout=None, annotations=ON_THE_STACK)
+
+    def zeros(self, rows: int, columns: int) -> ir.Var:
+        sums = self.variables((rows, columns))
+        with T.unroll(rows) as i, T.unroll(columns) as j:
+            T.buffer_store(sums, self.splat(T.float32(0)), [i, j])
+        return sums
+
+
+def vectors_of(target: Target) -> Vectors:
+    if "aarch64" in target.attrs["mtriple"] or "arm64" in target.attrs["mtriple"]:
+        return Vectors("NEON", 4, 32)
+    for name, feature, lanes, registers in (("AVX-512", "avx512bw", 16, 32), ("AVX2", "avx2", 8, 16)):
+        if codegen.target_has_features(feature, target):
+            return Vectors(name, lanes, registers)
+    return Vectors("128-bit vector", 4, 16)
+
+
+def scratch(size: Any, dtype: str = "float32") -> ir.Var:
+    """Memory from TVM's workspace pool, which each thread has its own of."""
+    return T.alloc_buffer((size,), dtype, layout=None)

@@ -1,0 +1,1 @@
+"""GEMM on a CPU, in float32."""

@@ -1,0 +1,1 @@
+"""GEMM with TMA and wgmma."""

@@ -1,0 +1,1 @@
+"""GEMM with mma.sync, for any GPU, shape, format and scaling."""

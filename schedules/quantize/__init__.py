@@ -1,0 +1,1 @@
+"""Kernels that find the scales of a matrix and encode it."""

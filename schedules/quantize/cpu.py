@@ -1,0 +1,69 @@
+"""Quantization on a CPU: bands of rows in parallel, vectors along each row."""
+
+from tvm import ir, tirx
+from tvm.script import tirx as T
+
+from ...lowering.casts import encode
+from ...ops import Quantize, scale_value
+from ..core.tensors import Operands, offset
+from ..core.variant import Variant, ceil_div
+from ..core.vectors import Vectors, scratch
+from ..parsing import inline, script
+
+
+def variant(op: Quantize, vectors: Vectors) -> Variant:
+    return Variant("cpu_quantize", vectors.name, lambda operands: _kernel(op, vectors, operands))
+
+
+def _kernel(op: Quantize, vectors: Vectors, operands: Operands) -> tirx.PrimFunc:
+    m, k, lanes, fmt = operands.m, op.k, vectors.lanes, op.encoding.format
+    data, scales = operands["data"], operands["data_scale"]
+    height, width, across = op.encoding.block[0], op.encoding.block[1] or k, op.encoding.grid(1, k)[1]
+
+    @inline
+    def measure(largest: ir.Var, row: ir.Expr, left: ir.Expr, count: ir.Expr) -> None:
+        for step in range(count // lanes):
+            values = T.meta_var(operands.load("x", row, left + step * lanes, lanes))
+            largest[0] = T.max(largest[0], op.magnitude_bits(values))
+        for column in range(count // lanes * lanes, count):
+            value = T.meta_var(operands.load("x", row, left + column))
+            largest[0] = T.max(largest[0], vectors.splat(op.magnitude_bits(value)))
+
+    @inline
+    def encode_row(scale: ir.Expr, row: ir.Expr, left: ir.Expr, count: ir.Expr) -> None:
+        for step in range(count // lanes):
+            values = T.meta_var(operands.load("x", row, left + step * lanes, lanes))
+            data[vectors.at(offset(row, k, left + step * lanes))] = encode(values / vectors.splat(scale), fmt)
+        for column in range(count // lanes * lanes, count):
+            data[offset(row, k, left + column)] = encode(operands.load("x", row, left + column) / scale, fmt)
+
+    @script
+    def kernel() -> None:
+        if height is None:
+            of_rows = scratch(m + 1, "uint32")
+            for row in T.parallel(m):
+                largest = vectors.variables((1,), "uint32")
+                largest[0] = vectors.splat(T.uint32(0))
+                measure(largest, row, 0, k)
+                of_rows[row] = vectors.fold(T.max, largest[0])
+            of_rows[m] = T.uint32(0)
+            for row in range(m):
+                of_rows[m] = T.max(of_rows[m], of_rows[row])
+            scales[0] = op.stored_scale(of_rows[m])
+            for row in T.parallel(m):
+                encode_row(scales[0], row, 0, k)
+        else:
+            for band in T.parallel(ceil_div(m, height)):
+                for block in range(across):
+                    rows = T.meta_var(T.min(height, m - band * height))
+                    left, count = T.meta_var((block * width, T.min(width, k - block * width)))
+                    largest = vectors.variables((1,), "uint32")
+                    largest[0] = vectors.splat(T.uint32(0))
+                    for i in range(rows):
+                        measure(largest, band * height + i, left, count)
+                    scales[offset(band, across, block)] = op.stored_scale(vectors.fold(T.max, largest[0]))
+                    scale = T.meta_var(T.Bind(scale_value(scales[offset(band, across, block)], op.encoding)))
+                    for i in range(rows):
+                        encode_row(scale, band * height + i, left, count)
+
+    return kernel

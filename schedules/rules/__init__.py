@@ -1,0 +1,1 @@
+"""Schedules for the functions of a user's program that have none."""

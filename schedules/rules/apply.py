@@ -1,0 +1,85 @@
+"""Schedules for functions that have none, such as the operators of a model that are not quantized."""
+
+import tvm_ffi
+from tvm import ir, s_tir, tirx
+from tvm.s_tir import dlight
+from tvm.s_tir.dlight.base import ScheduleRule
+from tvm.target import Target
+
+from ...lowering.datatypes import format_of
+from ...lowering.pipeline import uses_small_floats
+from ...lowering.search import find
+from ...lowering.targets import is_cuda
+from ...paths import Path
+from ..core.selection import Choice
+from ..inlining import limit_inlining
+from ..parsing import quick_stock_parser
+from .cpu_loops import CpuLoops
+from .cuda_elementwise import CudaElementwise
+from .matmul import schedule_matmul
+from .matmul_pattern import NotAMatmul
+
+
+def _is_scheduled(func: tirx.PrimFunc) -> bool:
+    loops: list[tirx.For] = []
+    attributes: list[tirx.AttrStmt] = []
+    tvm_ffi.structural_walk(func.body, [(tirx.For, loops.append), (tirx.AttrStmt, attributes.append)])
+    return bool(
+        func.attrs.get("tirx.is_scheduled")
+        or not func.attrs.get("s_tir")
+        or any(loop.kind != tirx.ForKind.SERIAL for loop in loops)
+        or any(attribute.attr_key == "thread_extent" for attribute in attributes)
+    )
+
+
+def _reductions(func: tirx.PrimFunc) -> list[s_tir.SBlock]:
+    return [block for block in find(func.body, s_tir.SBlock) if block.init]
+
+
+def _reduces_small_floats(func: tirx.PrimFunc) -> bool:
+    return any(format_of(write.source.dtype) for block in _reductions(func) for write in block.writes)
+
+
+def _rules(func: tirx.PrimFunc, target: Target) -> dict[str, ScheduleRule]:
+    if not is_cuda(target):
+        return {"cpu_loops": CpuLoops()}
+    gpu = dlight.gpu
+    # Where each step rounds, the order decides the result, and only the fallback keeps it.
+    reordering = (
+        [] if _reduces_small_floats(func) else [gpu.Matmul, gpu.GEMV, gpu.Reduction, gpu.GeneralReduction]
+    )
+    stock = {f"dlight {rule.__name__}": rule() for rule in (*reordering, gpu.Fallback)}
+    return {"cuda_elementwise": CudaElementwise()} | stock if uses_small_floats(func) else stock
+
+
+def _uses_tensor_cores(func: tirx.PrimFunc) -> bool:
+    return any("mma" in getattr(call.op, "name", "") for call in find(func.body, ir.Call))
+
+
+def apply_rules(
+    func: tirx.PrimFunc, target: Target, name: str = "main", cast: Path | None = None
+) -> tuple[tirx.PrimFunc, list[Choice]]:
+    """Schedules `func` by the first rule that takes it. A function that has a schedule keeps it."""
+    if _is_scheduled(func):
+        return func, [Choice(name, "any size", "its own", "as written")]
+    func, declined = limit_inlining(func), []
+    if uses_small_floats(func) and _reductions(func):
+        try:
+            return schedule_matmul(func, target, cast, name)
+        except NotAMatmul as reason:
+            declined.append(f"no FP8 matmul kernel fits: {reason}")
+    if is_cuda(target):  # dlight reads "sm_90a" as a card with no tensor cores
+        target = Target({**target.export(), "arch": target.attrs["arch"].rstrip("af")})
+    for rule_name, rule in _rules(func, target).items():
+        try:
+            with quick_stock_parser():
+                schedule = rule.apply(func, target, False)
+        except (s_tir.ScheduleError, AssertionError, ValueError, TypeError, RuntimeError):
+            declined.append(f"{rule_name} could not schedule it")
+            continue
+        if schedule is not None:
+            scheduled = schedule.mod["main"].with_attr("tirx.is_scheduled", True)
+            instruction = "wmma" if _uses_tensor_cores(scheduled) else "general-purpose"
+            return scheduled, [Choice(name, "any size", rule_name, instruction, "; ".join(declined))]
+    declined.append("no rule takes a function of this form")
+    return func, [Choice(name, "any size", "none", "as written", "; ".join(declined))]

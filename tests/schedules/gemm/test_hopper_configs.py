@@ -1,0 +1,60 @@
+"""The Hopper kernels in configs that the default choice may not reach, at the corners of their pipelines."""
+
+import pytest
+import torch
+from support import assert_linear, needs_hopper
+
+import tvm_fp8 as fp8
+from tvm_fp8.lowering.pipeline import build
+from tvm_fp8.lowering.targets import resolve_target
+from tvm_fp8.runtime.linear import plan_linear
+from tvm_fp8.schedules.core.variant import entry_function
+from tvm_fp8.schedules.gemm.hopper import swapped as hopper_swapped
+from tvm_fp8.schedules.gemm.hopper import wide as hopper_wide
+
+pytestmark = [pytest.mark.gpu, needs_hopper]
+
+
+def check(variant_of, n, k, x_dtype, out_dtype, accumulate="float32", blocks=False):
+    x_as, w_as = ((1, 128), (128, 128)) if blocks else ("row", "row")
+    w, bias = fp8.quantize(torch.randn(n, k, device="cuda"), scaling=w_as), torch.randn(n, device="cuda")
+    kernel = None
+    for m in (1, 17, 128, 129, 700):
+        x = torch.randn(m, k, device="cuda") * torch.rand(m, 1, device="cuda")
+        x = fp8.quantize(x, scaling=x_as) if x_dtype is None else x.to(x_dtype)
+        op, _, inputs = plan_linear(x, w, bias, out_dtype, accumulate)
+        kernel = kernel or build(entry_function(op, [variant_of(op)]), resolve_target("cuda"))
+        out = torch.full((m + 3, n), float("nan"), dtype=out_dtype, device="cuda")
+        kernel(*(tensor.value for tensor in inputs.values()), out[:m])
+        assert_linear(out[:m], x, w, bias, fast=accumulate == "fast")
+        assert out[m:].isnan().all()
+
+
+@pytest.mark.parametrize("tile_n", hopper_wide.WIDTHS)
+@pytest.mark.parametrize(
+    ("k", "out_dtype", "accumulate", "blocks"),
+    [
+        (48, torch.float32, "float32", False),
+        (1296, torch.bfloat16, "float32", False),
+        (1296, torch.float16, "fast", False),
+        (48, torch.float32, "fast", False),
+        (2320, torch.bfloat16, "float32", True),
+        (144, torch.float32, "float32", True),
+    ],
+)
+def test_wide(tile_n, k, out_dtype, accumulate, blocks):
+    few_sms = 4  # so that each block walks through several tiles
+    config = hopper_wide.Config(tile_n)
+    check(lambda op: hopper_wide.variant(op, config, few_sms), 600, k, None, out_dtype, accumulate, blocks)
+
+
+@pytest.mark.parametrize(
+    "config", [(64, 16, 1, 4, 1), (64, 16, 8, 2, 2), (128, 32, 2, 1, 1), (64, 64, 4, 1, 2)], ids=str
+)
+@pytest.mark.parametrize(
+    ("x_dtype", "blocks"),
+    [(None, False), (None, True), (torch.float16, False), (torch.bfloat16, True), (torch.float32, False)],
+)
+def test_swapped(config, x_dtype, blocks):
+    config = hopper_swapped.Config(*config)
+    check(lambda op: hopper_swapped.variant(op, config), 203, 2704, x_dtype, torch.float32, blocks=blocks)
