@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tvm_fp8.lowering import cuda_compiler
+from tvm_fp8.compat import cuda_compiler
 from tvm_fp8.lowering.targets import resolve_target
 
 # Test processes share the cores, where an idle thread that spins takes time from the others.

@@ -14,10 +14,10 @@ import tvm
 from tvm import relax, s_tir, te
 
 import tvm_fp8 as fp8
-from tvm_fp8.lowering import cuda_compiler
+from tvm_fp8.compat import cuda_compiler
 from tvm_fp8.lowering.datatypes import format_of
 from tvm_fp8.lowering.pipeline import cuda_sources
-from tvm_fp8.scaling import Encoding
+from tvm_fp8.numerics.scaling import Encoding
 
 FORMATS = ["float8_e4m3fn", "float8_e5m2"]
 HOPPER = {"kind": "cuda", "arch": "sm_90a"}

@@ -11,9 +11,9 @@ from support import python
 
 import tvm_fp8 as fp8
 from tvm_fp8.cli import app
-from tvm_fp8.frontends.model import Model
 from tvm_fp8.intrinsics.by_path import Intrinsics
-from tvm_fp8.relax.report import Layer, Report
+from tvm_fp8.model.model import Model
+from tvm_fp8.quantization.report import Layer, Report
 from tvm_fp8.schedules.core.selection import Choice
 from tvm_fp8.tuning.tuner import Result
 
@@ -28,11 +28,11 @@ def test_the_wheel_holds_the_schedules_and_runs_outside_the_checkout(tmp_path, m
     monkeypatch.chdir(tmp_path / "site")
     assert len(list(Path("tvm_fp8/schedules/tuned").glob("*/cuda-sm_90a/*.json"))) == 2
     code = """
-import numpy as np, tvm_fp8 as fp8, tvm_fp8.schedules.cpu_linear as schedule
+import numpy as np, tvm_fp8 as fp8, tvm_fp8.schedules.gemm.cpu.panels as schedule
 x = np.ones((1, 8), np.float32)
 print(schedule.__file__, round(fp8.linear(x, fp8.quantize(x))[0, 0]))
 """
-    expected = f"{tmp_path}/site/tvm_fp8/schedules/cpu_linear.py 8\n"
+    expected = f"{tmp_path}/site/tvm_fp8/schedules/gemm/cpu/panels.py 8\n"
     assert python(code, without=["torch"]).stdout == expected
 
 

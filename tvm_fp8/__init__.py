@@ -3,25 +3,25 @@
 import importlib
 from types import ModuleType
 
-from . import _versions  # noqa: F401  (must run before TVM is imported)
+from .compat import versions as _versions  # noqa: F401  (must run before TVM is imported)
 
 # isort: split
-from .codec import decode, encode
-from .formats import Format, get_format
-from .frontends.compile_model import compile_model
-from .frontends.model import load_model
-from .frontends.tune import tune
 from .intrinsics.by_path import tensor_intrins
 from .lowering.constructors import apply, const, max, min, sum
 from .lowering.datatypes import register
+from .model.compile import compile_model
+from .model.model import load_model
+from .numerics.codec import decode, encode
+from .numerics.formats import Format, get_format
 from .programs import compile, explain
+from .quantization.recipe import Recipe
 from .relax.quantize import quantize_module
-from .relax.recipe import Recipe
 from .runtime.linear import linear
 from .runtime.quantize import quantize
 from .runtime.quantized import QuantizedTensor
 from .schedules.rules.matmul import MatmulRule
 from .tuning.rule import TuningRule
+from .tuning.tune import tune
 
 __all__ = [
     "Format",

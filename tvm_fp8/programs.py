@@ -8,17 +8,17 @@ from tvm import ir, relax, te, tirx
 from tvm.runtime import Executable
 from tvm.target import Target
 
-from .lowering.narrow_indices import check_elements, may_overflow
+from .compat.narrow_indices import check_elements, may_overflow
+from .compat.thread_pool import use_all_cores
+from .lowering.paths import Path
 from .lowering.pipeline import build, uses_small_floats
 from .lowering.targets import TargetLike, check_cast, is_cuda, resolve_target
-from .paths import Path
 from .relax.lower import lower, schedule_functions
 from .runtime.executable import CheckedExecutable
 from .runtime.kernels import target_of
 from .runtime.linear import linear, plan_linear
 from .runtime.quantize import plan_quantize, quantize
 from .runtime.tensors import wrap
-from .runtime.threads import use_all_cores
 from .schedules.core.records import Folder, Records
 from .schedules.core.records import choices as choices_of
 from .schedules.core.selection import Choice

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from tvm import tirx
 from tvm.target import Target
 
-from ...formats import E8M0, Format
-from ...ops import Linear, Operator
+from ...numerics.formats import E8M0, Format
+from ...ops.linear import Linear, Operator
 from . import selection
 from .variant import Variant, entry_function
 

@@ -14,13 +14,13 @@ from typing import NamedTuple, Union
 from tvm.target import Target
 
 from ...lowering.targets import is_cuda
-from ...ops import Operator
+from ...ops.linear import Operator
 from .operator import Tunable, TunableOperator
 from .selection import Choice, choices_among, sm_count
 from .trials import DEFAULT, Rows, Trial, architecture, read_trials
 from .variant import Variant
 
-SHIPPED = Path(__file__).with_name("tuned")
+SHIPPED = Path(__file__).parents[1] / "tuned"
 # A smaller gain may be noise, and is not worth one more kernel to compile.
 _WORTHWHILE = 0.98
 

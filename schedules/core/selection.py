@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import tvm
 from tvm.target import Target
 
+from ...lowering.paths import Path
 from ...lowering.targets import compute_capability, is_cuda
-from ...ops import MAX_EXTENT, Linear, Operator, Quantize
-from ...paths import Path
+from ...ops.linear import MAX_EXTENT, Linear, Operator, Quantize
 from ..gemm.cpu import panels as cpu_linear
 from ..gemm.hopper import heuristics as hopper
 from ..gemm.mma import heuristics as mma

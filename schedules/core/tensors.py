@@ -10,8 +10,8 @@ from ...intrinsics import floats
 from ...lowering.casts import decode
 from ...lowering.datatypes import format_of
 from ...lowering.lanes import convert, reinterpret, splat
-from ...ops import Linear, Operator, scale_value
-from ...scaling import Scaling
+from ...numerics.scaling import Scaling
+from ...ops.linear import Linear, Operator, scale_value
 from .formula import OPERATIONS, Source
 
 GPU_OPERATIONS = {**OPERATIONS, "sigmoid": floats.sigmoid}

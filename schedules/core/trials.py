@@ -9,9 +9,9 @@ from typing import Any
 
 from tvm.target import Target
 
-from ...files import read_utf8
 from ...lowering.targets import describe
-from ...ops import MAX_EXTENT
+from ...ops.linear import MAX_EXTENT
+from ...support.files import read_utf8
 
 VERSION = 1
 RECORDS, WORKLOADS = "database_tuning_record.json", "database_workload.json"

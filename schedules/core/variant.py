@@ -9,7 +9,7 @@ from tvm import ir, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder
 
-from ...ops import MAX_EXTENT, Linear, Operator
+from ...ops.linear import MAX_EXTENT, Linear, Operator
 from .tensors import Operands, Tensors, parameter
 
 # Tile rows that are walked together, so that neighbouring blocks find their operands in L2.

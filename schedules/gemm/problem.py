@@ -7,11 +7,11 @@ from typing import Any
 
 from tvm import ir
 
-from ...formats import BUILT_IN, Format
 from ...intrinsics.mma import CHUNK_BYTES
-from ...ops import Accumulate, Linear, item_bytes
-from ...paths import Path
-from ...scaling import Encoding
+from ...lowering.paths import Path
+from ...numerics.formats import BUILT_IN, Format
+from ...numerics.scaling import Encoding
+from ...ops.linear import Accumulate, Linear, item_bytes
 from ..core.tensors import Operands, scaled
 
 

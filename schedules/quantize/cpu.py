@@ -3,12 +3,12 @@
 from tvm import ir, tirx
 from tvm.script import tirx as T
 
+from ...compat.script_parser import inline, script
 from ...lowering.casts import encode
-from ...ops import Quantize, scale_value
+from ...ops.linear import Quantize, scale_value
 from ..core.tensors import Operands, offset
 from ..core.variant import Variant, ceil_div
 from ..core.vectors import Vectors, scratch
-from ..parsing import inline, script
 
 
 def variant(op: Quantize, vectors: Vectors) -> Variant:

@@ -6,15 +6,15 @@ from typing import Literal
 from tvm import ir, tirx
 from tvm.script import tirx as T
 
-from ...formats import NATIVE
+from ...compat.script_parser import script
 from ...intrinsics.ptx import WARP, emit, exchange
 from ...lowering.casts import encode
 from ...lowering.lanes import float_bits
-from ...ops import Quantize, item_bytes, scale_value
-from ...scaling import MIN_SCALE
+from ...numerics.formats import NATIVE
+from ...numerics.scaling import MIN_SCALE
+from ...ops.linear import Quantize, item_bytes, scale_value
 from ..core.tensors import Operands, offset
 from ..core.variant import Variant, ceil_div
-from ..parsing import script
 
 Phase = Literal["measure", "encode", "both"]
 

@@ -11,12 +11,12 @@ from dataclasses import asdict, dataclass, replace
 from tvm import ir, tirx
 from tvm.script import tirx as T
 
-from ...formats import NATIVE
 from ...intrinsics import floats, ptx
 from ...intrinsics.mma import store_words
 from ...intrinsics.ptx import WARP, assign, bind, emit, register, when
-from ...ops import Quantize, scale_value
-from ...paths import FP8_CAPABILITY
+from ...lowering.paths import FP8_CAPABILITY
+from ...numerics.formats import NATIVE
+from ...ops.linear import Quantize, scale_value
 from ..core.formula import Formula, Source, Step
 from ..core.tensors import GPU_OPERATIONS, Operands, offset, source_index
 from ..core.variant import Variant, ceil_div, function

@@ -6,14 +6,14 @@ from tvm.s_tir import dlight
 from tvm.s_tir.dlight.base import ScheduleRule
 from tvm.target import Target
 
+from ...compat.inlining import limit_inlining
+from ...compat.script_parser import quick_stock_parser
 from ...lowering.datatypes import format_of
+from ...lowering.paths import Path
 from ...lowering.pipeline import uses_small_floats
-from ...lowering.search import find
 from ...lowering.targets import is_cuda
-from ...paths import Path
+from ...support.search import find
 from ..core.selection import Choice
-from ..inlining import limit_inlining
-from ..parsing import quick_stock_parser
 from .cpu_loops import CpuLoops
 from .cuda_elementwise import CudaElementwise
 from .matmul import schedule_matmul

@@ -8,7 +8,7 @@ from tvm.s_tir.dlight.analysis import SBlockInfo, normalize_prim_func
 from tvm.s_tir.dlight.base import ScheduleRule
 from tvm.target import Target
 
-from ...lowering.search import find
+from ...support.search import find
 
 # A block of outputs that stays in the L1 cache while a matrix product adds to it.
 _ROWS, _COLUMNS = 8, 256

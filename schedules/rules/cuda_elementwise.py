@@ -8,7 +8,7 @@ from tvm.s_tir.dlight.base import ScheduleRule
 from tvm.target import Target
 
 from ...lowering.datatypes import format_of
-from ...lowering.search import find
+from ...support.search import find
 
 _THREADS, _STEPS = 256, 2
 # Past this, arithmetic is the cost, and a copy of it for each lane would take minutes to compile.

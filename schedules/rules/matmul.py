@@ -10,12 +10,12 @@ from tvm import ir, s_tir, sym, tirx
 from tvm.s_tir.dlight.base import ScheduleRule
 from tvm.target import Target
 
-from ...formats import NATIVE
 from ...lowering.datatypes import format_of, with_custom_widths
-from ...lowering.search import find
+from ...lowering.paths import Path
 from ...lowering.targets import compute_capability, is_cuda, resolve_target
-from ...ops import FLOAT_DTYPES, Linear
-from ...paths import Path
+from ...numerics.formats import NATIVE
+from ...ops.linear import FLOAT_DTYPES, Linear
+from ...support.search import find
 from ..core import records
 from ..core.operator import Argument, Tunable
 from ..core.selection import Choice, choices_among, sm_count, without_wgmma

@@ -14,9 +14,9 @@ from ...intrinsics.mma import CHUNK_BYTES
 from ...lowering.casts import decode
 from ...lowering.datatypes import format_of
 from ...lowering.lanes import convert
-from ...lowering.search import find
-from ...ops import MAX_EXTENT, Linear
-from ...paths import Path
+from ...lowering.paths import Path
+from ...ops.linear import MAX_EXTENT, Linear
+from ...support.search import find
 from ..core.tensors import Tensors, offset, spaced
 from ..gemm.problem import Matrix, Problem, Product, Side
 from .matmul_pattern import Factor, Matmul, NotAMatmul, has, span_of, substitute

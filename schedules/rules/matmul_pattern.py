@@ -10,10 +10,10 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 from tvm.s_tir.dlight.analysis import get_root_block
 
-from ...formats import BUILT_IN, Format
 from ...lowering.datatypes import format_of
-from ...lowering.search import find
-from ...ops import FLOAT_DTYPES
+from ...numerics.formats import BUILT_IN, Format
+from ...ops.linear import FLOAT_DTYPES
+from ...support.search import find
 from ..gemm.mma.plan import holds
 
 

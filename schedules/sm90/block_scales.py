@@ -10,7 +10,7 @@ from tvm.script import tirx as T
 from ...intrinsics import tma
 from ...intrinsics.ptx import WARP, assign, bind, emit, register, when
 from ...intrinsics.wgmma import TILE_K
-from ...ops import Linear
+from ...ops.linear import Linear
 from ..core.tensors import Tensors, offset
 from ..core.variant import ceil_div
 

@@ -7,7 +7,7 @@ from tvm import ir
 from tvm.script import tirx as T
 
 from ...intrinsics import floats
-from ...ops import Linear
+from ...ops.linear import Linear
 from ..core.tensors import GPU_OPERATIONS, Tensors, scale_index, source_index
 from .block_scales import changes_along_k
 

@@ -11,7 +11,7 @@ from tvm.script import tirx as T
 from ...intrinsics import tma, wgmma
 from ...intrinsics.layouts import SWIZZLE_BYTES, accumulator_position
 from ...intrinsics.ptx import WARP, assign, bind, emit, register, when
-from ...ops import Linear
+from ...ops.linear import Linear
 from ..core.variant import ceil_div
 from .block_scales import BlockScales, changes_along_k
 

@@ -12,7 +12,7 @@ from ...intrinsics import wgmma, widen
 from ...intrinsics.layouts import SWIZZLE_BYTES, a_fragment_position, swizzled
 from ...intrinsics.ptx import WARP, WARPGROUP, emit, register, when
 from ...intrinsics.wgmma import TILE_K
-from ...ops import Linear
+from ...ops.linear import Linear
 from ..core.tensors import Tensors, offset
 from .mainloop import Steps
 

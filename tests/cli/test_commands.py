@@ -6,8 +6,8 @@ from support import python
 from tiny_models import saved_with_tokenizer
 
 import tvm_fp8 as fp8
+from tvm_fp8.bench import casts, grids
 from tvm_fp8.cli import main
-from tvm_fp8.cli.bench import casts, grids
 
 
 @pytest.fixture

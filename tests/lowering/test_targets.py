@@ -5,7 +5,7 @@ from tvm import te
 from tvm.target import codegen
 
 import tvm_fp8 as fp8
-from tvm_fp8.lowering import cuda_compiler
+from tvm_fp8.compat import cuda_compiler
 from tvm_fp8.lowering.pipeline import cuda_sources
 from tvm_fp8.lowering.targets import resolve_target
 

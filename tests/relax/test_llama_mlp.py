@@ -9,7 +9,7 @@ from support import torch_quantize
 from torch.nn import functional as F
 from tvm import relax
 
-from tvm_fp8.cli.bench.fused import compiled_mlp
+from tvm_fp8.bench.fused import compiled_mlp
 
 
 def assert_quantized(data, scale, exact, in_bfloat16):

@@ -9,7 +9,7 @@ from support import encoding, kernels_of
 
 from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
-from tvm_fp8.ops import Linear, Quantize
+from tvm_fp8.ops.linear import Linear, Quantize
 from tvm_fp8.schedules.core import records, selection
 from tvm_fp8.schedules.core.variant import entry_function
 

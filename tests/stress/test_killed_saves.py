@@ -14,9 +14,9 @@ import pytest
 from tiny_models import saved_with_tokenizer
 
 import tvm_fp8 as fp8
-from tvm_fp8.frontends import saved
+from tvm_fp8.model import saved
 
-FIXTURES = Path(__file__).parents[1] / "frontends"
+FIXTURES = Path(__file__).parents[1] / "model"
 # The child of a fork makes no use of its parent's threads.
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 

@@ -10,7 +10,7 @@ import tvm
 from support import unscaled
 
 import tvm_fp8 as fp8
-from tvm_fp8.frontends import model as models
+from tvm_fp8.model import model as models
 from tvm_fp8.runtime import kernels
 
 K = 64

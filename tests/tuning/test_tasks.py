@@ -18,7 +18,7 @@ import tvm_fp8 as fp8
 from tvm_fp8.cli import app
 from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
-from tvm_fp8.ops import Linear, Quantize
+from tvm_fp8.ops.linear import Linear, Quantize
 from tvm_fp8.runtime.linear import plan_linear
 from tvm_fp8.schedules.core.operator import TunableOperator
 from tvm_fp8.schedules.rules.matmul import TunableMatmul

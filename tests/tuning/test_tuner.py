@@ -23,7 +23,7 @@ from typer.testing import CliRunner
 import tvm_fp8 as fp8
 from tvm_fp8.cli import app
 from tvm_fp8.lowering.targets import resolve_target
-from tvm_fp8.ops import Linear
+from tvm_fp8.ops.linear import Linear
 from tvm_fp8.schedules.core.trials import RECORDS, architecture, read_trials
 from tvm_fp8.tuning.tasks import Task
 from tvm_fp8.tuning.tuner import tune_tasks

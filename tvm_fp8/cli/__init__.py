@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from .bench.command import bench
+from .bench import bench
 from .compile import compile_command
 from .demo import demo
 from .formats import formats

@@ -7,13 +7,13 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from ..extras import require_extra
-from ..frontends.compile_model import compile_with_source
-from ..frontends.importing import Data, is_onnx
-from ..frontends.saved import check_destination
-from ..plots import check_plot_path
+from ..model.compile import compile_with_source
+from ..model.importing import Data, is_onnx
+from ..model.saved import check_destination
 from ..programs import explain
-from ..progress import step
+from ..support.extras import require_extra
+from ..support.plots import check_plot_path
+from ..support.progress import step
 from . import recipe as options
 from .output import AsJson, TargetName, schedule_table, show, show_json
 
@@ -68,7 +68,7 @@ def compile_command(
         compiled.save(output)
     figures = None
     if source and compiled.report.quality:
-        from ..frontends.compare import speed_of  # which imports torch
+        from ..model.compare import speed_of  # which imports torch
 
         with step("Timing"):
             figures = {**compiled.report.quality, **speed_of(compiled, source)}

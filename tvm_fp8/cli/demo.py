@@ -9,11 +9,11 @@ from rich.filesize import decimal
 from tvm import ir, relax, tirx
 from tvm.relax import op as R
 
-from ..frontends.timing import median_seconds
 from ..lowering.targets import describe, device_of, runnable_target
 from ..programs import compile, explain
-from ..progress import step
 from ..relax.quantize import quantize_module
+from ..support.progress import step
+from ..support.timing import median_seconds
 from .output import AsJson, TargetName, schedule_table, show, show_json, table
 
 _WIDTH, _HEADS, _TOKENS = 1024, 16, (1, 128)

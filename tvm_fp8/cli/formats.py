@@ -1,6 +1,6 @@
 """`tvm-fp8 formats`."""
 
-from ..formats import BUILT_IN
+from ..numerics.formats import BUILT_IN
 from .output import AsJson, show, show_json, table
 
 _LAYOUT = ("name", "bits", "exponent_bits", "mantissa_bits", "bias", "special")

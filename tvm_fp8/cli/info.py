@@ -7,12 +7,12 @@ import os
 import tvm
 from tvm.support import cc
 
-from ..extras import require_extra
-from ..lowering.cuda_compiler import include_folders, nvrtc_version
+from ..compat.cuda_compiler import include_folders, nvrtc_version
+from ..compat.thread_pool import cpu_threads
 from ..lowering.targets import NO_GPU, describe, has_gpu, resolve_target
 from ..runtime.cache import cache_folder
-from ..runtime.threads import cpu_threads
 from ..schedules.core.vectors import vectors_of
+from ..support.extras import require_extra
 from .output import AsJson, show, show_json, table
 
 _distributions = functools.cache(importlib.metadata.packages_distributions)  # xgboost has two

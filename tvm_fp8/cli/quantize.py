@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from ..plots import check_plot_path
-from ..progress import step
+from ..support.plots import check_plot_path
+from ..support.progress import step
 from . import recipe as options
 from .output import AsJson, show
 

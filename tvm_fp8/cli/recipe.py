@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ..relax.recipe import NAMED, Recipe
-from ..scaling import Scaling, check_scaling
+from ..numerics.scaling import Scaling, check_scaling
+from ..quantization.recipe import NAMED, Recipe
 
 RecipeName = Annotated[str | None, typer.Option(help=f"One of {', '.join(NAMED)}. The default is rowwise.")]
 FormatName = Annotated[str | None, typer.Option(help="e4m3, or another that `tvm-fp8 formats` lists.")]

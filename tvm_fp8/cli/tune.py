@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
-from ..formats import get_format
-from ..frontends import saved
-from ..frontends.importing import Data, import_program
-from ..frontends.tune import checked_target, run_tasks
-from ..ops import FLOAT_DTYPES, MAX_EXTENT, Accumulate, Linear
-from ..plots import check_plot_path, new_figure, save_figure
-from ..relax.recipe import Recipe
-from ..scaling import Encoding
+from ..model import saved
+from ..model.importing import Data, import_program
+from ..numerics.formats import get_format
+from ..numerics.scaling import Encoding
+from ..ops.linear import FLOAT_DTYPES, MAX_EXTENT, Accumulate, Linear
+from ..quantization.recipe import Recipe
 from ..schedules.core.operator import TunableOperator
 from ..schedules.core.selection import describe_rows
 from ..schedules.core.trials import Rows
+from ..support.plots import check_plot_path, new_figure, save_figure
 from ..tuning.tasks import Wanted, check_rows, kernels_in, tasks_for
+from ..tuning.tune import checked_target, run_tasks
 from . import recipe as options
 from .output import AsJson, TargetName, show, show_json, table
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..formats import NATIVE, get_format
+from ..lowering.paths import FP8_CAPABILITY, Path, check_path
 from ..lowering.targets import TargetLike, compute_capability, is_cuda, resolve_target
-from ..paths import FP8_CAPABILITY, Path, check_path
+from ..numerics.formats import NATIVE, get_format
 from . import tensorize
 from .layouts import PAIRS, QUADS, Fragment
 from .mma import DEPTH, ROWS

@@ -6,7 +6,7 @@ import numpy as np
 from tvm import ir
 from tvm.script import tirx as T
 
-from ..formats import BUILT_IN
+from ..numerics.formats import BUILT_IN
 from .ptx import PTX_TYPES, bind, emit, permute_bytes, register
 
 

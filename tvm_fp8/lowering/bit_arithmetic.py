@@ -4,7 +4,7 @@ import math
 
 from tvm import ir, tirx
 
-from ..formats import E4M3, E5M2, Format
+from ..numerics.formats import E4M3, E5M2, Format
 from .lanes import constant, convert, float_bits, reinterpret
 
 _NAN_BITS = 0x7FC00000

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from tvm import ir, tirx
 
-from .. import codec
-from ..formats import Format
+from ..numerics import codec
+from ..numerics.formats import Format
 from .lanes import same_lanes
 
 

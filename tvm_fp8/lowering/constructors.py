@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from tvm import ir, relax, te, tirx
 
-from .. import codec
-from ..formats import Format
+from ..numerics import codec
+from ..numerics.formats import Format
 from .datatypes import format_of, register, travels_as_codes
 from .lanes import same_lanes
 

@@ -6,9 +6,9 @@ import tvm_ffi
 from tvm import ir, tirx
 from tvm.backend.cuda.op import cuda_func_call
 
-from ..formats import E4M3, E5M2, Format
+from ..compat.cuda_compiler import MARKER
+from ..numerics.formats import E4M3, E5M2, Format
 from . import casts
-from .cuda_compiler import MARKER
 from .expand import has_cast
 
 _TYPES = {E4M3: "cutlass::float_e4m3_t", E5M2: "cutlass::float_e5m2_t"}

@@ -6,7 +6,7 @@ import threading
 import tvm_ffi
 from tvm import ir
 
-from ..formats import BUILT_IN, Format, claim_name, get_format
+from ..numerics.formats import BUILT_IN, Format, claim_name, get_format
 
 _FIRST_CUSTOM_CODE, _LAST_CUSTOM_CODE = 129, 255
 # The FFI prints a custom dtype without its width.

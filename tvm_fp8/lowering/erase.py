@@ -8,10 +8,10 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from .. import codec
+from ..compat.fnuz_maximum import start_from_the_least_value
+from ..numerics import codec
 from .casts import decode, encode
 from .datatypes import format_of, travels_as_codes
-from .fnuz_maximum import start_from_the_least_value
 from .lanes import constant, convert, reinterpret, same_lanes
 
 _ARITHMETIC = (

@@ -10,11 +10,11 @@ import tvm_ffi
 from tvm import ir, tirx
 from tvm.backend.cuda.op import cuda_func_call
 
-from ..formats import Format
+from ..numerics.formats import Format
+from ..support.search import find
 from . import bit_arithmetic, tables
 from .casts import Cast, cast_of
 from .lanes import ON_THE_STACK
-from .search import find
 from .targets import is_cuda
 
 

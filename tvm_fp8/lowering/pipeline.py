@@ -9,8 +9,8 @@ from tvm import ir, tirx, transform
 from tvm.runtime import Executable, Module
 from tvm.target import Target
 
+from ..compat.cuda_compiler import compile_cuda
 from .casts import cast_of
-from .cuda_compiler import compile_cuda
 from .cutlass import lower_cuda_casts, mark_for_exact_compilation
 from .datatypes import format_of
 from .erase import erase_small_floats

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 from tvm import ir, tirx
 
-from .. import codec
-from ..formats import Format
+from ..numerics import codec
+from ..numerics.formats import Format
 from .lanes import constant, convert, float_bits, reinterpret
 
 # Where each part starts in a format's words: each code's value, the thresholds, each rank's code.

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import tvm
 from tvm.target import Target, codegen
 
-from ..paths import check_path
+from .paths import check_path
 
 TargetLike: TypeAlias = str | dict | Target | None
 

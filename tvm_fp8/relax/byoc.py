@@ -12,11 +12,11 @@ from tvm.relax.transform import FusionPattern, PatternCheckContext
 from tvm.runtime import Module
 from tvm.target import Target
 
+from ..compat.thread_pool import use_all_cores
+from ..lowering.paths import Path
 from ..lowering.pipeline import build
 from ..lowering.targets import check_cast, is_cuda, resolve_target
-from ..ops import Linear
-from ..paths import Path
-from ..runtime.threads import use_all_cores
+from ..ops.linear import Linear
 from ..schedules.core import records
 from ..schedules.core.operator import TunableOperator
 from ..schedules.core.tensors import parameter

@@ -6,7 +6,7 @@ from collections.abc import Container
 import tvm_ffi
 from tvm import ir, relax, tirx
 
-from ..ops import FLOAT_DTYPES
+from ..ops.linear import FLOAT_DTYPES
 from ..schedules.core.formula import OPERATIONS, Draft, Formula, Source
 from ..schedules.quantize.cuda_rows import LANES
 from .graph import Bindings, constant_value, dtype_of, last_size, op_name, producer, shape_of

@@ -7,10 +7,10 @@ from tvm import ir, relax, tirx
 from tvm.relax.expr_functor import PyExprMutator, mutator
 from tvm.target import Target
 
+from ..lowering.paths import Path
 from ..lowering.pipeline import build
 from ..lowering.targets import compute_capability
-from ..ops import Linear, Operator
-from ..paths import Path
+from ..ops.linear import Linear, Operator
 from ..schedules.core import records
 from ..schedules.core.operator import TunableOperator
 from ..schedules.core.selection import Choice, choices_among

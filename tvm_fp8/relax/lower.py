@@ -4,12 +4,12 @@ from tvm import ir, relax, tirx, transform
 from tvm.relax.backend.cuda import pipeline as stock
 from tvm.target import Target
 
-from ..lowering.search import find
+from ..lowering.paths import Path
 from ..lowering.targets import is_cuda
-from ..paths import Path
 from ..schedules.core import records
 from ..schedules.core.selection import Choice
 from ..schedules.rules.apply import apply_rules
+from ..support.search import find
 from .byoc import BACKEND, match_function, patterns_for
 from .fuse import fuse_kernels
 from .small_floats import retype_as_codes, widen_operators

@@ -4,7 +4,7 @@ import dataclasses
 
 from tvm import ir
 
-from ..ops import FLOAT_DTYPES, Linear
+from ..ops.linear import FLOAT_DTYPES, Linear
 from .graph import Bindings, before_widening, dtype_of, last_size, producer, static_shape_of, transposed
 from .operators import LINEAR, QUANTIZE, Match, read_call
 

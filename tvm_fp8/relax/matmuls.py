@@ -7,10 +7,10 @@ from typing import Any
 
 from tvm import ir, relax
 
-from ..ops import FLOAT_DTYPES
+from ..ops.linear import FLOAT_DTYPES
+from ..quantization.recipe import Recipe, why_excluded
+from ..quantization.weights import Prequantized
 from . import graph
-from .recipe import Recipe, why_excluded
-from .weights import Prequantized
 
 _PASSES_WEIGHT_ON = ("permute_dims", "astype")
 

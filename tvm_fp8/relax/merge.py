@@ -10,8 +10,8 @@ from tvm import ir, relax
 from tvm.relax.expr_functor import PyExprMutator, mutator
 from tvm.runtime import Tensor
 
-from ..ops import Linear
-from ..scaling import Encoding
+from ..numerics.scaling import Encoding
+from ..ops.linear import Linear
 from . import graph, operators
 
 _ROW_MULTIPLE = 16  # which keeps each layer's part of the output aligned for vector loads

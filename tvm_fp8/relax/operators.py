@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from tvm import ir, relax
 
-from ..ops import FLOAT_DTYPES, Linear, Operator, Quantize
-from ..scaling import Encoding
+from ..numerics.scaling import Encoding
+from ..ops.linear import FLOAT_DTYPES, Linear, Operator, Quantize
 from .graph import dtype_of, last_size, op_name, shape_of, static_shape_of
 
 QUANTIZE, LINEAR = "tvm_fp8.quantize", "tvm_fp8.linear"

@@ -8,13 +8,13 @@ from tvm import ir, relax
 from tvm.relax import op as R
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
+from ..quantization.recipe import Recipe, Scheme, check_patterns, check_recipe, no_calibration, static_scale
+from ..quantization.report import Layer, Report
+from ..quantization.weights import quantize_weight
 from . import graph, operators
 from .calibration import largest_inputs
 from .matmuls import Matmuls, Naming
 from .merge import merge_layers
-from .recipe import Recipe, Scheme, check_patterns, check_recipe, no_calibration, static_scale
-from .report import Layer, Report
-from .weights import quantize_weight
 
 _OTHER_PRODUCTS = dict.fromkeys(("einsum", "nn.attention", "nn.attention_bias"), "{} is not a linear layer")
 _OTHER_PRODUCTS[operators.LINEAR] = "the weight is quantized already"

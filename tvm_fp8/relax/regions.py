@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tvm import ir, relax
 
-from ..ops import Linear, Operator, Quantize
+from ..ops.linear import Linear, Operator, Quantize
 from ..schedules.quantize import cuda_rows as cuda_quantize_rows
 from . import graph
 from .formulas import columns_of, is_elementwise, is_shared, keeps_rows, read_formula, spans_row

@@ -8,12 +8,12 @@ from tvm import ir, relax, te, tirx
 from tvm.relax import op as R
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
-from ..formats import Format
 from ..lowering.datatypes import format_of, travels_as_codes
 from ..lowering.erase import erase_small_floats
 from ..lowering.pipeline import uses_small_floats
-from ..lowering.search import find
-from ..ops import FLOAT_DTYPES
+from ..numerics.formats import Format
+from ..ops.linear import FLOAT_DTYPES
+from ..support.search import find
 from . import graph
 
 # These pass elements on unread, so every code keeps its bits.

@@ -9,9 +9,9 @@ import numpy as np
 from tvm import ir, tirx
 from tvm.runtime import Executable, Module
 
-from ..formats import Format
+from ..compat.narrow_indices import check_elements, may_overflow
 from ..lowering.datatypes import format_of, travels_as_codes
-from ..lowering.narrow_indices import check_elements, may_overflow
+from ..numerics.formats import Format
 from .tensors import BUFFER_ALIGNMENT, Tensor, aligned_copy, wrap
 
 

@@ -7,16 +7,16 @@ from collections.abc import Callable, Mapping
 from tvm import tirx
 from tvm.target import Target
 
+from ..compat.thread_pool import use_all_cores
 from ..lowering.pipeline import build
 from ..lowering.targets import cuda_target, resolve_target
-from ..ops import MAX_EXTENT, Operator
-from ..scaling import as_matrix
+from ..numerics.scaling import as_matrix
+from ..ops.linear import MAX_EXTENT, Operator
 from ..schedules.core.operator import TunableOperator
 from ..schedules.core.records import Folder, Records
 from ..schedules.rules.apply import apply_rules
 from .cache import load_or_build
 from .tensors import Device, Tensor
-from .threads import use_all_cores
 
 
 @functools.cache

@@ -4,9 +4,9 @@ from typing import Any, get_args
 
 import numpy as np
 
+from ..lowering.paths import Path
 from ..lowering.targets import check_cast
-from ..ops import FLOAT_DTYPES, Accumulate, Linear
-from ..paths import Path
+from ..ops.linear import FLOAT_DTYPES, Accumulate, Linear
 from ..schedules.core.formula import Activation, Draft, Formula, Source
 from ..schedules.core.records import Folder
 from . import repeats

@@ -5,14 +5,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from .. import ops
-from ..formats import E8M0, Format, get_format
-from ..scaling import Encoding, Scaling, check_scaling
+from ..compat.thread_pool import use_all_cores
+from ..numerics.formats import E8M0, Format, get_format
+from ..numerics.scaling import Encoding, Scaling, check_scaling
+from ..ops import linear as ops
 from . import repeats
 from .kernels import compiled_by_rules, matrix_shape, run
 from .quantized import QuantizedTensor
 from .tensors import Device, require_same_device, wrap
-from .threads import use_all_cores
 
 
 @functools.cache

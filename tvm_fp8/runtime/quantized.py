@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from .. import ops
-from ..formats import E8M0, Format, get_format
-from ..scaling import Encoding, Scaling, check_scaling
+from ..compat.thread_pool import use_all_cores
+from ..numerics.formats import E8M0, Format, get_format
+from ..numerics.scaling import Encoding, Scaling, check_scaling
+from ..ops import linear as ops
 from .kernels import compiled_by_rules, matrix_shape
 from .tensors import Device, Tensor, require_same_device, wrap
-from .threads import use_all_cores
 
 
 def _typed(tensor: Tensor, shape: tuple[int, ...], fmt: Format | None) -> Any:

@@ -9,11 +9,11 @@ import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from ..ops import Operator
+from ..compat.thread_pool import use_all_cores
+from ..ops.linear import Operator
 from ..schedules.core.records import Folder
 from .kernels import compiled
 from .tensors import GPU_ALIGNMENT, Tensor
-from .threads import use_all_cores
 
 _MOST_KEPT = 4096
 # From a value that is no dense torch tensor, an option that has no hash, or the kernel's own checks.

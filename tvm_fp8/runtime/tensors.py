@@ -12,7 +12,7 @@ import numpy as np
 import tvm
 import tvm_ffi
 
-from ..formats import Format, is_built_in
+from ..numerics.formats import Format, is_built_in
 
 # What a GPU's vector loads and TMA need of a tensor's address.
 GPU_ALIGNMENT = 16

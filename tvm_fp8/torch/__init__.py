@@ -1,6 +1,6 @@
 """FP8 for PyTorch programs that stay as they are, and for the checkpoints of Hugging Face models."""
 
-from ..extras import require_extra
+from ..support.extras import require_extra
 
 require_extra("tvm_fp8.torch", "torch", "torch", "transformers")
 

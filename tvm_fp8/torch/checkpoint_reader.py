@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..formats import E4M3, E5M2
+from ..checkpoints.hub import Checkpoint
+from ..checkpoints.layouts import Layout, Stored
+from ..numerics.formats import E4M3, E5M2
+from ..numerics.scaling import Encoding, scaling_name
 from ..runtime.quantized import QuantizedTensor
-from ..scaling import Encoding, scaling_name
-from .checkpoint_layouts import Layout, Stored
-from .hub import Checkpoint
 from .layer import Linear
 from .modules import embedding_tables, linear_layers, replace
 

@@ -12,16 +12,16 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import Module
 
-from ..files import check_folder, folder_written_atomically, read_utf8
-from ..relax.recipe import Recipe, Scheme, check_recipe, listed
-from ..relax.report import Report
-from ..relax.weights import quantize_weight
-from .checkpoint_layouts import Layout, compressed_tensors_config
+from ..checkpoints.hub import CONFIG, INDEX, TEXTS, Checkpoint, read_json
+from ..checkpoints.layouts import Layout, compressed_tensors_config
+from ..quantization.recipe import Recipe, Scheme, check_recipe, listed
+from ..quantization.report import Report
+from ..quantization.weights import quantize_weight
+from ..support.files import check_folder, folder_written_atomically, read_utf8
 from .checkpoint_reader import layers_by_key, open_model
-from .hub import CONFIG, INDEX, TEXTS, Checkpoint, read_json
 from .modules import embedding_tables, linear_layers
-from .plan import Plan, check_budget, plan_layers
 from .samples import batches_of
+from .study import Plan, check_budget, plan_layers
 from .swap import layers_to_quantize, report_line
 
 _VERSION = 1

@@ -8,9 +8,9 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ..ops import FLOAT_DTYPES
-from ..relax.recipe import Recipe, Scheme, why_excluded
-from ..relax.weights import quantize_weight
+from ..ops.linear import FLOAT_DTYPES
+from ..quantization.recipe import Recipe, Scheme, why_excluded
+from ..quantization.weights import quantize_weight
 from .layer import Linear
 
 HEAD_IS_LEFT_ALONE = "the output head is left alone"

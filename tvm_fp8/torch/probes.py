@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from ..relax.recipe import Recipe, listed, static_scale
+from ..quantization.recipe import Recipe, listed, static_scale
 from .quality import embeddings, main_output, predictions
 from .samples import Batch, predicts_tokens
 

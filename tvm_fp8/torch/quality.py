@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from ..relax.report import cosine_figures
+from ..quantization.report import cosine_figures
 from .samples import Batch
 
 Run = Callable[[Batch], torch.Tensor]

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from ..files import read_utf8
 from ..relax.calibration import JUDGED_BATCHES, as_batches
 from ..runtime.tensors import wrap
+from ..support.files import read_utf8
 
 Batch = dict[str, Any]
 

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from ..formats import get_format
-from ..relax.recipe import Recipe, check_patterns, check_recipe
-from ..relax.report import Layer, Report
+from ..numerics.formats import get_format
+from ..quantization.recipe import Recipe, check_patterns, check_recipe
+from ..quantization.report import Layer, Report
 from .layer import Linear
 from .modules import embedding_tables, left_alone, linear_layers, matrix_of, quantized_layer, replace
-from .plan import Plan, plan_layers
 from .samples import batches_of
+from .study import Plan, plan_layers
 
 
 def layers_to_quantize(model: Module, recipe: Recipe) -> dict[str, Module]:

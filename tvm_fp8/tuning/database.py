@@ -8,9 +8,9 @@ from tvm import ir, s_tir, tirx
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from ..files import locked, write_atomically
 from ..schedules.core import trials as stored
 from ..schedules.core.trials import Trial
+from ..support.files import locked, write_atomically
 
 
 def stand_in(name: str) -> ir.IRModule:

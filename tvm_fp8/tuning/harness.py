@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tvm import ir, tirx
 from tvm.target import Target
 
-from ..lowering.cuda_export import export_with_machine_code
+from ..compat.cuda_export import export_with_machine_code
 from ..lowering.pipeline import build
 from ..schedules.core.operator import Argument, Tunable
 from ..schedules.core.tensors import parameter

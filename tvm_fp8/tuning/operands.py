@@ -6,9 +6,9 @@ import math
 import numpy as np
 from tvm import ir, te, tirx
 
-from .. import codec
-from ..formats import get_format
-from ..ops import item_bytes
+from ..numerics import codec
+from ..numerics.formats import get_format
+from ..ops.linear import item_bytes
 from ..schedules.core.operator import Argument
 from ..schedules.core.variant import ceil_div
 from .tasks import Task

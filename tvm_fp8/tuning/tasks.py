@@ -8,9 +8,9 @@ from typing import Any
 from tvm import ir, relax, tirx
 from tvm.target import Target
 
+from ..lowering.paths import Path
 from ..lowering.targets import is_cuda
-from ..ops import MAX_EXTENT
-from ..paths import Path
+from ..ops.linear import MAX_EXTENT
 from ..relax.lower import lower, schedule_functions
 from ..schedules.core.operator import Tunable
 from ..schedules.core.records import Records

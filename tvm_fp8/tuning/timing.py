@@ -12,7 +12,7 @@ import tvm
 from tvm import rpc
 from tvm.runtime import Module
 
-from ..runtime.threads import use_all_cores
+from ..compat.thread_pool import use_all_cores
 from .graph_timer import graph_seconds
 from .harness import ENTRY, FILL
 from .operands import UNWRITTEN, Pools

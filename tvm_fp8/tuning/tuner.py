@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from tvm.target import Target
 
-from ..runtime.threads import cpu_threads
+from ..compat.thread_pool import cpu_threads
 from ..schedules.core.records import Records, slowest_times, winner
 from ..schedules.core.trials import DEFAULT, Rows, Trial
 from ..schedules.core.variant import variant_for

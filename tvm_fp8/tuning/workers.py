@@ -12,8 +12,8 @@ from typing import NamedTuple
 from tvm import rpc
 from tvm.target import Target
 
+from ..compat.thread_pool import cpu_threads
 from ..lowering.targets import is_cuda
-from ..runtime.threads import cpu_threads
 from ..schedules.core.operator import Tunable
 from ..schedules.core.trials import DEFAULT
 from . import harness, timing

@@ -13,11 +13,11 @@ from dataclasses import asdict, dataclass, replace
 from tvm import ir, tirx
 from tvm.script import tirx as T
 
-from ....ops import Linear
+from ....compat.script_parser import inline, script
+from ....ops.linear import Linear
 from ...core.tensors import Operands, offset, scaled
 from ...core.variant import Variant, ceil_div
 from ...core.vectors import Vectors, scratch
-from ...parsing import inline, script
 
 _TASK_TOKENS = 256
 _DOT_TOKENS = 8  # past which panels with one vector of tokens are faster

@@ -6,11 +6,11 @@ from typing import Any
 from tvm import tirx
 from tvm.script import tirx as T
 
-from ....ops import Linear
+from ....compat.script_parser import script
+from ....ops.linear import Linear
 from ...core.tensors import offset, scaled
 from ...core.variant import Variant, ceil_div
 from ...core.vectors import Vectors, scratch
-from ...parsing import script
 from . import panels as cpu_linear
 
 

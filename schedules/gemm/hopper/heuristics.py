@@ -8,10 +8,10 @@ from typing import Any
 
 from tvm import tirx
 
-from ....formats import NATIVE
 from ....intrinsics import tma
 from ....intrinsics.wgmma import ROWS, TILE_K
-from ....ops import Linear
+from ....numerics.formats import NATIVE
+from ....ops.linear import Linear
 from ...core.variant import Variant, ceil_div
 from ...sm90.block_scales import changes_along_k
 from . import swapped as hopper_swapped

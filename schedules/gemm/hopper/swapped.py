@@ -18,7 +18,7 @@ from ....intrinsics import floats, ptx, tma, wgmma
 from ....intrinsics.layouts import SWIZZLE_BYTES, accumulator_position
 from ....intrinsics.ptx import WARP, WARPGROUP, assign, bind, emit, named, register, when
 from ....intrinsics.wgmma import TILE_K
-from ....ops import FLOAT_DTYPES, Linear
+from ....ops.linear import FLOAT_DTYPES, Linear
 from ...core.tensors import Tensors, offset
 from ...core.variant import Variant, ceil_div, function
 from ...sm90 import widening

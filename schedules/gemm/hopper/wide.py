@@ -18,7 +18,7 @@ from ....intrinsics.mma import ROWS as WARP_ROWS
 from ....intrinsics.mma import ldmatrix_source, store_words
 from ....intrinsics.ptx import WARP, WARPGROUP, assign, bind, emit, named, register, when
 from ....intrinsics.wgmma import TILE_K
-from ....ops import FLOAT_DTYPES, Linear, item_bytes
+from ....ops.linear import FLOAT_DTYPES, Linear, item_bytes
 from ...core.tensors import Tensors, source_index
 from ...core.variant import Variant, ceil_div, function, tile_position
 from ...sm90.block_scales import BlockScales, changes_along_k, rows_per_scale, scale_bytes

@@ -9,13 +9,13 @@ from typing import Any
 from tvm import ir, tirx
 from tvm.script import tirx as T
 
+from ....compat.script_parser import script
 from ....intrinsics import mma
 from ....intrinsics.layouts import PAIRS
 from ....intrinsics.mma import ROWS
 from ....intrinsics.ptx import WARP, assign, bind, when
 from ...core.tensors import offset
 from ...core.variant import ceil_div
-from ...parsing import script
 from ..problem import Product
 from .accumulator import Sums, Terms
 from .operand import Operand, Run, operands_of

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, get_args
 
 from ....intrinsics.mma import CHUNK_BYTES, ROWS, short_name
-from ....paths import FP8_CAPABILITY, Path
+from ....lowering.paths import FP8_CAPABILITY, Path
 from ...core.variant import Variant, ceil_div
 from ..problem import Problem, Product
 from . import direct as mma_direct

@@ -10,7 +10,7 @@ from tvm.script import tirx as T
 from ....intrinsics import mma, widen
 from ....intrinsics.ptx import assign, bind, register, when
 from ....lowering.casts import decode
-from ....paths import FP8_CAPABILITY
+from ....lowering.paths import FP8_CAPABILITY
 from ...core.tensors import offset
 from ..problem import Matrix, Product, Side
 from .plan import Plan, folds_scale

@@ -9,13 +9,13 @@ from tvm import ir, tirx
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.script import tirx as T
 
+from ....compat.script_parser import script
 from ....intrinsics.layouts import PAIRS
 from ....intrinsics.mma import DEPTH, ROWS
 from ....intrinsics.ptx import WARP, assign, bind, emit, register, when
-from ....ops import FLOAT_DTYPES
+from ....ops.linear import FLOAT_DTYPES
 from ...core.tensors import offset
 from ...core.variant import ceil_div, tile_position
-from ...parsing import script
 from ..problem import Product
 from .accumulator import RowOf, Sums
 from .operand import operands_of

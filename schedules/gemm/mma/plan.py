@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .... import codec
-from ....formats import BUILT_IN, NATIVE, Format
 from ....intrinsics import mma
-from ....paths import FP8_CAPABILITY, Path, check_path, why_not_for
+from ....lowering.paths import FP8_CAPABILITY, Path, check_path, why_not_for
+from ....numerics import codec
+from ....numerics.formats import BUILT_IN, NATIVE, Format
 from ..problem import Problem, Side
 
 TILE_K = 2 * mma.DEPTH

@@ -15,9 +15,9 @@ from support import HOPPER, assert_linear, encoding, python, relax_module, run_r
 from tvm import relax
 
 import tvm_fp8 as fp8
-from tvm_fp8.cli.bench.grids import LLAMA_3_8B, QWEN_2_5_7B
+from tvm_fp8.bench.grids import LLAMA_3_8B, QWEN_2_5_7B
 from tvm_fp8.lowering.targets import resolve_target
-from tvm_fp8.ops import Linear
+from tvm_fp8.ops.linear import Linear
 from tvm_fp8.schedules.core import records
 from tvm_fp8.schedules.core.operator import TunableOperator
 from tvm_fp8.schedules.core.records import Pick, Records, winner
@@ -121,7 +121,7 @@ def test_a_model_uses_records_even_once_it_is_cached(tmp_path):
 
 def test_version_1_opens_whole_with_no_xgboost():
     code = (
-        "import sys, tvm_fp8 as fp8, tvm_fp8.schedules.records as r\n"
+        "import sys, tvm_fp8 as fp8, tvm_fp8.schedules.core.records as r\n"
         "from tvm_fp8.lowering.targets import resolve_target\n"
         "print(r.Records.open(sys.argv[1], resolve_target({'kind': 'llvm', 'mcpu': 'skylake-avx512'})).picks)"
     )

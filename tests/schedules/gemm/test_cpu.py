@@ -9,7 +9,7 @@ from support import assert_linear, encoding
 import tvm_fp8 as fp8
 from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
-from tvm_fp8.ops import Linear
+from tvm_fp8.ops.linear import Linear
 from tvm_fp8.runtime.linear import plan_linear
 from tvm_fp8.schedules.core import selection
 from tvm_fp8.schedules.core.variant import entry_function

@@ -11,7 +11,7 @@ from support import assert_linear, encoding, kernels_of, needs_sanitizer, saniti
 import tvm_fp8 as fp8
 from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import compute_capability, resolve_target
-from tvm_fp8.ops import Linear
+from tvm_fp8.ops.linear import Linear
 from tvm_fp8.runtime.linear import plan_linear
 from tvm_fp8.schedules.core import records, selection
 from tvm_fp8.schedules.core.variant import entry_function

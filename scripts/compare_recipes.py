@@ -1,0 +1,35 @@
+"""The KL divergence of each recipe from the original, beside that of its emulation in plain PyTorch.
+
+python scripts/compare_recipes.py MODEL [RECIPE...]
+"""
+
+import copy
+import functools
+import sys
+from pathlib import Path
+
+import tvm_fp8 as fp8
+from tvm_fp8.checkpoints.hub import Checkpoint
+from tvm_fp8.torch.quality import compare, main_output
+from tvm_fp8.torch.samples import batches_of, default_text
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from emulation import BLOCKS, emulated
+
+name, *recipes = sys.argv[1:]
+original = fp8.torch.load_checkpoint(name).float()
+windows = batches_of(default_text(), original, Checkpoint(name).tokenizer())
+judged, seen = windows[:4], [each["input_ids"] for each in windows[8:12]]
+exact = functools.cache(lambda ids: original(ids).logits)
+
+for recipe in recipes or BLOCKS:
+    calibration, swapped = seen if recipe == "static" else None, copy.deepcopy(original)
+    fp8.torch.quantize_(swapped, recipe, calibration=calibration)
+    compiled = fp8.compile_model(original, recipe, calibration=calibration, progress=False)
+    found = [
+        compare(lambda b: exact(b["input_ids"]), lambda b: main_output(model(**b)), judged, True)  # noqa: B023
+        for model in (emulated(original, recipe, seen), swapped, compiled)
+    ]
+    base, *ours = (each["kl_divergence"] for each in found)
+    ratios = " | ".join(f"{each / base:.2f}" for each in ours)
+    print(f"| {recipe} | {base:.4f} | {ratios} | {found[1]['perplexity_change']:+.1%} |", flush=True)

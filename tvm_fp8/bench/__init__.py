@@ -1,0 +1,1 @@
+"""The benchmarks of `tvm-fp8 bench`, and their shapes."""

@@ -1,0 +1,189 @@
+"""The files of a Hugging Face model, by name or folder. No pickle and no code from it is ever loaded."""
+
+import contextlib
+import json
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+from transformers.utils import cached_file
+
+from ..support.files import read_utf8
+
+CONFIG, INDEX, WEIGHTS = "config.json", "model.safetensors.index.json", "model.safetensors"
+TEXTS = (
+    *("generation_config.json", "preprocessor_config.json", "chat_template.jinja", "tokenizer_config.json"),
+    *(
+        "tokenizer.json",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "vocab.json",
+        "vocab.txt",
+        "merges.txt",
+    ),
+)
+_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_NEEDS = "a model needs safetensors weights, and an architecture that transformers has built in"
+
+
+class Entry(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str  # as safetensors names it
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_utf8(path))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} does not hold a JSON object")
+    return content
+
+
+class Checkpoint:
+    def __init__(self, name: str | os.PathLike) -> None:
+        name = os.fspath(name)
+        self._is_folder = name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).exists()
+        self.name = str(Path(name).expanduser()) if self._is_folder else name
+        path = self.file(CONFIG)
+        if path is None and not self._is_folder:
+            raise self._cannot_load(f"its {CONFIG} is neither on the Hub, if that can be reached, nor cached")
+        if path is None:
+            raise FileNotFoundError(f"{name} is not a Hugging Face model folder: it has no {CONFIG}")
+        self.config_path, self.config = path, read_json(path)
+        self.entries = self._entries()
+
+    def _cannot_load(self, reason: object) -> ValueError:
+        return ValueError(f"cannot load the model {self.name!r}: {str(reason).splitlines()[0]} ({_NEEDS})")
+
+    def file(self, name: str) -> Path | None:
+        if self._is_folder:
+            return path if (path := Path(self.name, name)).is_file() else None
+        try:
+            found = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
+        except (OSError, ValueError) as error:
+            if name == CONFIG:
+                raise self._cannot_load(error) from error
+            raise OSError(f"cannot fetch {name} of {self.name}: {str(error).splitlines()[0]}") from error
+        return found and Path(found)
+
+    def _entries(self) -> dict[str, Entry]:
+        """Opens every shard, so that a damaged one is named before any work."""
+        index = None if self.file(WEIGHTS) else self.file(INDEX)
+        places = read_json(index).get("weight_map") if index else {}
+        if not isinstance(places, dict) or not all(Path(str(each)).name == each for each in places.values()):
+            raise ValueError(f"{index} must have a weight_map from tensors to the files beside it")
+        entries: dict[str, Entry] = {}
+        for shard in sorted(set(places.values())) or [WEIGHTS]:
+            path = self.file(shard)
+            if path is None:
+                raise self._cannot_load(f"it has no {shard}")
+            try:
+                with safe_open(path, "pt") as file:
+                    slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
+                    entries |= {
+                        key: Entry(path, tuple(each.get_shape()), each.get_dtype())
+                        for key, each in slices.items()
+                        if places.get(key, shard) == shard
+                    }
+            except SafetensorError as error:
+                raise ValueError(f"{path} is cut short or damaged: {error}") from error
+        if absent := sorted(places.keys() - entries.keys()):
+            raise ValueError(f"{index} lists {absent[0]}, but {places[absent[0]]} does not hold it")
+        return entries
+
+    def read(self, key: str) -> torch.Tensor:
+        """The file is opened anew, so that its pages leave memory with the tensor."""
+        with safe_open(self.entries[key].path, "pt") as file:
+            return file.get_tensor(key)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        named = getattr(torch, str(self.config.get("dtype") or self.config.get("torch_dtype")), None)
+        stored = (_FLOATS[each.dtype] for each in self.entries.values() if each.dtype in _FLOATS)
+        return named if named in _FLOATS.values() else next(stored, torch.float32)
+
+    def stand_in(self, key: str) -> torch.Tensor:
+        """Takes no memory, and its address tells which parameter transformers made of it."""
+        return torch.zeros((), dtype=self.dtype).expand(self.entries[key].shape)
+
+    @contextlib.contextmanager
+    def _with_clean_texts(self) -> Iterator[str]:
+        """transformers refuses a file with a byte-order mark."""
+        if not self._is_folder:
+            yield self.name
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            for path in Path(self.name).absolute().iterdir():
+                if path.name in (CONFIG, *TEXTS):
+                    Path(folder, path.name).write_text(read_utf8(path), "utf-8")
+                else:
+                    Path(folder, path.name).symlink_to(path)
+            yield folder
+
+    def model(self, tensors: Mapping[str, torch.Tensor]) -> torch.nn.Module:
+        """The architecture, unquantized, around these tensors."""
+        with self._with_clean_texts() as source, _quietly():
+            try:
+                config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+                vars(config).pop("quantization_config", None)
+                architecture = getattr(transformers, (config.architectures or [""])[0], None)
+                model, loading = (architecture or transformers.MODEL_MAPPING[type(config)]).from_pretrained(
+                    None,
+                    config=config,
+                    state_dict=dict(tensors),
+                    dtype=self.dtype,
+                    output_loading_info=True,
+                    ignore_mismatched_sizes=True,
+                )
+                if model.can_generate() and self.file("generation_config.json"):
+                    model.generation_config = transformers.GenerationConfig.from_pretrained(source)
+            except Exception as error:  # a config's own checks raise errors of their own kinds
+                reason = f"{type(error).__name__}: {' '.join(str(error).split())}".replace(source, self.name)
+                raise self._cannot_load(f"with its {CONFIG}, transformers raises {reason[:300]}") from error
+        # transformers would fill these with random numbers. The pooler is not part of the main output.
+        if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
+            raise ValueError(
+                f"the checkpoint of {self.name!r} lacks {len(missing)} weights, such as {missing[0]}"
+            )
+        for key, stored, wanted in sorted(loading["mismatched_keys"]):
+            raise ValueError(
+                f"{key} has the shape {tuple(stored)}, but {self.config_path} gives {tuple(wanted)}"
+            )
+        model.name_or_path = model.config.name_or_path = self.name
+        return model
+
+    def tokenizer(self) -> Any:
+        with self._with_clean_texts() as source:
+            try:
+                tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+            except (OSError, ValueError, TypeError, KeyError) as error:
+                if self.file("tokenizer_config.json"):
+                    reason = str(error).splitlines()[0]
+                    warnings.warn(f"the tokenizer of {self.name} cannot be loaded: {reason}", stacklevel=1)
+                return None
+        # For a folder with no tokenizer files, transformers makes one that knows only its special tokens.
+        return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """What transformers would print about the keys, we raise."""
+    logging = transformers.utils.logging
+    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if had_bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,105 @@
+"""`tvm-fp8 bench`: our `linear` beside what users would otherwise call."""
+
+import functools
+from pathlib import Path
+from typing import Annotated, Any
+
+import psutil
+import tvm
+import typer
+from tvm.target import Target
+
+from ..bench import cpu, grids
+from ..bench import records as tuned
+from ..compat.thread_pool import cpu_threads
+from ..lowering.targets import describe, is_cuda, runnable_target
+from ..support.extras import require_extra
+from . import bench_tables as tables
+from .output import AsJson, TargetName
+
+
+def _machine(target: Target) -> str:
+    if not is_cuda(target):
+        return f"{describe(target)}, {cpu_threads()} threads"
+    require_extra("timing the GPU's peers", "torch", "torch")
+    import torch
+
+    if not torch.cuda.is_available():
+        raise RuntimeError("this build of torch has no CUDA: install one that does")
+    return str(tvm.cuda().device_name)
+
+
+def _flag(name: str, text: str) -> Any:
+    return typer.Option(name, help=text)
+
+
+def bench(
+    shape: Annotated[
+        list[str] | None, typer.Option(help="M,N,K in place of the default grid. Repeatable.")
+    ] = None,
+    casts: Annotated[bool, _flag("--casts", "Time e4m3 casts in place of linear.")] = False,
+    paths: Annotated[bool, _flag("--paths", "Compare the paths to a GPU's tensor cores.")] = False,
+    target: TargetName = None,
+    as_json: AsJson = False,
+    more_shapes: Annotated[bool, _flag("--more-shapes", "Add a second model's layers, and odd M.")] = False,
+    quantizing: Annotated[bool, _flag("--quantize", "Time quantize beside torch.compile.")] = False,
+    mlp: Annotated[bool, _flag("--mlp", "Time a Llama MLP block in Relax beside torch.compile.")] = False,
+    calls: Annotated[bool, _flag("--calls", "Time a first, a cached and an eager call on the host.")] = False,
+    records: Annotated[
+        Path | None, _flag("--records", "Time these tuning records beside the default.")
+    ] = None,
+    decoder: Annotated[bool, _flag("--decoder", "Time Llama decoder layers beside bfloat16.")] = False,
+) -> None:
+    """Time linear beside PyTorch and cuBLASLt on a GPU, or beside NumPy on a CPU."""
+    resolved = runnable_target(target)
+    memory = tvm.cuda().total_global_memory if is_cuda(resolved) else psutil.virtual_memory().total
+    shapes = [grids.parse_shape(text, memory) for text in shape or ()]
+    for_gpu = {"--more-shapes": more_shapes, "--quantize": quantizing, "--mlp": mlp, "--calls": calls}
+    for_gpu["--decoder"] = decoder
+    chosen = [name for name, is_set in ({"--casts": casts, "--paths": paths} | for_gpu).items() if is_set]
+    if len(chosen) > 1 or (shapes and chosen and not paths):
+        raise ValueError(f"{' and '.join(['--shape'] * bool(shapes) + chosen)} do not go together")
+    if records and chosen and not more_shapes:
+        raise ValueError(f"--records and {chosen[0]} do not go together")
+    if chosen and not casts and not is_cuda(resolved):
+        raise ValueError(f"{chosen[0]} measures a GPU, and the target is a CPU")
+    machine = _machine(resolved)
+    if casts:
+        tables.show_casts(resolved, machine, as_json)
+    elif paths:
+        tables.show_paths(shapes or grids.PATHS_GRID, machine, as_json)
+    elif records:
+        measure, grid = (
+            (tuned.time_gpu, grids.GPU_GRID + grids.MORE_SHAPES * more_shapes)
+            if is_cuda(resolved)
+            else (tuned.time_cpu, grids.CPU_GRID)
+        )
+        tables.show_comparison(
+            functools.partial(measure, records), shapes or grid, [("default", "tuned")], machine, as_json
+        )
+    elif calls:
+        tables.show_calls(machine, as_json)
+    elif decoder:
+        from ..bench.decoder import time_decoder
+
+        tables.show_comparison(time_decoder, grids.DECODER_GRID, grids.DECODER_RATIOS, machine, as_json)
+    elif is_cuda(resolved):
+        from ..bench.fused import time_mlp, time_quantize
+        from ..bench.gpu import time_gpu
+
+        if quantizing:
+            tables.show_comparison(
+                time_quantize, grids.QUANTIZE_GRID, grids.QUANTIZE_RATIOS, machine, as_json
+            )
+        elif mlp:
+            tables.show_comparison(time_mlp, grids.MLP_GRID, grids.MLP_RATIOS, machine, as_json)
+        else:
+            tables.show_comparison(
+                time_gpu,
+                shapes or grids.GPU_GRID + grids.MORE_SHAPES * more_shapes,
+                grids.GPU_RATIOS,
+                machine,
+                as_json,
+            )
+    else:
+        tables.show_comparison(cpu.time_cpu, shapes or grids.CPU_GRID, grids.CPU_RATIOS, machine, as_json)

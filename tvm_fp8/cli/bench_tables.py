@@ -1,0 +1,103 @@
+"""Runs a benchmark over its shapes, and prints the times as tables or as JSON."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Sequence
+
+from rich.table import Table
+from tvm.target import Target
+
+from ..bench import calls, casts
+from ..bench.grids import Shape
+from ..lowering.targets import is_cuda
+from ..support.progress import step
+from .output import show, show_json, table
+
+
+def show_casts(target: Target, machine: str, as_json: bool) -> None:
+    measure, peer = (casts.time_gpu, "copy") if is_cuda(target) else (casts.time_cpu, "ml_dtypes")
+    rows = []
+    for source, result in casts.PAIRS:
+        with step(f"Timing {source} to {result}"):
+            ours, theirs = measure(source, result, target)
+        rows.append({"from": source, "to": result, "tvm_fp8": ours, peer: theirs, "ratio": theirs / ours})
+    if as_json:
+        show_json({"machine": machine, "results": rows})
+        return
+    cells = ([f"{cell:.2f}" if isinstance(cell, float) else cell for cell in row.values()] for row in rows)
+    show(f"{machine}. Median microseconds for {casts.COUNT:,} values.", table(list(rows[0]), cells))
+
+
+def show_paths(shapes: list[Shape], machine: str, as_json: bool) -> None:
+    from ..bench.paths import time_paths
+
+    results: dict[str, list[dict]] = {"e4m3": [], "float16": []}
+    for (activations, rows), size in itertools.product(results.items(), shapes):
+        with step(f"Timing {' x '.join(map(str, size))} with {activations} activations"):
+            rows.append({"shape": size, "microseconds": time_paths(size, weight_only=activations != "e4m3")})
+    if as_json:
+        show_json({"machine": machine, "results": results})
+        return
+    show(f"{machine}. Median microseconds.")
+    for activations, rows in results.items():
+        cells = (
+            [" x ".join(map(str, row["shape"])), *(f"{time:.1f}" for time in row["microseconds"].values())]
+            for row in rows
+        )
+        show(
+            "",
+            f"{activations} activations by e4m3 weights",
+            table(["M x N x K", *rows[0]["microseconds"]], cells),
+        )
+
+
+def show_calls(machine: str, as_json: bool) -> None:
+    with step("Timing calls"):
+        seconds = calls.time_calls()
+    if as_json:
+        show_json({"machine": machine, "seconds": seconds})
+    else:
+        show(
+            f"{machine}.",
+            table(["Call", "Seconds"], ([name, f"{time:.3g}"] for name, time in seconds.items())),
+        )
+
+
+def show_comparison(
+    measure: Callable[..., dict[str, float | None]],
+    shapes: Sequence[tuple[int, ...]],
+    ratios: list[tuple[str, str]],
+    machine: str,
+    as_json: bool,
+) -> None:
+    times, speedups = [], []
+    for size in shapes:
+        with step(f"Timing {' x '.join(map(str, size))}"):
+            times.append(measure(*size))
+        pairs = {f"{peer}/{ours}": (times[-1][peer], times[-1][ours]) for peer, ours in ratios}
+        speedups.append(
+            {name: peer / ours if peer and ours else None for name, (peer, ours) in pairs.items()}
+        )
+    columns = {name: list(filter(None, (row[name] for row in speedups))) for name in speedups[0]}
+    means, worst = (
+        {name: summary(column) if column else None for name, column in columns.items()}
+        for summary in (statistics.geometric_mean, min)
+    )
+    if as_json:
+        rows = zip(shapes, times, speedups, strict=True)
+        results = [{"shape": size, "microseconds": own, "ratios": ratio} for size, own, ratio in rows]
+        show_json({"machine": machine, "results": results, "geometric_means": means, "worst": worst})
+        return
+
+    labels = [*(" x ".join(map(str, size)) for size in shapes), "Geometric mean", "Worst"]
+
+    def tabled(rows: list[dict[str, float | None]], digits: int) -> Table:
+        corner = {1: "M", 2: "M x K", 3: "M x N x K"}[len(shapes[0])]
+        cells = (
+            [label, *("refused" if value is None else f"{value:.{digits}f}" for value in row.values())]
+            for label, row in zip(labels, rows, strict=False)
+        )
+        return table([corner, *(name.replace("/", " /\n").replace("_", "\n") for name in rows[0])], cells)
+
+    show(f"{machine}. Median microseconds.", tabled(times, 1), "")
+    show("A ratio above 1 means that tvm_fp8 is faster.", tabled([*speedups, means, worst], 2))

@@ -1,0 +1,33 @@
+"""TVM takes the least value of the fnuz formats to be 0, so `te.max` of negative numbers gives 0."""
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ..lowering.constructors import const
+from ..lowering.datatypes import format_of
+from ..numerics.formats import is_built_in
+from ..support.search import find
+
+
+def _takes_maximum(store: tirx.BufferStore) -> bool:
+    if not isinstance(store.value, tirx.Max):
+        return False
+    return isinstance(store.value.a, ir.TensorLoad) and store.value.a.source.same_as(store.buffer)
+
+
+def start_from_the_least_value(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    maxima = {store.buffer for store in find(func.body, tirx.BufferStore) if _takes_maximum(store)}
+
+    def correct(store: tirx.BufferStore) -> tirx.BufferStore:
+        start, fmt = store.value, format_of(store.value.ty)
+        starts_at_zero = store.buffer in maxima and isinstance(start, tirx.FloatImm) and start.value == 0
+        if not (starts_at_zero and fmt and fmt.special == "fnuz" and is_built_in(fmt)):
+            return store
+        if start.span is not None:  # written in TVMScript, where it may be meant
+            raise ValueError(
+                f"a maximum in {fmt.name} starts from 0, which is also what T.min_value wrongly gives: "
+                "start from tvm_fp8.const(-math.inf, dtype)"
+            )
+        return tirx.BufferStore(store.buffer, const(-fmt.max, fmt.name), store.indices)
+
+    return tvm_ffi.structural_map(func, (tirx.BufferStore, correct)) if maxima else func

@@ -1,1 +1,0 @@
-"""Whole models: from PyTorch and Hugging Face, and to and from disk."""

@@ -1,0 +1,1 @@
+"""From the models of other libraries to Relax."""

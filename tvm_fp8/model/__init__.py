@@ -1,0 +1,1 @@
+"""Compiling, calling, saving and opening whole models."""

@@ -1,0 +1,52 @@
+"""`compile_model`."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+from ..lowering.targets import TargetLike, describe, resolve_target
+from ..quantization.recipe import Recipe, check_recipe
+from ..schedules.core.records import Folder, Records
+from ..support.progress import step
+from .importing import Data, import_program
+from .model import Model
+
+if TYPE_CHECKING:
+    from ..importers.torch.export import Source
+
+
+def compile_model(
+    model: Any,
+    recipe: Recipe | str | None = None,
+    target: TargetLike = None,
+    *,
+    example_inputs: Any = None,
+    progress: bool = True,
+    records: Folder = None,
+    calibration: Any = None,
+    budget: float | None = None,
+) -> Model:
+    """Quantizes and compiles a Hugging Face model, by name or folder, a torch module or an ONNX file.
+
+    Batch and length stay symbolic. A module that is not a Hugging Face text or image model needs
+    `example_inputs`: a tensor, or a tuple or dict of them. The module itself is not changed.
+    `records` is the `work_dir` of a tuning run. `calibration` and `budget` are those of
+    `tvm_fp8.torch.quantize_`. A model that holds FP8 layers keeps them as they are, and takes no recipe.
+    """
+    data = Data(example_inputs, calibration, budget)
+    return compile_with_source(model, recipe, target, data, progress, records)[0]
+
+
+def compile_with_source(
+    model: Any, recipe: Recipe | str | None, target: TargetLike, data: Data, progress: bool, records: Folder
+) -> tuple[Model, "Source | None"]:
+    chosen = None if recipe is None else check_recipe(recipe)
+    resolved = resolve_target(target)
+    tuned = Records.open(records, resolved)
+    program, judge, source = import_program(model, chosen, data, progress)
+    with step(f"Compiling for {describe(resolved)}", progress):
+        compiled = Model(program, resolved, tuned)
+    if compiled._runs_here:
+        with step("Comparing with the original", progress):
+            report = dataclasses.replace(program.report, quality=judge(compiled))
+        compiled._program = dataclasses.replace(program, report=report)
+    return compiled, source

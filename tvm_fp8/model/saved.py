@@ -1,0 +1,179 @@
+"""The folder of a saved model. docs/stored-formats.md describes the format.
+
+The graph and the weights are named after their contents and the manifest is written last, so
+a save that fails or is killed leaves the model that was there before.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+import tvm
+import tvm_ffi
+from tvm import ir, relax
+
+from ..quantization.report import Layer, Report
+from ..runtime.tensors import aligned_copy
+from ..support.files import check_folder, locked, read_utf8, write_atomically, written_on_exit
+from .program import Input, Program
+
+FORMAT, VERSION = "tvm_fp8.model", 2
+
+_MANIFEST, _TOKENIZER = "manifest.json", "tokenizer.json"
+_OUR_FILE = re.compile(r"(graph|weights)-[0-9a-f]{16}\.(json|safetensors)")
+_LEFT_BY_A_KILL = re.compile(
+    rf"\.({_OUR_FILE.pattern}|(manifest|tokenizer)\.json)\.([0-9a-f]{{32}}\.partial|earlier)"
+)
+_DTYPES = {
+    "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "BF16": "bfloat16", "F16": "float16",
+    "F32": "float32", "F64": "float64", "BOOL": "bool", "U8": "uint8", "I8": "int8", "I16": "int16",
+    "I32": "int32", "I64": "int64", "U16": "uint16", "U32": "uint32",
+}  # fmt: skip
+_CALLS_OUT = re.compile(r"call_|invoke_|closure|\.(vm|builtin|memory)\.|print|assert")
+
+
+def holds_a_model(folder: Path) -> bool:
+    return (folder / _MANIFEST).is_file()
+
+
+def check_destination(folder: Path) -> None:
+    """Refuses a place where saving would fail, or would overwrite something else."""
+    check_folder(folder)
+    if not folder.exists():
+        return
+    if (folder / _MANIFEST).exists():
+        _read_manifest(folder)
+    elif any(not (path.name.startswith(".") or _OUR_FILE.fullmatch(path.name)) for path in folder.iterdir()):
+        raise FileExistsError(f"{folder} holds other files and no saved model: choose a new or empty folder")
+
+
+def _check_graph(graph: object) -> None:
+    """A graph holds plain tensor operators, under plain names: it can neither call nor inject code."""
+
+    def check(node: ir.Expr) -> None:
+        if isinstance(node, ir.Var | ir.GlobalVar):
+            name = node.name if isinstance(node, ir.Var) else node.name_hint
+            if not re.fullmatch(r"\w+", str(name), re.ASCII):
+                raise ValueError(f"the graph has a variable called {name!r}")
+        elif isinstance(node, ir.Call):
+            name = node.op.name if isinstance(node.op, ir.Op) else "a function"
+            if not name.startswith("relax.") or _CALLS_OUT.search(name):
+                raise ValueError(f"the graph calls {name}, which is not a plain tensor operator")
+
+    if (
+        not isinstance(graph, ir.IRModule)
+        or graph.attrs
+        or [v.name_hint for v in graph.functions] != ["main"]
+    ):
+        raise ValueError("the graph is not a single Relax function called main")
+    if not isinstance(graph["main"], relax.Function) or set(graph["main"].attrs.keys()) != {"global_symbol"}:
+        raise ValueError("the graph is not a single Relax function called main")
+    tvm_ffi.structural_walk(graph["main"], ((ir.Var, ir.GlobalVar, ir.Call), check))
+
+
+def _write_part(folder: Path, stem: str, suffix: str, content: bytes) -> dict[str, str]:
+    checksum = hashlib.sha256(content).hexdigest()
+    name = f"{stem}-{checksum[:16]}.{suffix}"
+    write_atomically(folder / name, content)
+    return {"file": name, "sha256": checksum}
+
+
+def save(program: Program, folder: Path) -> None:
+    check_destination(folder)
+    _check_graph(program.graph)
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder, "save"):
+        _write(program, folder)
+
+
+def _write(program: Program, folder: Path) -> None:
+    manifest: dict[str, Any] = {
+        "format": FORMAT,
+        "version": VERSION,
+        "graph": _write_part(folder, "graph", "json", tvm.ir.save_json(program.graph).encode()),
+        "weights": _write_part(
+            folder, "weights", "safetensors", safetensors.numpy.save(dict(program.weights))
+        ),
+        "inputs": [dataclasses.asdict(spec) for spec in program.inputs],
+        "bounds": dict(program.bounds),
+        "report": [dataclasses.asdict(layer) for layer in program.report.layers],
+        "quality": dict(program.report.quality),
+        "arch": program.arch,
+    }
+    with contextlib.ExitStack() as renames:  # the last comes first
+        tokenizer, text = folder / _TOKENIZER, (program.tokenizer or "").encode()
+        if text:
+            renames.enter_context(written_on_exit(tokenizer, text))
+        renames.enter_context(written_on_exit(folder / _MANIFEST, json.dumps(manifest, indent=1).encode()))
+        if text and tokenizer.exists() and tokenizer.read_bytes() != text:
+            tokenizer.replace(folder / f".{_TOKENIZER}.earlier")  # a kill must not pair it with this model
+    in_use = manifest["graph"]["file"], manifest["weights"]["file"]
+    for path in folder.iterdir():
+        if path.name not in in_use and (
+            _OUR_FILE.fullmatch(path.name) or _LEFT_BY_A_KILL.fullmatch(path.name)
+        ):
+            path.unlink()
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / _MANIFEST
+    if not path.is_file():
+        problem = f"has no {_MANIFEST}" if folder.is_dir() else "is not a folder"
+        raise FileNotFoundError(
+            f"{folder} {problem}: make a saved model with `tvm-fp8 compile MODEL -o FOLDER`"
+        )
+    try:
+        manifest = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise ValueError(f"{path} is not the manifest of a tvm_fp8 model")
+    if manifest.get("version") not in range(1, VERSION + 1):
+        raise ValueError(
+            f"{path} has format version {manifest.get('version')!r}, and this release reads up to {VERSION}: "
+            "upgrade tvm-fp8"
+        )
+    return manifest
+
+
+def _read_part(folder: Path, entry: dict[str, str]) -> bytes:
+    if not _OUR_FILE.fullmatch(entry["file"]):
+        raise ValueError(f"{folder / _MANIFEST} names the file {entry['file']!r}, which no saved model has")
+    content = (folder / entry["file"]).read_bytes()
+    if hashlib.sha256(content).hexdigest() != entry["sha256"]:
+        raise ValueError(
+            f"{folder / entry['file']} is cut short or changed: its checksum is not the manifest's"
+        )
+    return content
+
+
+def load(folder: Path) -> Program:
+    manifest = _read_manifest(folder)
+    try:
+        graph = tvm.ir.load_json(_read_part(folder, manifest["graph"]).decode())
+        _check_graph(graph)
+        tensors = dict(safetensors.deserialize(_read_part(folder, manifest["weights"])))
+        inputs = tuple(Input(**spec | {"shape": tuple(spec["shape"])}) for spec in manifest["inputs"])
+        weights = {}
+        for name in (str(param.name) for param in list(graph["main"].params)[len(inputs) :]):
+            tensor = tensors.pop(name)
+            weights[name] = aligned_copy(
+                np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
+            )
+        layers = (
+            Layer(**each | {"shape": each["shape"] and tuple(each["shape"])}) for each in manifest["report"]
+        )
+        sizes = {size for spec in inputs for size in spec.shape if isinstance(size, str)}
+        bounds = {size: (manifest["bounds"][size][0], manifest["bounds"][size][1]) for size in sorted(sizes)}
+        report = Report(tuple(layers), dict(manifest.get("quality", {})))
+    except (KeyError, IndexError, TypeError, safetensors.SafetensorError) as error:
+        raise ValueError(f"{folder / _MANIFEST} is damaged: {type(error).__name__}: {error}") from error
+    tokenizer = read_utf8(folder / _TOKENIZER) if (folder / _TOKENIZER).is_file() else None
+    return Program(graph, weights, inputs, bounds, report, tokenizer, manifest.get("arch"))

@@ -1,0 +1,1 @@
+"""Formats, their codec and their scales, in NumPy alone."""

@@ -1,0 +1,35 @@
+"""Quantizes one layer's weight, and measures what that costs it."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..numerics.scaling import Encoding
+from ..runtime.quantize import quantize
+from ..runtime.quantized import QuantizedTensor
+from ..runtime.tensors import wrap
+from .recipe import Scheme
+
+
+class Prequantized(NamedTuple):
+    """A layer as a checkpoint holds it, in NumPy arrays."""
+
+    scheme: Scheme
+    weight: QuantizedTensor
+    input_scale: float | None = None
+
+
+def quantize_weight(name: str, matrix: Any, encoding: Encoding) -> tuple[QuantizedTensor, float]:
+    """Also gives the relative error. `matrix` is a NumPy or torch tensor of the shape (N, K)."""
+    quantized = quantize(matrix, encoding.format, encoding.scaling)
+    if not np.isfinite(wrap(quantized.scale, "scale").numpy()).all():
+        negative = "" if encoding.format.signed else ", or a negative value, which the format lacks"
+        raise ValueError(f"the weight of {name} holds NaN or infinity{negative}")
+    values = quantized.dequantize()  # used over and over, since a weight may be large
+    values -= matrix
+    values *= values
+    squared_error = float(values.sum())
+    values[...] = matrix
+    values *= values
+    return quantized, math.sqrt(squared_error / (float(values.sum()) or 1))
