@@ -1,15 +1,21 @@
 """Makes a quantized `Program` of a torch or ONNX model. Those libraries are imported only when needed."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..importers.imported import Imported
 from ..quantization.recipe import Recipe
+from ..quantization.report import Report
+from ..relax.calibration import JUDGED_BATCHES, as_batches
+from ..relax.quantize import quantize_named
+from ..runtime.tensors import wrap
 from ..support.extras import require_extra
 from ..support.progress import step
 from .model import Model
-from .program import Program
+from .program import Program, split_weights
 
 if TYPE_CHECKING:
     from ..importers.torch.export import Source
@@ -25,7 +31,7 @@ class Data(NamedTuple):
     text: str | None = None
 
 
-class Imported(NamedTuple):
+class Quantized(NamedTuple):
     program: Program
     judge: Callable[[Model], dict[str, float]]  # checks the compiled model, and gives its quality
     source: "Source | None" = None  # none for ONNX
@@ -36,21 +42,51 @@ def is_onnx(model: Any) -> bool:
     return os.fspath(model).lower().endswith(".onnx") if is_path else type(model).__name__ == "ModelProto"
 
 
-def import_program(model: Any, recipe: Recipe | None, data: Data, progress: bool) -> Imported:
-    if is_onnx(model):
-        require_extra("compiling an ONNX model", "onnx", "onnx")
-        if data.budget is not None or data.examples is not None:
-            raise ValueError("an ONNX model takes neither a budget nor example_inputs")
-        with step("Importing and quantizing", progress):
-            from ..importers.onnx.importer import import_onnx
+def import_program(model: Any, recipe: Recipe | None, data: Data, progress: bool) -> Quantized:
+    return (_from_onnx if is_onnx(model) else _from_torch)(model, recipe, data, progress)
 
-            return Imported(*import_onnx(model, recipe, data.calibration))
 
+def _program(imported: Imported, report: Report) -> Program:
+    return Program(
+        *split_weights(imported.module), imported.inputs, imported.bounds, report, imported.tokenizer
+    )
+
+
+def _from_onnx(model: Any, recipe: Recipe | None, data: Data, progress: bool) -> Quantized:
+    require_extra("compiling an ONNX model", "onnx", "onnx")
+    if data.budget is not None or data.examples is not None:
+        raise ValueError("an ONNX model takes neither a budget nor example_inputs")
+    with step("Importing", progress):
+        from ..importers.onnx.importer import import_onnx, load_onnx
+        from .compare_onnx import judge
+
+        imported = import_onnx(original := load_onnx(model))
+    if imported.naming.given is not None and recipe:
+        raise ValueError("the model is quantized already, and takes no recipe")
+    with step("Quantizing", progress):
+        recipe, batches = recipe or Recipe(), _onnx_batches(imported, data.calibration)
+        calibration = batches if batches and recipe.static else None
+        module, report = quantize_named(imported.module, recipe, imported.naming, calibration)
+        program = _program(dataclasses.replace(imported, module=module), report)
+    return Quantized(program, functools.partial(judge, original, program.inputs, batches[:JUDGED_BATCHES]))
+
+
+def _onnx_batches(imported: Imported, calibration: Any) -> list[tuple]:
+    if calibration is None:
+        return []
+    signature = Program(imported.module, {}, imported.inputs, imported.bounds, Report(()))
+    return [
+        tuple(signature.checked_inputs({name: wrap(value, name).numpy() for name, value in batch.items()}))
+        for batch in as_batches(calibration, [each.name for each in imported.inputs])
+    ]
+
+
+def _from_torch(model: Any, recipe: Recipe | None, data: Data, progress: bool) -> Quantized:
     require_extra("compiling a model", "torch", "torch", "transformers")
     with step("Loading the model", progress):
-        from ..importers.torch.export import MainOutput, import_quantized
+        from ..importers.torch.export import MainOutput, import_torch
         from ..importers.torch.sources import open_source
-        from ..torch.modules import is_quantized
+        from ..torch.modules import HEAD_IS_LEFT_ALONE, is_quantized
         from ..torch.samples import batches_of
         from ..torch.study import check_budget, plan_layers
         from .compare import judge
@@ -72,6 +108,21 @@ def import_program(model: Any, recipe: Recipe | None, data: Data, progress: bool
     if (batches or recipe.static) and not has_fp8:
         with step("Measuring the layers", progress):
             plan = plan_layers(studied, recipe, batches, data.budget, measures_quality=False)
-    with step("Tracing and quantizing", progress):
-        program = import_quantized(source, original, recipe, plan)
-    return Imported(program, functools.partial(judge, original, source, text or given), source)
+    with step("Tracing", progress):
+        imported = import_torch(source, original)
+    with step("Quantizing", progress):
+        heads = {} if recipe.head else dict.fromkeys(imported.naming.heads, HEAD_IS_LEFT_ALONE)
+        naming = dataclasses.replace(
+            imported.naming,
+            left_alone=heads | (plan.kept if plan else {}),
+            input_scales=plan.input_scales if plan else None,
+        )
+        module, report = quantize_named(imported.module, recipe, naming)
+        if plan:
+            ranked = (
+                dataclasses.replace(each, sensitivity=plan.sensitivities.get(each.name))
+                for each in report.layers
+            )
+            report = dataclasses.replace(report, layers=tuple(ranked))
+        program = _program(dataclasses.replace(imported, module=module), report)
+    return Quantized(program, functools.partial(judge, original, source, text or given), source)

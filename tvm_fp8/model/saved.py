@@ -19,10 +19,11 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax
 
+from ..importers.signature import Input
 from ..quantization.report import Layer, Report
 from ..runtime.tensors import aligned_copy
 from ..support.files import check_folder, locked, read_utf8, write_atomically, written_on_exit
-from .program import Input, Program
+from .program import Program
 
 FORMAT, VERSION = "tvm_fp8.model", 2
 

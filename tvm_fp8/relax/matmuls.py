@@ -1,7 +1,7 @@
 """Finds each matmul's weight and name, and says why a recipe would leave it alone."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ class Naming:
     """What a frontend knows about a function's layers."""
 
     layers: Mapping[str, str] = field(default_factory=dict)  # their names, by their weights' in the graph
+    heads: Collection[str] = ()  # the names of the output layers
     left_alone: Mapping[str, str] = field(default_factory=dict)  # with the reason
     given: Mapping[str, Prequantized] | None = None  # with these, no other is quantized
     input_scales: Mapping[str, float] | None = None

@@ -1,41 +1,32 @@
-"""From an ONNX model to a quantized program."""
+"""From an ONNX model to Relax."""
 
 import collections
 import contextlib
-import dataclasses
-import functools
 import io
 import os
 import re
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import tvm
 from google.protobuf.message import DecodeError
 from onnx import helper
-from onnx.reference import ReferenceEvaluator
 from tvm import ir, relax, tirx
 from tvm.relax import op as R
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
-from ...model.program import Input, Program, split_weights
-from ...quantization.recipe import Recipe
-from ...quantization.report import Report, cosine_figures
 from ...relax import graph
-from ...relax.calibration import JUDGED_BATCHES, as_batches
 from ...relax.matmuls import Naming
-from ...relax.quantize import quantize_named
-from ...runtime.tensors import wrap
+from ..imported import Imported
+from ..signature import Input
 from .converters import CONVERTERS
 from .qdq import Folded
 
 _DEFAULTS = {"attention_mask": 1, "token_type_ids": 0}
 
 
-def _load(model: Any) -> onnx.ModelProto:
+def load_onnx(model: Any) -> onnx.ModelProto:
     if isinstance(model, onnx.ModelProto):
         return model
     try:
@@ -159,27 +150,8 @@ def _bounds(func: relax.Function, inputs: list[Input]) -> dict[str, tuple[int, i
     }
 
 
-def _quality(
-    model: onnx.ModelProto, inputs: Sequence[Input], batches: list[tuple], compiled: Callable[..., np.ndarray]
-) -> dict[str, float]:
-    """The cosine to the output of ONNX's reference evaluator, for each entry of each batch."""
-    cosines = []
-    for batch in batches:
-        feeds = {spec.name: array for spec, array in zip(inputs, batch, strict=True)}
-        outputs = ReferenceEvaluator(model).run([model.graph.output[0].name], feeds)[0], compiled(*batch)
-        for before, after in zip(*(np.atleast_2d(each).astype(float) for each in outputs), strict=True):
-            cosines.append(float(np.vdot(before, after) / (np.linalg.norm(before) * np.linalg.norm(after))))
-    return cosine_figures(cosines) if cosines else {}
-
-
-def import_onnx(
-    source: Any, recipe: Recipe | None, calibration: Any
-) -> tuple[Program, Callable[[Any], dict]]:
-    """Also gives a function that measures the compiled model's quality on the calibration data."""
-    model = _load(source)
+def import_onnx(model: onnx.ModelProto) -> Imported:
     folded, output = Folded(model.graph), model.graph.output[0]
-    if folded.has_fp8 and recipe:
-        raise ValueError("the model is quantized already, and takes no recipe")
     inputs, (nodes, used) = _inputs(model, folded), _needed(folded, output.name)
     opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
     importer = _Importer(folded, inputs, used)
@@ -189,15 +161,5 @@ def import_onnx(
     except (NotImplementedError, tvm.error.OpNotImplemented, KeyError) as error:
         raise NotImplementedError(f"TVM cannot import the model: {error}") from error
     mod["main"] = _with_float32_output(mod["main"])
-
-    bounds = _bounds(mod["main"], inputs)
-    program, batches = Program(mod, {}, tuple(inputs), bounds, Report(())), []
-    for batch in () if calibration is None else as_batches(calibration, [each.name for each in inputs]):
-        arrays = program.checked_inputs({name: wrap(value, name).numpy() for name, value in batch.items()})
-        batches.append(tuple(arrays))
-    recipe = recipe or Recipe()
     naming = Naming(importer.layers, given=folded.given if folded.has_fp8 else None)
-    mod, report = quantize_named(mod, recipe, naming, batches if batches and recipe.static else None)
-    function, weights = split_weights(mod)
-    program = dataclasses.replace(program, graph=function, weights=weights, report=report)
-    return program, functools.partial(_quality, model, program.inputs, batches[:JUDGED_BATCHES])
+    return Imported(mod, tuple(inputs), _bounds(mod["main"], inputs), naming)

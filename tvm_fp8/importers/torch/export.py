@@ -1,7 +1,6 @@
-"""From a torch module to a quantized program."""
+"""From a torch module to Relax."""
 
 import copy
-import dataclasses
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,18 +13,16 @@ from tvm import ir, relax
 from tvm.relax.expr_functor import PyExprMutator, mutator
 from tvm.relax.frontend.torch import from_exported_program
 
-from ...model.program import Input, Program, split_weights
-from ...quantization.recipe import Recipe
 from ...quantization.weights import Prequantized
 from ...relax import graph
 from ...relax.matmuls import Naming
-from ...relax.quantize import quantize_named
 from ...runtime.quantized import QuantizedTensor
 from ...runtime.tensors import wrap
 from ...torch.layer import Linear
-from ...torch.modules import HEAD_IS_LEFT_ALONE, heads_of, linear_layers, replace
+from ...torch.modules import heads_of, linear_layers, replace
 from ...torch.quality import main_output
-from ...torch.study import Plan
+from ..imported import Imported
+from ..signature import Input
 from .converters import CONVERTERS
 
 _KEEPS_VALUES = ("view.default", "clone.default", "_to_copy.default", "alias.default", "unsqueeze.default")
@@ -202,8 +199,7 @@ def _with_original_weights(
     return relax.Function([*inputs, *values], body, is_pure=func.is_pure).with_attr(attrs), layers
 
 
-def import_quantized(source: Source, module: MainOutput, recipe: Recipe, plan: Plan | None) -> Program:
-    """`plan` comes from running the module on data."""
+def import_torch(source: Source, module: MainOutput) -> Imported:
     exported = _export(module, example_inputs(source))
     try:
         mod = from_exported_program(
@@ -219,21 +215,8 @@ def import_quantized(source: Source, module: MainOutput, recipe: Recipe, plan: P
         relax.analysis.remove_all_unused(mod["main"]), source, exported
     )
     layers = linear_layers(source.module)
-    left_alone = {} if recipe.head else dict.fromkeys(heads_of(source.module), HEAD_IS_LEFT_ALONE)
-    naming = Naming(
-        names,
-        left_alone | (plan.kept if plan else {}),
-        {name: _prequantized(layer) for name, layer in layers.items() if isinstance(layer, Linear)} or None,
-        plan.input_scales if plan else None,
-    )
-    mod, report = quantize_named(mod, recipe, naming)
-    if plan:
-        ranked = (
-            dataclasses.replace(each, sensitivity=plan.sensitivities.get(each.name)) for each in report.layers
-        )
-        report = dataclasses.replace(report, layers=tuple(ranked))
+    given = {name: _prequantized(layer) for name, layer in layers.items() if isinstance(layer, Linear)}
+    naming = Naming(names, heads=heads_of(source.module), given=given or None)
     inputs, bounds = _signature(source, exported, list(mod["main"].params)[: len(source.examples)])
     tokenizer = getattr(source.tokenizer, "backend_tokenizer", None)
-    return Program(
-        *split_weights(mod), inputs, bounds, report, None if tokenizer is None else tokenizer.to_str()
-    )
+    return Imported(mod, inputs, bounds, naming, None if tokenizer is None else tokenizer.to_str())
