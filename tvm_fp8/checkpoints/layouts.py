@@ -135,7 +135,7 @@ def _args_of(encoding: Encoding, is_weight: bool, is_dynamic: bool) -> dict[str,
     if columns is None:
         return args | {"strategy": "tensor" if rows is None else "channel" if is_weight else "token"}
     if rows == 1:
-        mx = dict.fromkeys(("scale_dtype", "zp_dtype"), "torch.uint8") if encoding.scaling == "mx" else {}
+        mx = dict.fromkeys(("scale_dtype", "zp_dtype"), "torch.uint8") if encoding.scale_format else {}
         return args | {"strategy": "group", "group_size": columns} | mx
     if not is_weight:
         raise ValueError("compressed-tensors has no scales that several tokens share: use a block of one row")
@@ -146,7 +146,7 @@ def compressed_tensors_config(scheme: Scheme, ignored: Sequence[str]) -> dict[st
     if scheme.weights.format != E4M3:
         raise ValueError(f"compressed-tensors holds e4m3, not {scheme.weights.format.name}")
     x, storage = scheme.activations, "float-quantized" if scheme.activations else "naive-quantized"
-    storage = "mxfp8-quantized" if scheme.weights.scaling == "mx" else storage
+    storage = "mxfp8-quantized" if scheme.weights.scale_format else storage
     group = {
         "targets": ["Linear"],
         "weights": _args_of(scheme.weights, is_weight=True, is_dynamic=False),

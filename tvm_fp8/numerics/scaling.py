@@ -12,19 +12,43 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .formats import BUILT_IN, NATIVE, Format, is_built_in
+from .formats import BUILT_IN, E4M3, E8M0, NATIVE, Format, is_built_in
 
 Scaling = Literal["tensor", "row", "mx"] | tuple[int, int]
 
 # The least normal float32. It keeps the scale of a zero block finite and safe to divide by.
 MIN_SCALE = 2.0**-126
 
-# Rows and columns, with None for all of them.
-_NAMED_BLOCKS: dict[str, tuple[int | None, int | None]] = {
-    "tensor": (None, None),
-    "row": (1, None),
-    "mx": (1, 32),
+ScaleRounding = Literal["nearest", "exponent", "up"]
+
+
+@dataclass(frozen=True)
+class BlockFormat:
+    """Which elements share a scale, and how that scale is found and stored.
+
+    `scale_rounding` says how the block's largest magnitude becomes a scale, where `max` is the elements':
+
+    - "nearest": largest / max, rounded to the nearest scale.
+    - "up": largest / max, rounded up, so that no element saturates.
+    - "exponent": 2 ^ (floor(log2(largest)) - floor(log2(max))), as in the OCP Microscaling specification.
+    """
+
+    shape: tuple[int | None, int | None]  # rows and columns, with None for all of them
+    scale_format: Format | None = None  # None is float32
+    scale_rounding: ScaleRounding = "nearest"
+    # A second scale, in float32, for the whole tensor, which brings the others into their format's range.
+    has_tensor_scale: bool = False
+
+
+BLOCK_FORMATS = {
+    "tensor": BlockFormat((None, None)),
+    "row": BlockFormat((1, None)),
+    "mx": BlockFormat((1, 32), E8M0, "exponent"),
+    "mx-up": BlockFormat((1, 32), E8M0, "up"),
+    "nvfp4": BlockFormat((1, 16), E4M3, has_tensor_scale=True),
 }
+# Those that kernels exist for, and so the only names that a user may pass.
+_WITH_KERNELS = ("tensor", "row", "mx")
 _MAX_BLOCK = 2**15
 
 
@@ -34,7 +58,7 @@ def check_scaling(scaling: Any) -> Scaling:
         isinstance(size, numbers.Integral) and 0 < int(size) <= _MAX_BLOCK for size in scaling
     ):
         return int(scaling[0]), int(scaling[1])
-    if not isinstance(scaling, str) or scaling not in _NAMED_BLOCKS:
+    if not isinstance(scaling, str) or scaling not in _WITH_KERNELS:
         raise ValueError(
             f"scaling must be 'tensor', 'row', 'mx' or a block such as (1, 128), of up to {_MAX_BLOCK} "
             f"each way, not {scaling!r}"
@@ -57,6 +81,11 @@ class Encoding:
 
     format: Format
     scaling: Scaling
+    packed: bool = False  # two codes in each byte, with the even column in the low four bits
+
+    def __post_init__(self) -> None:
+        if self.packed and self.format.bits != 4:
+            raise ValueError(f"only 4-bit codes can be packed, and {self.format.name} has {self.format.bits}")
 
     @functools.cached_property
     def key(self) -> str:
@@ -64,8 +93,29 @@ class Encoding:
         return repr(self)
 
     @property
+    def block_format(self) -> BlockFormat:
+        return BLOCK_FORMATS[self.scaling] if isinstance(self.scaling, str) else BlockFormat(self.scaling)
+
+    @property
     def block(self) -> tuple[int | None, int | None]:
-        return _NAMED_BLOCKS[self.scaling] if isinstance(self.scaling, str) else self.scaling
+        return self.block_format.shape
+
+    @property
+    def scale_format(self) -> Format | None:
+        """The format whose codes the scales are, or None if they are float32."""
+        return self.block_format.scale_format
+
+    @property
+    def scale_rounding(self) -> ScaleRounding:
+        return self.block_format.scale_rounding
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        return self.block_format.has_tensor_scale
+
+    def data_shape(self, rows: Any, columns: Any) -> tuple[Any, Any]:
+        """The shape in which a matrix's codes are stored."""
+        return rows, (columns + 1) // 2 if self.packed else columns
 
     def grid(self, rows: Any, columns: Any) -> tuple[Any, Any]:
         """The shape of the scales. Blocks at the edges may be ragged."""
@@ -88,8 +138,8 @@ class Encoding:
 
     @property
     def scale_dtype(self) -> str:
-        """As kernels take it: "mx" has the codes of e8m0."""
-        return "uint8" if self.scaling == "mx" else "float32"
+        """As kernels take it: a scale that has a format goes as its codes."""
+        return self.scale_format.storage if self.scale_format else "float32"
 
     @property
     def multiplies_unscaled(self) -> bool:
@@ -104,15 +154,18 @@ class Encoding:
     def to_json(self) -> str:
         """Complete, so that a saved model needs no format to be registered."""
         fmt = self.format.name if is_built_in(self.format) else dataclasses.asdict(self.format)
-        return json.dumps({"format": fmt, "scaling": self.scaling})
+        return json.dumps(
+            {"format": fmt, "scaling": self.scaling} | ({"packed": True} if self.packed else {})
+        )
 
     @staticmethod
     def from_json(text: str) -> "Encoding":
-        fmt, scaling = (json.loads(text)[key] for key in ("format", "scaling"))
-        return Encoding(BUILT_IN[fmt] if isinstance(fmt, str) else Format(**fmt), check_scaling(scaling))
+        fields = json.loads(text)
+        fmt = BUILT_IN[fields["format"]] if isinstance(fields["format"], str) else Format(**fields["format"])
+        return Encoding(fmt, check_scaling(fields["scaling"]), fields.get("packed", False))
 
     def __str__(self) -> str:
         name = (
             "e4m3" if self.format == NATIVE[0] else "e5m2" if self.format == NATIVE[1] else self.format.name
         )
-        return f"{name} by {scaling_name(self.scaling)}"
+        return f"{'packed ' * self.packed}{name} by {scaling_name(self.scaling)}"

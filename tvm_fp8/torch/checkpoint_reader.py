@@ -56,11 +56,11 @@ def _weight_scale(checkpoint: Checkpoint, key: str, encoding: Encoding, shape: t
             f"that is scaled by {scaling_name(encoding.scaling)} needs {grid}"
         )
     scale = scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale
-    if not scale.is_floating_point() or (encoding.scaling == "mx" and scale.dtype != torch.float8_e8m0fnu):
+    if not scale.is_floating_point() or (encoding.scale_format and scale.dtype != torch.float8_e8m0fnu):
         raise ValueError(f"{where} cannot be a scale of the dtype {scale.dtype}")
     if not scale.float().isfinite().all():
         raise ValueError(f"{where} holds NaN or infinity")
-    return (scale if encoding.scaling == "mx" else scale.float()).reshape(grid).clone()
+    return (scale if encoding.scale_format else scale.float()).reshape(grid).clone()
 
 
 def _input_scale(checkpoint: Checkpoint, prefix: str) -> float:
