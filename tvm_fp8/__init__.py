@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from .compat import versions as _versions  # noqa: F401  (must run before TVM is imported)
+from . import compat  # noqa: F401  (checks TVM's version before anything imports it)
 
 # isort: split
 from .intrinsics.by_path import tensor_intrins

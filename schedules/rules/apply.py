@@ -6,8 +6,8 @@ from tvm.s_tir import dlight
 from tvm.s_tir.dlight.base import ScheduleRule
 from tvm.target import Target
 
+from ...compat.dlight_arch import for_dlight
 from ...compat.inlining import limit_inlining
-from ...compat.script_parser import quick_stock_parser
 from ...lowering.datatypes import format_of
 from ...lowering.paths import Path
 from ...lowering.pipeline import uses_small_floats
@@ -68,12 +68,9 @@ def apply_rules(
             return schedule_matmul(func, target, cast, name)
         except NotAMatmul as reason:
             declined.append(f"no FP8 matmul kernel fits: {reason}")
-    if is_cuda(target):  # dlight reads "sm_90a" as a card with no tensor cores
-        target = Target({**target.export(), "arch": target.attrs["arch"].rstrip("af")})
     for rule_name, rule in _rules(func, target).items():
         try:
-            with quick_stock_parser():
-                schedule = rule.apply(func, target, False)
+            schedule = rule.apply(func, for_dlight(target), False)
         except (s_tir.ScheduleError, AssertionError, ValueError, TypeError, RuntimeError):
             declined.append(f"{rule_name} could not schedule it")
             continue

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 import tvm
-import tvm_ffi
 from tvm import ir, relax
 from tvm.runtime import Executable
 from tvm.target import Target
 
 from ..compat.thread_pool import use_all_cores
+from ..compat.vm_pool import ALLOCATORS, PoolLimit
 from ..lowering.pipeline import build
 from ..lowering.targets import TargetLike, describe, device_of, is_cuda, runnable_target, why_not_here
 from ..programs import remember_choices
@@ -25,10 +25,6 @@ from ..schedules.core.records import Folder, Records
 from ..schedules.core.selection import Choice
 from . import saved
 from .program import Program
-
-# A pool saves a GPU its slow allocations. It keeps a buffer of every size, until it is cleared.
-_ALLOCATORS = {"cuda": "pooled", "llvm": "naive"}
-_MOST_POOLED_SHAPES = 4
 
 
 class Model:
@@ -57,8 +53,8 @@ class Model:
             self._program = dataclasses.replace(program, arch=str(target.attrs["arch"]))
             return
         library = load_or_build(f"{ir.save_json(graph)}{records}", resolved, compile_graph)
-        self._main = relax.VirtualMachine(library, self._device, _ALLOCATORS[target.kind.name])["main"]
-        self._pooled_shapes: set[tuple] = set()
+        self._main = relax.VirtualMachine(library, self._device, ALLOCATORS[target.kind.name])["main"]
+        self._pool = PoolLimit()
         self._weights = [self._on_device(weight) for weight in program.weights.values()]
         self._running = threading.Lock()
 
@@ -86,16 +82,10 @@ class Model:
         arrays = self._program.checked_inputs({name: tensor.numpy() for name, tensor in tensors.items()})
         use_all_cores()
         with self._running:
-            self._limit_pool(tuple(array.shape for array in arrays))
+            self._pool.before_call(tuple(array.shape for array in arrays))
             output = self._main(*map(self._on_device, arrays), *self._weights)
             self._device.sync()
         return tensors[names[0]].adopt(output)
-
-    def _limit_pool(self, shapes: tuple) -> None:
-        if shapes not in self._pooled_shapes and len(self._pooled_shapes) == _MOST_POOLED_SHAPES:
-            tvm_ffi.get_global_func("vm.builtin.memory_manager.clear")()
-            self._pooled_shapes.clear()
-        self._pooled_shapes.add(shapes)
 
     def _on_device(self, array: np.ndarray) -> tvm.runtime.Tensor:
         tensor = wrap(array, "array")

@@ -4,12 +4,12 @@ from tvm import ir, relax, tirx, transform
 from tvm.relax.backend.cuda import pipeline as stock
 from tvm.target import Target
 
+from ..compat.memory_planner import finalize_passes
 from ..lowering.paths import Path
 from ..lowering.targets import is_cuda
 from ..schedules.core import records
 from ..schedules.core.selection import Choice
 from ..schedules.rules.apply import apply_rules
-from ..support.search import find
 from .byoc import BACKEND, match_function, patterns_for
 from .fuse import fuse_kernels
 from .small_floats import retype_as_codes, widen_operators
@@ -24,15 +24,6 @@ def schedule_functions(
             scheduled[name], its_choices = apply_rules(func, target, name.name_hint, cast)
             choices += its_choices
     return scheduled, choices
-
-
-def _final_passes(mod: ir.IRModule, target: Target) -> list[transform.Pass]:
-    """TVM's memory planner lets one side of an If use what only the other allocates, which crashes."""
-    branches = any(
-        find(func, relax.If) for func in mod.functions.values() if isinstance(func, relax.Function)
-    )
-    passes = stock.finalize_passes(target)
-    return [each for each in passes if not branches or each.info.name != "StaticPlanBlockMemory"]
 
 
 def lower(mod: ir.IRModule, target: Target, cast: Path | None = None) -> tuple[ir.IRModule, list[Choice]]:
@@ -55,5 +46,5 @@ def lower(mod: ir.IRModule, target: Target, cast: Path | None = None) -> tuple[i
         )
         mod, others = schedule_functions(mod, target, cast)
         mod = retype_as_codes(mod)
-        mod = transform.Sequential([*stock.dataflow_lower_passes(target), *_final_passes(mod, target)])(mod)
+        mod = transform.Sequential([*stock.dataflow_lower_passes(target), *finalize_passes(mod, target)])(mod)
     return mod, fused + [choice for op in ops for choice in records.choices(op, target)] + others

@@ -1,0 +1,34 @@
+"""Gives TVMScript's parser a quick look at the call stack.
+
+Its decorators and macros call `inspect.stack()`, which searches every loaded module for the file of each
+frame that has none on disk, such as importlib's. TVM parses hundreds of tensor intrinsics within an import,
+for dlight and for MetaSchedule, which for this reason takes minutes once torch is loaded.
+"""
+
+import inspect
+import linecache
+import sys
+import traceback
+from types import FrameType, SimpleNamespace
+
+from tvm.script.parser.core import parser
+from tvm.tirx.script.parser import entry
+
+
+def _outer_frames(innermost: FrameType) -> list[inspect.FrameInfo]:
+    frames = []
+    for frame, line in traceback.walk_stack(innermost):
+        file, function = frame.f_code.co_filename, frame.f_code.co_name
+        source = linecache.getline(file, line or 0, frame.f_globals)
+        frames.append(inspect.FrameInfo(frame, file, line, function, [source] if source else None, 0))
+    return frames
+
+
+def _stack() -> list[inspect.FrameInfo]:
+    return _outer_frames(sys._getframe(1))
+
+
+# Only these two modules see the change: `inspect` itself stays as it is.
+entry.inspect = parser.inspect = SimpleNamespace(
+    **vars(inspect) | {"stack": _stack, "getouterframes": _outer_frames}
+)
