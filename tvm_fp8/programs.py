@@ -6,13 +6,12 @@ from typing import Any
 
 from tvm import ir, relax, te, tirx
 from tvm.runtime import Executable
-from tvm.target import Target
 
 from .compat.narrow_indices import check_elements, may_overflow
 from .compat.thread_pool import use_all_cores
 from .lowering.paths import Path
 from .lowering.pipeline import build, uses_small_floats
-from .lowering.targets import TargetLike, check_cast, is_cuda, resolve_target
+from .lowering.targets import TargetLike, as_written, check_cast, is_cuda, resolve_target
 from .relax.lower import lower, schedule_functions
 from .runtime.executable import CheckedExecutable
 from .runtime.kernels import target_of
@@ -81,9 +80,7 @@ def compile(
         executable = CheckedExecutable(build(scheduled, resolved).mod, mod)
     else:
         choices = [Choice(name.name_hint, "any size", "its own", "as written") for name in mod.functions]
-        executable = CheckedExecutable(
-            build(mod, resolved if target in (None, "cpu") else Target(target)).mod, mod
-        )
+        executable = CheckedExecutable(build(mod, as_written(target)).mod, mod)
     remember_choices(executable, lambda: choices)
     if not is_cuda(resolved):
         use_all_cores()

@@ -1,6 +1,8 @@
 """`tvm-fp8 bench`: our `linear` beside what users would otherwise call."""
 
 import functools
+import subprocess
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +14,7 @@ from tvm.target import Target
 from ..bench import cpu, grids
 from ..bench import records as tuned
 from ..compat.thread_pool import cpu_threads
-from ..lowering.targets import describe, is_cuda, runnable_target
+from ..lowering.targets import describe, environment_for, gpu_index, is_cuda, runnable_target
 from ..support.extras import require_extra
 from . import bench_tables as tables
 from .output import AsJson, TargetName
@@ -52,6 +54,9 @@ def bench(
 ) -> None:
     """Time linear beside PyTorch and cuBLASLt on a GPU, or beside NumPy on a CPU."""
     resolved = runnable_target(target)
+    if gpu_index(resolved):  # the peers and their timers all use the first GPU that their process sees
+        command = [sys.executable, "-m", "tvm_fp8", *sys.argv[1:], "--target", "cuda"]
+        raise typer.Exit(subprocess.call(command, env=environment_for(resolved)))
     memory = tvm.cuda().total_global_memory if is_cuda(resolved) else psutil.virtual_memory().total
     shapes = [grids.parse_shape(text, memory) for text in shape or ()]
     for_gpu = {"--more-shapes": more_shapes, "--quantize": quantizing, "--mlp": mlp, "--calls": calls}

@@ -12,7 +12,10 @@ from ..schedules.core.selection import Choice
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 TargetName = Annotated[
-    str | None, typer.Option("--target", help="llvm or cuda. The default is the GPU if there is one.")
+    str | None,
+    typer.Option(
+        "--target", help="llvm, cuda, or a GPU such as cuda:1. The default is the first GPU, if any."
+    ),
 ]
 
 

@@ -19,7 +19,7 @@ import tvm
 from tvm.runtime import Executable, Module
 from tvm.target import Target
 
-from ..lowering.targets import is_cuda
+from ..lowering.targets import is_cuda, on_any_gpu
 from ..schedules.core.selection import sm_count
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -74,7 +74,7 @@ def _store(executable: Executable, path: Path) -> Module:
 
 def load_or_build(description: str, target: Target, build: Callable[[], Executable]) -> Module:
     """The library that `description` identifies. `build` runs only if the cache does not hold it."""
-    device = f"{target} {sm_count() if is_cuda(target) else ''}"
+    device = f"{on_any_gpu(target)} {sm_count() if is_cuda(target) else ''}"
     key = hashlib.sha256(f"{_compiler_fingerprint()} {device} {description}".encode()).hexdigest()
     path = cache_folder().absolute() / f"{key[:40]}.so"
     if _is_intact(path):

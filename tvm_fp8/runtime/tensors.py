@@ -1,6 +1,5 @@
 """NumPy, PyTorch and TVM tensors behind one interface. torch is never imported here, only recognised."""
 
-import contextlib
 import math
 import sys
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ import numpy as np
 import tvm
 import tvm_ffi
 
+from ..compat.current_gpu import restoring_current_gpu
 from ..numerics.formats import Format, is_built_in
 
 # What a GPU's vector loads and TMA need of a tensor's address.
@@ -77,7 +77,7 @@ class Tensor:
         raise NotImplementedError
 
     def on_its_device(self) -> AbstractContextManager:
-        return contextlib.nullcontext()
+        return restoring_current_gpu(*self.device)
 
 
 class _NumPy(Tensor):
@@ -136,10 +136,6 @@ class _Torch(Tensor):
 
     def adopt(self, result: tvm.runtime.Tensor) -> Any:
         return self._torch.from_dlpack(result).to(self.value.device)
-
-    def on_its_device(self) -> AbstractContextManager:
-        # TVM switches to the tensors' GPU and does not switch back.
-        return self._torch.cuda.device(self.device.number if self.device.kind == "cuda" else -1)
 
 
 class _TVM(Tensor):

@@ -9,7 +9,7 @@ import queue
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, TypeVar
 
@@ -51,7 +51,8 @@ def serve(descriptor: int) -> None:
 
 
 class Worker:
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self._environment = environment
         self._process: subprocess.Popen | None = None
         self.is_closed = False
 
@@ -62,7 +63,12 @@ class Worker:
             silent = subprocess.DEVNULL
             # In a session of its own, Ctrl-C does not reach it and pass for a crash.
             process = subprocess.Popen(
-                command, stdout=silent, stderr=silent, pass_fds=[theirs.fileno()], start_new_session=True
+                command,
+                stdout=silent,
+                stderr=silent,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+                env=self._environment,
             )
         self._pipe.send(registered_formats())
         return process
@@ -92,8 +98,8 @@ class Worker:
 class Pool:
     """Its processes start when they are first needed."""
 
-    def __init__(self, size: int) -> None:
-        self._workers = [Worker() for _ in range(size)]
+    def __init__(self, size: int, environment: Mapping[str, str] | None = None) -> None:
+        self._workers = [Worker(environment) for _ in range(size)]
         self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
         for worker in self._workers:
             self._idle.put(worker)

@@ -8,11 +8,18 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import psutil
-import tvm
 from tvm.target import Target
 
 from ..lowering.paths import Path
-from ..lowering.targets import TargetLike, check_cast, describe, is_cuda, resolve_target, runnable_target
+from ..lowering.targets import (
+    TargetLike,
+    check_cast,
+    describe,
+    device_of,
+    is_cuda,
+    resolve_target,
+    runnable_target,
+)
 from ..model.model import Model
 from ..programs import as_module
 from ..runtime import kernels, repeats
@@ -45,7 +52,7 @@ def _check_memory(task: Task, target: Target, is_local: bool) -> None:
     pools = Pools(task)
     limits = {"this machine's": (pools.total_bytes + 8 * pools.output_bytes, psutil.virtual_memory().total)}
     if is_local and is_cuda(target):
-        limits["the GPU's"] = pools.total_bytes, tvm.cuda().total_global_memory
+        limits["the GPU's"] = pools.total_bytes, device_of(target).total_global_memory
     for whose, (needed, memory) in limits.items():
         if needed > memory:
             raise ValueError(f"tuning {task} needs {needed >> 30} GiB, more than {whose} {memory >> 30}")

@@ -13,7 +13,7 @@ from tvm import rpc
 from tvm.target import Target
 
 from ..compat.thread_pool import cpu_threads
-from ..lowering.targets import is_cuda
+from ..lowering.targets import environment_for, is_cuda
 from ..schedules.core.operator import Tunable
 from ..schedules.core.trials import DEFAULT
 from . import harness, timing
@@ -58,7 +58,8 @@ class Workers(contextlib.ExitStack):
     def __init__(self, target: Target, tracker: Tracker | None, timeout: float) -> None:
         super().__init__()
         self._target, self._tracker, self._timeout = target, tracker, timeout
-        self._builders, self._runners = Pool(cpu_threads()), Pool(count_servers(tracker) if tracker else 1)
+        self._builders = Pool(cpu_threads())
+        self._runners = Pool(count_servers(tracker)) if tracker else Pool(1, environment_for(target))
         self._folder = self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         self._graph_timer = build_graph_timer(Path(self._folder)) if is_cuda(target) else None
         self._paths: dict[tuple[Tunable, str], str] = {}  # a kernel's ranges of M share its libraries
