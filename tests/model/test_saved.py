@@ -140,7 +140,7 @@ def cut_short(folder, pattern):
         (lambda folder: next(folder.glob("graph*")).unlink(), FileNotFoundError, "graph-"),
         (lambda folder: cut_short(folder, "manifest.json"), ValueError, "not valid JSON"),
         (lambda folder: cut_short(folder, "weights*"), ValueError, r"safetensors is cut short"),
-        (lambda folder: edit_manifest(folder, version=3), ValueError, "format version 3.*upgrade"),
+        (lambda folder: edit_manifest(folder, version=4), ValueError, "format version 4.*upgrade"),
         (lambda folder: edit_manifest(folder, format="onnx"), ValueError, "not the manifest of a tvm_fp8"),
         (lambda folder: edit_manifest(folder, bounds={}), ValueError, "manifest.json is damaged"),
         (lambda folder: edit_manifest(folder, graph={"file": "../x"}), ValueError, "no saved model has"),

@@ -1,18 +1,41 @@
 """What every importer gives: a model as Relax, before any quantization."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
+import numpy as np
 from tvm import ir
 
 from ..relax.matmuls import Naming
-from .signature import Input
+from .signature import Signature
+
+
+class Probe(NamedTuple):
+    """What a layer of the original gave."""
+
+    layer: str  # as an error message names it
+    variables: Sequence[str]  # the names of bindings in "main", one of which should have this value
+    value: np.ndarray
+
+
+class Original(Protocol):
+    """The model as its own library runs it. An import is checked against that."""
+
+    def examples(self) -> Mapping[str, np.ndarray]:
+        """Inputs that the signature accepts."""
+
+    def outputs(self, inputs: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        """Raises if the original does not take these inputs."""
+
+    def probes(self, inputs: Mapping[str, np.ndarray]) -> Iterable[Probe]:
+        """In the order in which the layers finish."""
 
 
 @dataclass(frozen=True)
 class Imported:
     module: ir.IRModule  # "main" takes the inputs, then the weights, whose values are its "params" attribute
-    inputs: tuple[Input, ...]
-    bounds: Mapping[str, tuple[int, int | None]]  # of each free size, inclusive
+    signature: Signature
     naming: Naming
     tokenizer: str | None = None  # the text of a tokenizer.json
+    original: Original | None = None

@@ -47,9 +47,7 @@ def import_program(model: Any, recipe: Recipe | None, data: Data, progress: bool
 
 
 def _program(imported: Imported, report: Report) -> Program:
-    return Program(
-        *split_weights(imported.module), imported.inputs, imported.bounds, report, imported.tokenizer
-    )
+    return Program(*split_weights(imported.module), imported.signature, report, imported.tokenizer)
 
 
 def _from_onnx(model: Any, recipe: Recipe | None, data: Data, progress: bool) -> Quantized:
@@ -68,16 +66,18 @@ def _from_onnx(model: Any, recipe: Recipe | None, data: Data, progress: bool) ->
         calibration = batches if batches and recipe.static else None
         module, report = quantize_named(imported.module, recipe, imported.naming, calibration)
         program = _program(dataclasses.replace(imported, module=module), report)
-    return Quantized(program, functools.partial(judge, original, program.inputs, batches[:JUDGED_BATCHES]))
+    return Quantized(
+        program, functools.partial(judge, original, program.signature.inputs, batches[:JUDGED_BATCHES])
+    )
 
 
 def _onnx_batches(imported: Imported, calibration: Any) -> list[tuple]:
     if calibration is None:
         return []
-    signature = Program(imported.module, {}, imported.inputs, imported.bounds, Report(()))
+    signature = imported.signature
     return [
         tuple(signature.checked_inputs({name: wrap(value, name).numpy() for name, value in batch.items()}))
-        for batch in as_batches(calibration, [each.name for each in imported.inputs])
+        for batch in as_batches(calibration, [each.name for each in signature.inputs])
     ]
 
 

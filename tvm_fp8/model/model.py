@@ -30,7 +30,7 @@ from .program import Program
 class Model:
     """Call it with the original's inputs, by position or by name, to get its main output as float32.
 
-    The output is of the same kind as the first input, and on the same device.
+    `run` gives every output. They are of the same kind as the first input, and on the same device.
     """
 
     def __init__(self, program: Program, target: Target, records: Records) -> None:
@@ -66,26 +66,41 @@ class Model:
         """Writes a folder that `load_model` opens on any target, with no torch."""
         saved.save(self._program, Path(folder))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        first, outputs = self._outputs(args, kwargs)
+        main = next(iter(outputs.values()))
+        if str(main.dtype) != "float32":
+            main = tvm.runtime.tensor(main.numpy().astype(np.float32))
+        return first.adopt(main)
+
+    def run(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Every output, by its name and in its own dtype. The main one is first."""
+        first, outputs = self._outputs(args, kwargs)
+        return {name: first.adopt(output) for name, output in outputs.items()}
+
+    def _outputs(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Tensor, dict[str, tvm.runtime.Tensor]]:
+        """Also gives the first input."""
         if not self._runs_here:
             raise RuntimeError(
                 f"the model was compiled for {describe(self._target)}, which this machine lacks: "
                 "save it, and open it there with load_model"
             )
-        names = [spec.name for spec in self._program.inputs]
-        if len(args) > len(names) or not set(kwargs) <= set(names[len(args) :]):
-            raise TypeError(
-                f"the model takes {', '.join(names)}, each once; it got {len(args)} and {list(kwargs)}"
-            )
-        given = dict(zip(names, args, strict=False)) | kwargs
-        tensors = {name: _as_tensor(given[name], name) for name in names if given.get(name) is not None}
-        arrays = self._program.checked_inputs({name: tensor.numpy() for name, tensor in tensors.items()})
+        signature = self._program.signature
+        tensors = {name: _as_tensor(value, name) for name, value in signature.by_name(args, kwargs).items()}
+        arrays = signature.checked_inputs({name: tensor.numpy() for name, tensor in tensors.items()})
         use_all_cores()
         with self._running:
             self._pool.before_call(tuple(array.shape for array in arrays))
-            output = self._main(*map(self._on_device, arrays), *self._weights)
+            given = [*map(self._on_device, arrays), *self._weights]
+            outputs = signature.named_outputs(self._main(*given))
             self._device.sync()
-        return tensors[names[0]].adopt(output)
+        # An output may be a view of a weight or an input, which writing to it must not change.
+        shared = {each.data_ptr() for each in given}
+        owned = {
+            name: each.copyto(each.device) if each.data_ptr() in shared else each
+            for name, each in outputs.items()
+        }
+        return next(iter(tensors.values()), wrap(np.empty(0), "no input")), owned
 
     def _on_device(self, array: np.ndarray) -> tvm.runtime.Tensor:
         tensor = wrap(array, "array")
@@ -94,7 +109,8 @@ class Model:
         return tvm.runtime.tensor(array, self._device)
 
     def __repr__(self) -> str:
-        return f"Model({', '.join(spec.name for spec in self._program.inputs)}; {describe(self._target)})"
+        names = ", ".join(spec.name for spec in self._program.signature.inputs)
+        return f"Model({names}; {describe(self._target)})"
 
 
 def _as_tensor(value: Any, name: str) -> Tensor:

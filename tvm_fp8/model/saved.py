@@ -19,13 +19,14 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax
 
-from ..importers.signature import Input
+from ..importers import guards
+from ..importers.signature import Check, Input, Signature
 from ..quantization.report import Layer, Report
 from ..runtime.tensors import aligned_copy
 from ..support.files import check_folder, locked, read_utf8, write_atomically, written_on_exit
 from .program import Program
 
-FORMAT, VERSION = "tvm_fp8.model", 2
+FORMAT, VERSION = "tvm_fp8.model", 3
 
 _MANIFEST, _TOKENIZER = "manifest.json", "tokenizer.json"
 _OUR_FILE = re.compile(r"(graph|weights)-[0-9a-f]{16}\.(json|safetensors)")
@@ -102,8 +103,7 @@ def _write(program: Program, folder: Path) -> None:
         "weights": _write_part(
             folder, "weights", "safetensors", safetensors.numpy.save(dict(program.weights))
         ),
-        "inputs": [dataclasses.asdict(spec) for spec in program.inputs],
-        "bounds": dict(program.bounds),
+        **dataclasses.asdict(program.signature),
         "report": [dataclasses.asdict(layer) for layer in program.report.layers],
         "quality": dict(program.report.quality),
         "arch": program.arch,
@@ -155,15 +155,37 @@ def _read_part(folder: Path, entry: dict[str, str]) -> bytes:
     return content
 
 
+def _read_signature(manifest: dict[str, Any], main: relax.Function) -> Signature:
+    inputs = tuple(Input(**spec | {"shape": tuple(spec["shape"])}) for spec in manifest["inputs"])
+    sizes = {size for spec in inputs for size in spec.shape if isinstance(size, str)}
+    bounds = {size: (manifest["bounds"][size][0], manifest["bounds"][size][1]) for size in sorted(sizes)}
+    if manifest["version"] < 3:
+        return Signature(inputs, bounds)
+    signature = Signature(
+        inputs,
+        bounds,
+        outputs=tuple(manifest["outputs"]),
+        guards=tuple(map(guards.from_json, manifest["guards"])),
+        checks=tuple(Check(**each) for each in manifest["checks"]),
+        ignored=tuple(manifest["ignored"]),
+    )
+    if not all(guards.sizes_in(guard) <= sizes for guard in signature.guards):
+        raise TypeError("a guard names a size that no input has")
+    results = len(main.ret_ty.fields) if isinstance(main.ret_ty, ir.TupleType) else 1
+    if results != len(signature.outputs) + bool(signature.checks):
+        raise TypeError("its outputs and checks are not those of the graph")
+    return signature
+
+
 def load(folder: Path) -> Program:
     manifest = _read_manifest(folder)
     try:
         graph = tvm.ir.load_json(_read_part(folder, manifest["graph"]).decode())
         _check_graph(graph)
         tensors = dict(safetensors.deserialize(_read_part(folder, manifest["weights"])))
-        inputs = tuple(Input(**spec | {"shape": tuple(spec["shape"])}) for spec in manifest["inputs"])
+        signature = _read_signature(manifest, graph["main"])
         weights = {}
-        for name in (str(param.name) for param in list(graph["main"].params)[len(inputs) :]):
+        for name in (str(param.name) for param in list(graph["main"].params)[len(signature.inputs) :]):
             tensor = tensors.pop(name)
             weights[name] = aligned_copy(
                 np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
@@ -171,10 +193,8 @@ def load(folder: Path) -> Program:
         layers = (
             Layer(**each | {"shape": each["shape"] and tuple(each["shape"])}) for each in manifest["report"]
         )
-        sizes = {size for spec in inputs for size in spec.shape if isinstance(size, str)}
-        bounds = {size: (manifest["bounds"][size][0], manifest["bounds"][size][1]) for size in sorted(sizes)}
         report = Report(tuple(layers), dict(manifest.get("quality", {})))
     except (KeyError, IndexError, TypeError, safetensors.SafetensorError) as error:
         raise ValueError(f"{folder / _MANIFEST} is damaged: {type(error).__name__}: {error}") from error
     tokenizer = read_utf8(folder / _TOKENIZER) if (folder / _TOKENIZER).is_file() else None
-    return Program(graph, weights, inputs, bounds, report, tokenizer, manifest.get("arch"))
+    return Program(graph, weights, signature, report, tokenizer, manifest.get("arch"))

@@ -19,7 +19,7 @@ from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 from ...relax import graph
 from ...relax.matmuls import Naming
 from ..imported import Imported
-from ..signature import Input
+from ..signature import Input, Signature
 from .converters import CONVERTERS
 from .qdq import Folded
 
@@ -162,4 +162,4 @@ def import_onnx(model: onnx.ModelProto) -> Imported:
         raise NotImplementedError(f"TVM cannot import the model: {error}") from error
     mod["main"] = _with_float32_output(mod["main"])
     naming = Naming(importer.layers, given=folded.given if folded.has_fp8 else None)
-    return Imported(mod, tuple(inputs), _bounds(mod["main"], inputs), naming)
+    return Imported(mod, Signature(tuple(inputs), _bounds(mod["main"], inputs)), naming)

@@ -22,7 +22,7 @@ from ...torch.layer import Linear
 from ...torch.modules import heads_of, linear_layers, replace
 from ...torch.quality import main_output
 from ..imported import Imported
-from ..signature import Input
+from ..signature import Input, Signature
 from .converters import CONVERTERS
 
 _KEEPS_VALUES = ("view.default", "clone.default", "_to_copy.default", "alias.default", "unsqueeze.default")
@@ -219,4 +219,4 @@ def import_torch(source: Source, module: MainOutput) -> Imported:
     naming = Naming(names, heads=heads_of(source.module), given=given or None)
     inputs, bounds = _signature(source, exported, list(mod["main"].params)[: len(source.examples)])
     tokenizer = getattr(source.tokenizer, "backend_tokenizer", None)
-    return Imported(mod, inputs, bounds, naming, None if tokenizer is None else tokenizer.to_str())
+    return Imported(mod, Signature(inputs, bounds), naming, None if tokenizer is None else tokenizer.to_str())

@@ -1,0 +1,122 @@
+"""Runs an imported model beside its original, before quantization can hide a mistake."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import ir, relax
+
+from ..compat.thread_pool import use_all_cores
+from ..importers.agreement import TOLERANCE, difference, resized, sizes_of
+from ..importers.guards import holds
+from ..importers.imported import Imported, Original
+from ..importers.signature import Signature
+from ..lowering.pipeline import build
+from ..lowering.targets import resolve_target
+from ..relax import graph
+from ..relax.lower import lower
+from ..runtime.cache import load_or_build
+
+Arrays = Mapping[str, np.ndarray]
+
+# A graph that rounds to few bits may round the other way after a tiny difference.
+_TOLERANCES = {"float16": 2e-2, "bfloat16": 1e-1, "float8": 0.5, "float4": 1.0}
+
+
+def check_import(imported: Imported) -> None:
+    """Compares every output, on the CPU, at the example's sizes and at others."""
+    original, signature, main = imported.original, imported.signature, imported.module["main"]
+    if original is None:
+        return
+    run, tolerance = _compiled(main, signature), _tolerance(main)
+    for inputs, expected in _cases(signature, original):
+        try:
+            got = signature.named_outputs(run(inputs))
+        except (IndexError, ZeroDivisionError) as error:
+            raise _mismatch(
+                imported, original, inputs, f"it fails where the original does not ({error})"
+            ) from None
+        for name in signature.outputs:
+            if problem := difference(got[name].numpy(), expected[name], tolerance):
+                raise _mismatch(imported, original, inputs, f"its output {name!r} {problem}")
+
+
+def _cases(signature: Signature, original: Original) -> Iterator[tuple[Arrays, Arrays]]:
+    examples = original.examples()
+    yield examples, original.outputs(examples)
+    for sizes in itertools.islice(_other_sizes(signature, sizes_of(signature, examples)), 4):
+        inputs = resized(signature, examples, sizes)
+        try:
+            expected = original.outputs(inputs)
+        except Exception:  # cutting a tensor may leave another's indices out of range
+            continue
+        yield inputs, expected
+        return
+
+
+def _other_sizes(signature: Signature, sizes: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    """Those that the guards allow, and first those that differ in every size. Small ones are cheap."""
+    choices = []
+    for name, size in sizes.items():
+        least, most = signature.bounds[name]
+        near = dict.fromkeys((size - 1, size + 1, size + 2, 2 * size, size))
+        choices.append([each for each in near if max(least, min(2, size)) <= each <= (most or each)])
+    for chosen in itertools.islice(itertools.product(*choices), 1000):
+        other = dict(zip(sizes, chosen, strict=True))
+        if all(holds(guard, other) for guard in signature.guards):
+            yield other
+
+
+def _tolerance(main: relax.Function) -> float:
+    """Weights that are merely stored narrow round nothing."""
+    bindings, computed = graph.bindings_of(main), set(list(main.params)[: -len(main.attrs["params"]) or None])
+    for var, value in bindings.items():
+        if computed & set(relax.analysis.free_vars(value)):
+            computed.add(var)
+    dtypes = {graph.dtype_of(var).partition("_")[0] for var in computed & bindings.keys()}
+    return max((_TOLERANCES.get(dtype, TOLERANCE) for dtype in dtypes), default=TOLERANCE)
+
+
+def _compiled(main: relax.Function, signature: Signature) -> Callable[[Arrays], Any]:
+    target, weights = resolve_target("llvm"), list(main.attrs["params"])
+    mod = ir.IRModule({"main": main.without_attr("params")})
+    library = load_or_build(ir.save_json(mod), target, lambda: build(lower(mod, target)[0], target))
+    function = relax.VirtualMachine(library, tvm.cpu(), "naive")["main"]
+    use_all_cores()
+    return lambda inputs: function(*map(tvm.runtime.tensor, signature.checked_inputs(inputs)), *weights)
+
+
+def _first_difference(imported: Imported, original: Original, inputs: Arrays) -> str:
+    main, probes = imported.module["main"], list(original.probes(inputs))
+    wanted = {name for probe in probes for name in probe.variables}
+    variables = [var for var in graph.bindings_of(main) if str(var.name) in wanted and graph.dtype_of(var)]
+    if not variables:
+        return ""
+    # A dataflow block hides its variables, so the same bindings go into a new one, which gives them out.
+    builder = relax.BlockBuilder()
+    with builder.function("main", list(main.params), attrs={"params": main.attrs["params"]}):
+        with builder.dataflow():
+            for binding in (each for block in main.body.blocks for each in block.bindings):
+                builder.emit_normalized(binding)
+            results = builder.emit_output(relax.Tuple(variables))
+        builder.emit_func_output(results)
+    returned = _compiled(builder.get()["main"], imported.signature)(inputs)
+    values = {str(var.name): value for var, value in zip(variables, returned, strict=True)}
+    tolerance = _tolerance(main)
+    for probe in probes:
+        found = (values[name].numpy() for name in probe.variables if name in values)
+        problems = [difference(value, probe.value, tolerance) for value in found]
+        if problems and all(problems):
+            return f" The first layer that differs is {probe.layer}, whose result {problems[-1]}."
+    return ""
+
+
+def _mismatch(imported: Imported, original: Original, inputs: Arrays, problem: str) -> RuntimeError:
+    shapes = ", ".join(f"{name} of {array.shape}" for name, array in inputs.items())
+    return RuntimeError(
+        f"the imported model is not the original, even before quantization: on {shapes}, {problem}."
+        f"{_first_difference(imported, original, inputs)} "
+        "If the original is random, or so sensitive that rounding explains this, pass check=False."
+    )
