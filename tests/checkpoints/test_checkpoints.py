@@ -342,7 +342,7 @@ def test_what_compressed_tensors_cannot_hold_is_refused(architecture, recipe, me
     assert not (tmp_path / "out").exists()
 
 
-def test_a_weight_is_let_go_before_the_one_after_next_is_read(original, tmp_path, monkeypatch):
+def test_a_weight_is_let_go_before_the_next_is_read(original, tmp_path, monkeypatch):
     read, weights, held = Checkpoint.read, [], []
 
     def watched(self, key):
@@ -353,5 +353,5 @@ def test_a_weight_is_let_go_before_the_one_after_next_is_read(original, tmp_path
 
     monkeypatch.setattr(Checkpoint, "read", watched)
     quantize_checkpoint(original, tmp_path / "out")
-    assert len(weights) == 7 and max(held) == 1
+    assert len(weights) == 7 and not any(held)
     assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1

@@ -178,3 +178,25 @@ def test_bad_input_is_named(call, error, message):
 def test_calibration_that_cannot_serve_is_named(recipe, calibration, error, message):
     with pytest.raises(error, match=message):
         fp8.quantize_module(layer(), recipe, calibration=calibration)
+
+
+def with_a_branch():
+    x, w = variable("x", (4, 64)), relax.const(W)
+    flag, builder = variable("flag", (), "bool"), relax.BlockBuilder()
+    with builder.function("main", [x, flag]):
+        y = builder.emit(R.linear(x, w))
+        branches = [builder.normalize(relax.SeqExpr([], R.linear(each, w))) for each in (x * x, -x)]
+        builder.emit_func_output(R.add(y, builder.emit(relax.If(flag, *branches))))
+    return builder.get()
+
+
+def test_matmuls_in_branches_are_planned_and_stay_wide_under_static_scales():
+    x = RANDOM.standard_normal((4, 64), np.float32)
+    mod, report = fp8.quantize_module(with_a_branch(), "weight-only")
+    assert [entry.quantized for entry in report.layers] == [True] * 3
+    executable, rounded = fp8.compile(mod, "llvm"), fake_quantize(torch.from_numpy(W)).numpy()
+    for flag, inner in ((True, x * x), (False, -x)):
+        got = run_relax(executable, "llvm", x, np.array(flag))
+        np.testing.assert_allclose(got, (x + inner) @ rounded.T, atol=1e-4)
+    report = fp8.quantize_module(with_a_branch(), "static", calibration=[(x, np.array(True))])[1]
+    assert ["not calibrated" in entry.note for entry in report.layers] == [False, True, True]

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import weakref
 
 import pytest
 import safetensors.torch
@@ -11,7 +12,7 @@ from emulation import BLOCKS, assert_same_but_for_ties, emulated, kl_divergence,
 from tiny_models import saved_with_tokenizer, tiny
 
 import tvm_fp8 as fp8
-from tvm_fp8.torch import quantize_
+from tvm_fp8.torch import quantize_, swap
 from tvm_fp8.torch.samples import max_length
 
 IDS = torch.randint(99, (4, 24), generator=torch.Generator().manual_seed(0))
@@ -296,3 +297,16 @@ def test_positions_that_start_after_the_padding_shorten_the_longest_input():
         )
         == 512
     )
+
+
+def test_each_wide_weight_is_freed_before_the_next_is_swapped(monkeypatch):
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(3)))
+    weights, alive, replace = [weakref.ref(layer.weight) for layer in model], [], swap.replace
+
+    def counting(*args):
+        alive.append(sum(weight() is not None for weight in weights))
+        replace(*args)
+
+    monkeypatch.setattr(swap, "replace", counting)
+    quantize_(model, calibration=torch.randn(8, 256), budget=1)
+    assert alive == [3, 2, 1]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..numerics.formats import E4M3, Format
 from ..numerics.scaling import Encoding, Scaling, check_scaling
-from ..quantization.recipe import Scheme
+from ..quantization.scheme import Scheme
 from .hub import Checkpoint, read_json
 
 Config = Mapping[str, Any]

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..importers.imported import Imported
+from ..quantization.plan import check_data, make_plan
 from ..quantization.recipe import Recipe
 from ..quantization.report import Report
 from ..relax.calibration import JUDGED_BATCHES, as_batches
-from ..relax.quantize import quantize_named
+from ..relax.quantize import ModuleLayers
 from ..runtime.tensors import wrap
 from ..support.extras import require_extra
 from ..support.progress import step
@@ -63,8 +64,9 @@ def _from_onnx(model: Any, recipe: Recipe | None, data: Data, progress: bool) ->
         raise ValueError("the model is quantized already, and takes no recipe")
     with step("Quantizing", progress):
         recipe, batches = recipe or Recipe(), _onnx_batches(imported, data.calibration)
-        calibration = batches if batches and recipe.static else None
-        module, report = quantize_named(imported.module, recipe, imported.naming, calibration)
+        layers = ModuleLayers(imported.module, imported.naming)
+        study = layers.study(batches) if batches else None
+        module, report = layers.quantized(make_plan(recipe, layers.specs, study))
         program = _program(dataclasses.replace(imported, module=module), report)
     return Quantized(
         program, functools.partial(judge, original, program.signature.inputs, batches[:JUDGED_BATCHES])
@@ -86,9 +88,9 @@ def _from_torch(model: Any, recipe: Recipe | None, data: Data, progress: bool) -
     with step("Loading the model", progress):
         from ..importers.torch.export import MainOutput, import_torch
         from ..importers.torch.sources import open_source
-        from ..torch.modules import HEAD_IS_LEFT_ALONE, is_quantized
+        from ..torch.modules import is_quantized, layer_specs
         from ..torch.samples import batches_of
-        from ..torch.study import check_budget, plan_layers
+        from ..torch.study import TorchStudy
         from .compare import judge
 
         source = open_source(model, data.examples)
@@ -96,7 +98,7 @@ def _from_torch(model: Any, recipe: Recipe | None, data: Data, progress: bool) -
     has_fp8 = is_quantized(source.module)
     if has_fp8 and (recipe or data.budget):
         raise ValueError("the model is quantized already, and takes no recipe or budget")
-    recipe, plan = recipe or Recipe(), None
+    recipe = recipe or Recipe()
     # On most CPUs, torch's 16-bit matmuls are many times slower than its float32 ones.
     studied = source.module if any(each.is_cuda for each in source.module.parameters()) else original.inner
     given, text = (
@@ -104,25 +106,15 @@ def _from_torch(model: Any, recipe: Recipe | None, data: Data, progress: bool) -
         for each in (data.calibration, data.text if source.tokenizer else None)
     )
     batches = given or (None if recipe.static else text)
-    check_budget(data.budget, has_data=bool(batches) or recipe.static)
-    if (batches or recipe.static) and not has_fp8:
-        with step("Measuring the layers", progress):
-            plan = plan_layers(studied, recipe, batches, data.budget, measures_quality=False)
+    check_data(recipe, layer_specs(studied), bool(batches), data.budget)
     with step("Tracing", progress):
         imported = import_torch(source, original)
+    layers = ModuleLayers(imported.module, imported.naming)
+    with step("Measuring the layers", progress and bool(batches)):
+        study = TorchStudy(studied, batches, data.budget is not None) if batches else None
+        plan = make_plan(recipe, layers.specs, study, data.budget)
+        del study
     with step("Quantizing", progress):
-        heads = {} if recipe.head else dict.fromkeys(imported.naming.heads, HEAD_IS_LEFT_ALONE)
-        naming = dataclasses.replace(
-            imported.naming,
-            left_alone=heads | (plan.kept if plan else {}),
-            input_scales=plan.input_scales if plan else None,
-        )
-        module, report = quantize_named(imported.module, recipe, naming)
-        if plan:
-            ranked = (
-                dataclasses.replace(each, sensitivity=plan.sensitivities.get(each.name))
-                for each in report.layers
-            )
-            report = dataclasses.replace(report, layers=tuple(ranked))
+        module, report = layers.quantized(plan)
         program = _program(dataclasses.replace(imported, module=module), report)
     return Quantized(program, functools.partial(judge, original, source, text or given), source)

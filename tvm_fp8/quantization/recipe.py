@@ -1,12 +1,11 @@
 """How a model is to be quantized."""
 
-import fnmatch
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..numerics.formats import NATIVE, Format, get_format
-from ..numerics.scaling import MIN_SCALE, Encoding, Scaling, check_scaling, scaling_name
+from ..numerics.scaling import Encoding, Scaling, check_scaling
+from .scheme import Scheme
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,39 +37,7 @@ class Recipe:
             raise ValueError("static scales need activations='tensor', and the format e4m3 or e5m2")
 
     def __str__(self) -> str:
-        return str(Scheme.of(self))
-
-
-@dataclass(frozen=True)
-class Scheme:
-    """How one layer is quantized. In a checkpoint, layers may differ."""
-
-    weights: Encoding
-    activations: Encoding | None
-    is_static: bool = False
-    limit: float | None = None  # that activations are clamped to, before their scale is taken
-
-    @staticmethod
-    def of(recipe: Recipe) -> "Scheme":
-        fmt = get_format(recipe.format)
-        activations = Encoding(fmt, recipe.activations) if recipe.activations else None
-        return Scheme(Encoding(fmt, recipe.weights), activations, recipe.static)
-
-    def to_json(self) -> str:
-        encodings = [each and each.to_json() for each in (self.weights, self.activations)]
-        return json.dumps([*encodings, self.is_static, self.limit])
-
-    @staticmethod
-    def from_json(text: str) -> "Scheme":
-        weights, activations, *others = json.loads(text)
-        return Scheme(Encoding.from_json(weights), activations and Encoding.from_json(activations), *others)
-
-    def __str__(self) -> str:
-        parts = [self.weights.format.name, f"weights by {scaling_name(self.weights.scaling)}", "weight-only"]
-        if x := self.activations:
-            fmt = "" if x.format == self.weights.format else f"{x.format.name} "
-            parts[-1] = f"{'static ' * self.is_static}{fmt}activations by {scaling_name(x.scaling)}"
-        return ", ".join(parts) + (f", within {self.limit:g}" if self.limit else "")
+        return str(scheme_of(self))
 
 
 NAMED = {
@@ -91,27 +58,7 @@ def check_recipe(recipe: Recipe | str | None) -> Recipe:
     return recipe or Recipe()
 
 
-def check_patterns(recipe: Recipe, names: Sequence[str]) -> None:
-    for pattern in recipe.exclude:
-        if not any(fnmatch.fnmatchcase(name, pattern) for name in names):
-            raise ValueError(
-                f"exclude pattern {pattern!r} matches no layer: their names are like {list(names[:3])}"
-            )
-
-
-def why_excluded(recipe: Recipe, name: str) -> str:
-    return next((f"excluded by {each!r}" for each in recipe.exclude if fnmatch.fnmatchcase(name, each)), "")
-
-
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-
-
-def no_calibration(names: Sequence[str]) -> ValueError:
-    return ValueError(f"static scales need calibration data, for the inputs of {listed(names)}")
-
-
-def static_scale(name: str, largest: float, recipe: Recipe) -> float:
-    if not 0 < largest < float("inf"):
-        raise ValueError(f"in calibration, the input of {name} was all zero, or held NaN or infinity")
-    return max(largest / get_format(recipe.format).max, MIN_SCALE)
+def scheme_of(recipe: Recipe) -> Scheme:
+    fmt = get_format(recipe.format)
+    activations = Encoding(fmt, recipe.activations) if recipe.activations else None
+    return Scheme(Encoding(fmt, recipe.weights), activations, recipe.static)

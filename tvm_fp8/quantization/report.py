@@ -27,6 +27,10 @@ _ENCODER = (
 )
 
 
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
 def cosine_figures(cosines: Sequence[float]) -> dict[str, float]:
     return {"passages": len(cosines), "cosine_mean": statistics.fmean(cosines), "cosine_min": min(cosines)}
 

@@ -9,11 +9,11 @@ from ..numerics.scaling import Encoding
 from ..runtime.quantize import quantize
 from ..runtime.quantized import QuantizedTensor
 from ..runtime.tensors import wrap
-from .recipe import Scheme
+from .scheme import Scheme
 
 
 class Prequantized(NamedTuple):
-    """A layer as a checkpoint holds it, in NumPy arrays."""
+    """A layer as a checkpoint or an ONNX file holds it."""
 
     scheme: Scheme
     weight: QuantizedTensor

@@ -11,7 +11,10 @@ from tvm.relax.expr_functor import PyExprMutator, mutator
 
 from ..lowering.pipeline import build
 from ..lowering.targets import device_of, resolve_target
+from ..quantization.layers import LayerSpec
+from ..quantization.study import Study
 from ..runtime.tensors import wrap
+from . import graph
 from .lower import lower
 
 JUDGED_BATCHES = 8  # that an encoder's quality is measured on
@@ -50,7 +53,22 @@ class _Measurer(PyExprMutator):
         super().visit_var_binding_(binding)
 
 
-def largest_inputs(mod: ir.IRModule, matmuls: Sequence[ir.Var], calibration: Any) -> np.ndarray:
+class RelaxStudy(Study):
+    """It measures the matmuls of "main" that lie outside any branch. `specs` is by their results."""
+
+    def __init__(self, mod: ir.IRModule, specs: Mapping[ir.Var, LayerSpec], calibration: Any) -> None:
+        super().__init__()
+        self._mod, self._calibration = mod, calibration
+        self._results = {specs[var]: var for var in graph.bindings_of(mod["main"]) if var in specs}
+
+    def can_measure(self, spec: LayerSpec) -> bool:
+        return spec in self._results
+
+    def largest_inputs(self, specs: Sequence[LayerSpec]) -> list[float]:
+        return _largest_inputs(self._mod, [self._results[spec] for spec in specs], self._calibration).tolist()
+
+
+def _largest_inputs(mod: ir.IRModule, matmuls: Sequence[ir.Var], calibration: Any) -> np.ndarray:
     """`matmuls` are the results of some in the function "main"."""
     func, measurer, measuring = mod["main"], _Measurer(mod, matmuls), mod.clone()
     weights = list(func.attrs.get("params", []))

@@ -1,18 +1,20 @@
-"""Finds each matmul's weight and name, and says why a recipe would leave it alone."""
+"""Finds each matmul's weight and name, and describes it to the planner."""
 
 import collections
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from tvm import ir, relax
 
 from ..ops.linear import FLOAT_DTYPES
-from ..quantization.recipe import Recipe, why_excluded
+from ..quantization.layers import LayerSpec
 from ..quantization.weights import Prequantized
-from . import graph
+from . import graph, operators
 
 _PASSES_WEIGHT_ON = ("permute_dims", "astype")
+_OTHER_PRODUCTS = dict.fromkeys(("einsum", "nn.attention", "nn.attention_bias"), "{} is not a linear layer")
+_OTHER_PRODUCTS[operators.LINEAR] = "the weight is quantized already"
 
 
 @dataclass(frozen=True)
@@ -21,17 +23,26 @@ class Naming:
 
     layers: Mapping[str, str] = field(default_factory=dict)  # their names, by their weights' in the graph
     heads: Collection[str] = ()  # the names of the output layers
-    left_alone: Mapping[str, str] = field(default_factory=dict)  # with the reason
     given: Mapping[str, Prequantized] | None = None  # with these, no other is quantized
-    input_scales: Mapping[str, float] | None = None
+
+
+def _all_bindings(body: relax.SeqExpr) -> Iterator[tuple[ir.Var, ir.Expr]]:
+    """Those in branches and in local functions too."""
+    for block in body.blocks:
+        for binding in block.bindings:
+            if isinstance(value := binding.value, relax.If):
+                yield from _all_bindings(value.true_branch)
+                yield from _all_bindings(value.false_branch)
+            elif isinstance(value, relax.Function):
+                yield from _all_bindings(value.body)
+            yield binding.var, value
 
 
 class Matmuls:
-    """Those of one function. `values` holds its weights that are parameters."""
+    """Those of one function. `values` holds its weights that are parameters, and `specs` is by result."""
 
-    def __init__(self, func: relax.Function, recipe: Recipe, naming: Naming) -> None:
-        self.recipe, self.naming = recipe, naming
-        self.bindings = graph.bindings_of(func)
+    def __init__(self, func: relax.Function, naming: Naming) -> None:
+        self.naming, self.bindings = naming, dict(_all_bindings(func.body))
         values = func.attrs.get("params", [])
         self.inputs = list(func.params)[: len(func.params) - len(values)]
         self.values = dict(zip(list(func.params)[len(self.inputs) :], values, strict=True))
@@ -39,11 +50,12 @@ class Matmuls:
         for var, value in self.bindings.items():
             for arg in getattr(value, "args", None) or getattr(value, "fields", ()):
                 self.users[arg].append(var)
-
-    def names(self) -> list[str]:
-        return [
-            self.name(var, call) for var, call in self.bindings.items() if graph.op_name(call) == "matmul"
-        ]
+        self.specs: dict[ir.Var, LayerSpec] = {}
+        for var, value in self.bindings.items():
+            if (name := graph.op_name(value)) == "matmul":
+                self.specs[var] = self._spec(var, value)
+            elif name in _OTHER_PRODUCTS:
+                self.specs[var] = LayerSpec(str(var.name), obstacle=_OTHER_PRODUCTS[name].format(name))
 
     def weight(self, call: ir.Call) -> tuple[ir.Expr, bool]:
         """What the second operand is made from, and whether that is stored as (N, K)."""
@@ -52,11 +64,6 @@ class Matmuls:
         if matrix is None:
             return operand, False
         return graph.before_widening(matrix, self.bindings), True
-
-    def name(self, result: ir.Var, call: ir.Call) -> str:
-        weight = self.weight(call)[0]
-        name = str(weight.name if isinstance(weight, ir.Var) and weight not in self.bindings else result.name)
-        return self.naming.layers.get(name, name)
 
     def only_multiplied(self, weight: ir.Expr) -> bool:
         for user in self.users[weight]:
@@ -68,7 +75,22 @@ class Matmuls:
     def value(self, weight: ir.Expr) -> Any:
         return self.values.get(weight, graph.constant_value(weight))
 
-    def why_not(self, name: str, call: ir.Call) -> str:
+    def _spec(self, result: ir.Var, call: ir.Call) -> LayerSpec:
+        weight, is_n_by_k = self.weight(call)
+        name = str(weight.name if isinstance(weight, ir.Var) and weight not in self.bindings else result.name)
+        name = self.naming.layers.get(name, name)
+        is_matrix = self.value(weight) is not None and weight.ty.ndim == 2
+        sizes = graph.static_shape_of(weight) if is_matrix else None
+        return LayerSpec(
+            name,
+            None if sizes is None else (sizes[0], sizes[1]) if is_n_by_k else (sizes[1], sizes[0]),
+            self._obstacle(name, call),
+            is_head=name in self.naming.heads,
+            is_shared=not self.only_multiplied(weight),
+            stored=(self.naming.given or {}).get(name),
+        )
+
+    def _obstacle(self, name: str, call: ir.Call) -> str:
         x, weight = call.args[0], self.weight(call)[0]
         value = self.value(weight)
         if graph.dtype_of(weight).startswith("float8"):
@@ -83,10 +105,6 @@ class Matmuls:
             return f"only {', '.join(FLOAT_DTYPES)} are quantized"
         if graph.last_size(x) is None:
             return "the shape of the activations is not known"
-        if self.naming.given is not None:
-            return "" if name in self.naming.given else "the model came without it quantized"
-        if reason := why_excluded(self.recipe, name) or self.naming.left_alone.get(name):
-            return reason
-        if not (self.only_multiplied(weight) or self.recipe.head):
-            return "another operator, such as an embedding, shares the weight"
+        if self.naming.given is not None and name not in self.naming.given:
+            return "the model came without it quantized"
         return ""

@@ -1,5 +1,6 @@
 """Rewrites the linear layers of a Relax module to use FP8 weights."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,16 @@ from tvm import ir, relax
 from tvm.relax import op as R
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
-from ..quantization.recipe import Recipe, Scheme, check_patterns, check_recipe, no_calibration, static_scale
+from ..quantization.layers import LayerPlan, LayerSpec
+from ..quantization.plan import make_plan
+from ..quantization.recipe import Recipe, check_recipe
 from ..quantization.report import Layer, Report
+from ..quantization.scheme import Scheme
 from ..quantization.weights import quantize_weight
 from . import graph, operators
-from .calibration import largest_inputs
+from .calibration import RelaxStudy
 from .matmuls import Matmuls, Naming
 from .merge import merge_layers
-
-_OTHER_PRODUCTS = dict.fromkeys(("einsum", "nn.attention", "nn.attention_bias"), "{} is not a linear layer")
-_OTHER_PRODUCTS[operators.LINEAR] = "the weight is quantized already"
 
 
 def quantize_module(
@@ -29,60 +30,56 @@ def quantize_module(
     as TVM's importers leave it with `keep_params_as_input=True`. For static scales, `calibration`
     holds batches of inputs to "main". Build the result with `tvm_fp8.compile`, or with the BYOC patterns.
     """
-    return quantize_named(mod, check_recipe(recipe), Naming(), calibration)
-
-
-def quantize_named(
-    mod: ir.IRModule, recipe: Recipe, naming: Naming, calibration: Any = None
-) -> tuple[ir.IRModule, Report]:
-    if not isinstance(mod, ir.IRModule):
-        raise TypeError(f"quantize_module takes an IRModule, not {type(mod).__name__}")
-    mod = relax.transform.CanonicalizeBindings()(relax.transform.ConvertToDataflow(min_size=1)(mod))
-    rewriters = {
-        name: _Rewriter(mod, func, recipe, naming)
-        for name, func in sorted(mod.functions_items(), key=lambda item: item[0].name_hint)
-        if isinstance(func, relax.Function)
-    }
-    if not rewriters:
-        raise ValueError("the module holds no Relax function: for TIR, use tvm_fp8.compile")
-    check_patterns(recipe, [name for rewriter in rewriters.values() for name in rewriter.matmuls.names()])
+    recipe, layers = check_recipe(recipe), ModuleLayers(mod, Naming())
     if calibration is not None and not recipe.static:
         raise ValueError("here calibration data serves only static scales, which the recipe does not have")
-    if recipe.static and naming.input_scales is None:
-        for name, rewriter in rewriters.items():
-            rewriter.calibrate(mod, calibration if name.name_hint == "main" else None)
+    study = None if calibration is None else layers.study(calibration)
+    return layers.quantized(make_plan(recipe, layers.specs, study))
 
-    quantized = mod.clone()
-    for name, rewriter in rewriters.items():
-        quantized[name] = rewriter.rewrite()
-    return quantized, Report(tuple(layer for rewriter in rewriters.values() for layer in rewriter.layers))
+
+class ModuleLayers:
+    """The matmuls of a module's functions: it describes them to the planner, and then follows the plan."""
+
+    def __init__(self, mod: ir.IRModule, naming: Naming) -> None:
+        if not isinstance(mod, ir.IRModule):
+            raise TypeError(f"quantize_module takes an IRModule, not {type(mod).__name__}")
+        self._mod = relax.transform.CanonicalizeBindings()(relax.transform.ConvertToDataflow(min_size=1)(mod))
+        self._matmuls = {
+            name.name_hint: Matmuls(func, naming)
+            for name, func in sorted(self._mod.functions_items(), key=lambda item: item[0].name_hint)
+            if isinstance(func, relax.Function)
+        }
+        if not self._matmuls:
+            raise ValueError("the module holds no Relax function: for TIR, use tvm_fp8.compile")
+        self.specs = [spec for matmuls in self._matmuls.values() for spec in matmuls.specs.values()]
+
+    def study(self, calibration: Any) -> RelaxStudy:
+        if "main" not in self._matmuls:
+            raise ValueError('calibration data is for the function "main", which the module lacks')
+        return RelaxStudy(self._mod, self._matmuls["main"].specs, calibration)
+
+    def quantized(self, plan: Sequence[LayerPlan]) -> tuple[ir.IRModule, Report]:
+        mod, plans = self._mod.clone(), {layer.spec: layer for layer in plan}
+        lines: dict[LayerSpec, Layer] = {}
+        for name, matmuls in self._matmuls.items():
+            rewriter = _Rewriter(self._mod, self._mod[name], matmuls, plans)
+            mod[name] = rewriter.rewrite()
+            lines |= rewriter.lines
+        return mod, Report(tuple(lines.get(layer.spec) or layer.report_line() for layer in plan))
 
 
 @mutator
 class _Rewriter(PyExprMutator):
-    def __init__(self, mod: ir.IRModule, func: relax.Function, recipe: Recipe, naming: Naming) -> None:
+    def __init__(
+        self, mod: ir.IRModule, func: relax.Function, matmuls: Matmuls, plans: Mapping[LayerSpec, LayerPlan]
+    ) -> None:
         super().__init__(mod)
-        self.func, self.recipe = func, recipe
-        self.given, self.input_scales = naming.given or {}, dict(naming.input_scales or {})
-        self.matmuls = Matmuls(func, recipe, naming)
-        self.bindings, self.values = self.matmuls.bindings, self.matmuls.values
-        self.layers: list[Layer] = []
+        self.func, self.matmuls = func, matmuls
+        self.plans = {result: plans[spec] for result, spec in matmuls.specs.items()}
+        self.bindings, self.values = matmuls.bindings, dict(matmuls.values)
+        self.lines: dict[LayerSpec, Layer] = {}
         self.stored: dict[tuple[ir.Expr, bool], tuple[ir.Expr, ir.Expr, float | None]] = {}
         self.prepared: dict[tuple, list[ir.Expr]] = {}
-
-    def calibrate(self, mod: ir.IRModule, calibration: Any) -> None:
-        layers = [
-            (name, var)
-            for var, call in self.bindings.items()
-            if graph.op_name(call) == "matmul"
-            and not self.matmuls.why_not(name := self.matmuls.name(var, call), call)
-        ]
-        if layers and calibration is None:
-            raise no_calibration([name for name, _ in layers])
-        found = largest_inputs(mod, [var for _, var in layers], calibration) if layers else ()
-        for (name, _), largest in zip(layers, found, strict=True):  # layers that share a weight share a name
-            scale = static_scale(name, float(largest), self.recipe)
-            self.input_scales[name] = max(scale, self.input_scales.get(name, 0))
 
     def rewrite(self) -> relax.Function:
         body = self.visit_expr(self.func.body)
@@ -106,32 +103,19 @@ class _Rewriter(PyExprMutator):
         return visited
 
     def visit_var_binding_(self, binding: relax.VarBinding) -> None:
-        name = graph.op_name(binding.value)
-        if name in _OTHER_PRODUCTS:
-            self.layers.append(Layer(str(binding.var.name), False, _OTHER_PRODUCTS[name].format(name)))
-        result = self._linear(binding.var, binding.value) if name == "matmul" else None
-        super().visit_var_binding_(binding if result is None else relax.VarBinding(binding.var, result))
+        if (plan := self.plans.get(binding.var)) and plan.scheme:
+            binding = relax.VarBinding(binding.var, self._linear(binding.value, plan, plan.scheme))
+        super().visit_var_binding_(binding)
 
-    def _linear(self, result: ir.Var, call: ir.Call) -> ir.Expr | None:
-        name, (weight, is_n_by_k) = self.matmuls.name(result, call), self.matmuls.weight(call)
-        value = self.matmuls.value(weight)
-        sizes = graph.static_shape_of(weight) if value is not None and weight.ty.ndim == 2 else None
-        shape = None if sizes is None else (sizes[0], sizes[1]) if is_n_by_k else (sizes[1], sizes[0])
-        is_uncalibrated = self.recipe.static and name not in self.input_scales
-        if reason := self.matmuls.why_not(name, call) or "its input was not calibrated" * is_uncalibrated:
-            self.layers.append(Layer(name, False, reason, shape))
-            return None
-
-        given = self.given.get(name)
-        scheme = given.scheme if given else Scheme.of(self.recipe)
+    def _linear(self, call: ir.Call, plan: LayerPlan, scheme: Scheme) -> ir.Expr:
+        weight, is_n_by_k = self.matmuls.weight(call)
         before = after = 0  # a weight that several matmuls share is counted once
         if (weight, is_n_by_k) not in self.stored:
-            before, after = self._store(name, weight, is_n_by_k, scheme)
+            before, after = self._store(plan.spec, weight, is_n_by_k, scheme)
         data, scale, error = self.stored[weight, is_n_by_k]
-        self.layers.append(Layer(name, True, str(scheme), shape, before, after, error))
+        self.lines[plan.spec] = plan.report_line(before, after, error)
 
-        input_scale = given.input_scale if given else self.input_scales.get(name)
-        x = self._activations(graph.before_widening(call.args[0], self.bindings), scheme, input_scale)
+        x = self._activations(graph.before_widening(call.args[0], self.bindings), scheme, plan.input_scale)
         layer = operators.linear([*x, data, scale], scheme.activations, scheme.weights, graph.dtype_of(call))
         return self.builder_.normalize(layer)
 
@@ -157,14 +141,14 @@ class _Rewriter(PyExprMutator):
         self.prepared[x, how] = operands
         return operands
 
-    def _store(self, name: str, weight: ir.Expr, is_n_by_k: bool, scheme: Scheme) -> tuple[int, int]:
+    def _store(self, spec: LayerSpec, weight: ir.Expr, is_n_by_k: bool, scheme: Scheme) -> tuple[int, int]:
         """Quantizes a weight, and gives its size before and after."""
         error: float | None = None
-        if name in self.given:
-            quantized = self.given[name].weight
+        if spec.stored:
+            quantized = spec.stored.weight
         else:
             array = self.matmuls.value(weight).numpy()
-            quantized, error = quantize_weight(name, array if is_n_by_k else array.T, scheme.weights)
+            quantized, error = quantize_weight(spec.name, array if is_n_by_k else array.T, scheme.weights)
 
         stored, data = [], quantized.data.view(scheme.weights.data_dtype)
         for suffix, part in (("fp8", data), ("scale", quantized.scale.view(scheme.weights.scale_dtype))):
@@ -183,4 +167,4 @@ class _Rewriter(PyExprMutator):
         after = data.nbytes + quantized.scale.nbytes
         if error is None:
             return after, after
-        return array.nbytes if self.matmuls.only_multiplied(weight) else 0, after
+        return 0 if spec.is_shared else array.nbytes, after

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..quantization.recipe import Scheme
+from ..quantization.scheme import Scheme
 from ..runtime.linear import linear
 from ..runtime.quantize import quantize, quantize_by
 from ..runtime.quantized import QuantizedTensor

@@ -1,4 +1,4 @@
-"""Finds the linear layers of a torch model, and says which a recipe leaves alone."""
+"""Finds the linear layers of a torch model, describes them to the planner, and swaps them."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -9,11 +9,9 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ..ops.linear import FLOAT_DTYPES
-from ..quantization.recipe import Recipe, Scheme, why_excluded
+from ..quantization.layers import LayerPlan, LayerSpec
 from ..quantization.weights import quantize_weight
 from .layer import Linear
-
-HEAD_IS_LEFT_ALONE = "the output head is left alone"
 
 
 def linear_layers(model: Module) -> dict[str, Module]:
@@ -44,35 +42,34 @@ def embedding_tables(model: Module) -> set[int]:
     return {each.weight.data_ptr() for each in model.modules() if isinstance(each, torch.nn.Embedding)} - {0}
 
 
-def left_alone(model: Module, recipe: Recipe) -> dict[str, str]:
-    """With the reason."""
-    embeddings, heads = embedding_tables(model), heads_of(model)
-
-    def why_not(name: str, layer: Module) -> str:
-        if isinstance(layer, Linear):
-            return "the weight is quantized already"
-        if reason := why_excluded(recipe, name):
-            return reason
-        if not recipe.head and name in heads:
-            return HEAD_IS_LEFT_ALONE
-        if not recipe.head and layer.weight.data_ptr() in embeddings:
-            return "an embedding shares the weight"
-        if type(layer) not in (torch.nn.Linear, Conv1D):
-            return f"a {type(layer).__name__} may compute something else"
-        if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
-            return "it has hooks, which a new layer would lose"
-        if str(layer.weight.dtype).removeprefix("torch.") not in FLOAT_DTYPES:
-            return f"only {', '.join(FLOAT_DTYPES)} are quantized"
-        return ""
-
-    return {name: why for name, layer in linear_layers(model).items() if (why := why_not(name, layer))}
+def obstacle_of(layer: Module) -> str:
+    """Why one of our layers cannot take its place, if so."""
+    if isinstance(layer, Linear):
+        return "the weight is quantized already"
+    if type(layer) not in (torch.nn.Linear, Conv1D):
+        return f"a {type(layer).__name__} may compute something else"
+    if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
+        return "it has hooks, which a new layer would lose"
+    if str(layer.weight.dtype).removeprefix("torch.") not in FLOAT_DTYPES:
+        return f"only {', '.join(FLOAT_DTYPES)} are quantized"
+    return ""
 
 
-def quantized_layer(name: str, layer: Module, recipe: Recipe, scale: float | None) -> tuple[Linear, float]:
-    """With the relative error of its weight. `scale` is that of its input, if the recipe is static."""
-    scheme = Scheme.of(recipe)
-    weight, error = quantize_weight(name, matrix_of(layer), scheme.weights)
-    return Linear(scheme, weight, layer.bias, scale, layer.weight, isinstance(layer, Conv1D)), error
+def layer_specs(model: Module) -> list[LayerSpec]:
+    embeddings, heads, specs = embedding_tables(model), set(heads_of(model)), []
+    for name, layer in linear_layers(model).items():
+        weight = layer.weight_data if isinstance(layer, Linear) else matrix_of(layer)
+        is_shared = weight.data_ptr() in embeddings
+        specs.append(LayerSpec(name, tuple(weight.shape), obstacle_of(layer), name in heads, is_shared))
+    return specs
+
+
+def quantized_layer(layer: Module, plan: LayerPlan) -> tuple[Linear, float]:
+    """With the relative error of its weight."""
+    assert plan.scheme
+    weight, error = quantize_weight(plan.spec.name, matrix_of(layer), plan.scheme.weights)
+    is_transposed = isinstance(layer, Conv1D)
+    return Linear(plan.scheme, weight, layer.bias, plan.input_scale, layer.weight, is_transposed), error
 
 
 def replace(model: Module, new: Mapping[Module, Module]) -> None:

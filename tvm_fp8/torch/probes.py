@@ -1,4 +1,4 @@
-"""Runs a torch model with hooks on its layers, for their static scales and their sensitivities."""
+"""Runs a torch model with hooks on its layers, for their largest inputs and their sensitivities."""
 
 import collections
 import contextlib
@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from ..quantization.recipe import Recipe, listed, static_scale
 from .quality import embeddings, main_output, predictions
 from .samples import Batch, predicts_tokens
 
@@ -36,9 +35,8 @@ def _hooked(layers: Mapping[str, Module], hook: Callable[..., Any]) -> Iterator[
 
 
 @torch.no_grad()
-def input_scales(
-    model: Module, layers: Mapping[str, Module], batches: Sequence[Batch], recipe: Recipe
-) -> dict[str, float]:
+def largest_inputs(model: Module, layers: Mapping[str, Module], batches: Sequence[Batch]) -> dict[str, float]:
+    """Of the layers that the data reaches."""
     largest: dict[str, torch.Tensor] = {}
 
     def note(name: str, x: torch.Tensor, _: torch.Tensor) -> None:
@@ -48,9 +46,7 @@ def input_scales(
     with _hooked(layers, note):
         for batch in batches:
             model(**batch)
-    if unreached := [name for name in layers if name not in largest]:
-        raise ValueError(f"the calibration data never reaches {listed(unreached)}: exclude them, or add data")
-    return {name: static_scale(name, float(largest[name]), recipe) for name in layers}
+    return {name: float(value) for name, value in largest.items()}
 
 
 def sensitivities(
@@ -92,7 +88,7 @@ def sensitivities(
                 # Tokens of a passage add to one embedding, so their changes add up before they are squared.
                 by_sample = slope.float() if predicts_tokens(model) else _by_passage(slope, len(scores))
                 totals[name] += float(by_sample.square().sum()) / 2
-    return {name: totals[name] / max(count, 1) for name in layers}
+    return {name: total / max(count, 1) for name, total in totals.items()}
 
 
 def _by_passage(slope: torch.Tensor, passages: int) -> torch.Tensor:

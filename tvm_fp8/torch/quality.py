@@ -72,8 +72,3 @@ def compare(
     original: Run, quantized: Run, batches: Sequence[Batch], is_language_model: bool
 ) -> dict[str, float]:
     return (_language_model if is_language_model else _encoder)(original, quantized, batches)
-
-
-def error_of(quality: Mapping[str, float]) -> float:
-    """What a budget limits."""
-    return quality["kl_divergence"] if "kl_divergence" in quality else 1 - quality["cosine_mean"]

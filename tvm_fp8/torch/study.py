@@ -1,115 +1,73 @@
-"""Decides what happens to each layer of a torch model, by running it on data if there is any.
-
-The model is left as it was.
-"""
+"""Measures a torch model on a user's data, for the planner. The model is left as it was."""
 
 import contextlib
-import dataclasses
 import functools
 import math
-import numbers
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch.nn import Module
 
-from ..quantization.recipe import Recipe, no_calibration
-from .modules import left_alone, linear_layers, quantized_layer, replaced
-from .probes import input_scales, output_of, sensitivities
-from .quality import compare, error_of
+from ..quantization.layers import LayerPlan, LayerSpec
+from ..quantization.study import Study
+from . import probes
+from .modules import linear_layers, obstacle_of, quantized_layer, replaced
+from .quality import compare
 from .samples import Batch, judged, predicts_tokens
-
-
-@dataclasses.dataclass
-class Plan:
-    left_alone: dict[str, str]  # with the reason
-    kept: dict[str, str] = dataclasses.field(default_factory=dict)  # those of them that the budget chose
-    input_scales: dict[str, float] = dataclasses.field(default_factory=dict)
-    sensitivities: dict[str, float] = dataclasses.field(default_factory=dict)
-    quality: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 @contextlib.contextmanager
 def _evaluating(model: Module) -> Iterator[None]:
+    """Gradients are on whatever the caller's mode, since sensitivities need them."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        yield
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
     finally:
         for module, mode in modes.items():
             module.training = mode
 
 
-def _spend(
-    budget: float, ranked: Sequence[str], measure: Callable[[Sequence[str]], dict]
-) -> tuple[int, dict]:
-    """By bisection: how many of the most sensitive layers to leave alone, and the measured quality."""
-    too_few, enough, found, count = -1, len(ranked), None, 0
-    while enough - too_few > 1:
-        quality = measure(ranked[count:])
-        if error_of(quality) <= budget:
-            enough, found = count, quality
-        else:
-            too_few = count
-        count = (too_few + enough) // 2
-    if found is None:
-        raise ValueError(
-            f"no layer can be quantized within the budget of {budget:g}: the least sensitive, "
-            f"{ranked[-1]}, alone costs {error_of(quality):.3g}"
-        )
-    return enough, found
+class TorchStudy(Study):
+    """It holds each layer both wide and quantized, so let it go once the plan is made."""
 
+    def __init__(self, model: Module, batches: Sequence[Batch], serves_a_budget: bool) -> None:
+        super().__init__()
+        self._model, self._batches, self._judged = model, batches, judged(batches, model)
+        # A quarter of the data ranks the layers well enough for a report.
+        self._ranking = self._judged if serves_a_budget else self._judged[: math.ceil(len(self._judged) / 4)]
+        self._wide = {name: layer for name, layer in linear_layers(model).items() if not obstacle_of(layer)}
+        self._quantized: dict[str, Module] = {}
 
-def check_budget(budget: Any, has_data: bool) -> None:
-    if budget is not None and not (isinstance(budget, numbers.Real) and 0 < float(budget) < math.inf):
-        raise ValueError(f"budget must be a positive number, not {budget!r}")
-    if budget is not None and not has_data:
-        raise ValueError("a budget needs calibration data to measure the error on")
+    def can_measure(self, spec: LayerSpec) -> bool:
+        return spec.name in self._wide
 
+    def largest_inputs(self, specs: Sequence[LayerSpec]) -> list[float | None]:
+        with _evaluating(self._model):
+            layers = {spec.name: self._wide[spec.name] for spec in specs}
+            found = probes.largest_inputs(self._model, layers, self._batches)
+        return [found.get(spec.name) for spec in specs]
 
-def plan_layers(
-    model: Module,
-    recipe: Recipe,
-    batches: Sequence[Batch] | None,
-    budget: float | None,
-    measures_quality: bool = True,
-) -> Plan:
-    check_budget(budget, has_data=batches is not None)
-    plan = Plan(left_alone(model, recipe))
-    layers = {name: layer for name, layer in linear_layers(model).items() if name not in plan.left_alone}
-    if layers and recipe.static and batches is None:
-        raise no_calibration(list(layers))
-    if batches is None or not layers:
-        return plan
+    def sensitivities(self, layers: Sequence[LayerPlan]) -> dict[str, float]:
+        with _evaluating(self._model):
+            quantized = self._quantize(layers)
+            wide = {name: self._wide[name] for name in quantized}
+            return probes.sensitivities(self._model, wide, quantized, self._ranking)
 
-    with _evaluating(model), torch.inference_mode(False), torch.enable_grad():
-        if recipe.static:
-            plan.input_scales = input_scales(model, layers, batches, recipe)
-        batches = judged(batches, model)
-        quantized = {
-            name: quantized_layer(name, layer, recipe, plan.input_scales.get(name))[0]
-            for name, layer in layers.items()
-        }
-        ranking = batches if budget else batches[: math.ceil(len(batches) / 4)]  # enough for a report
-        plan.sensitivities = sensitivities(model, layers, quantized, ranking)
-        if not all(map(math.isfinite, plan.sensitivities.values())):
-            raise ValueError("on the calibration data, the model's output or its slope is NaN or infinite")
+    def _measure_quality(self, layers: Sequence[LayerPlan]) -> dict[str, float]:
+        original = functools.partial(probes.output_of, self._model)
+        with _evaluating(self._model):
+            swaps = {self._wide[name]: layer for name, layer in self._quantize(layers).items()}
 
-        def measure(names: Sequence[str]) -> dict[str, float]:
-            def run_quantized(batch: Batch) -> torch.Tensor:
-                with replaced(model, {layers[name]: quantized[name] for name in names}):
-                    return output_of(model, batch)
+            def quantized(batch: Batch) -> torch.Tensor:
+                with replaced(self._model, swaps):
+                    return original(batch)
 
-            return compare(
-                functools.partial(output_of, model), run_quantized, batches, predicts_tokens(model)
-            )
+            return compare(original, quantized, self._judged, predicts_tokens(self._model))
 
-        ranked = sorted(layers, key=plan.sensitivities.__getitem__, reverse=True)
-        if budget is not None:
-            count, plan.quality = _spend(budget, ranked, measure)
-            plan.kept = dict.fromkeys(ranked[:count], f"kept as it is, to stay within {budget:g}")
-            plan.left_alone |= plan.kept
-        elif measures_quality:
-            plan.quality = measure(ranked)
-    return plan
+    def _quantize(self, layers: Sequence[LayerPlan]) -> dict[str, Module]:
+        for layer in layers:
+            if (name := layer.spec.name) not in self._quantized:
+                self._quantized[name] = quantized_layer(self._wide[name], layer)[0]
+        return {layer.spec.name: self._quantized[layer.spec.name] for layer in layers}

@@ -1,36 +1,49 @@
 """`quantize_`."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from ..numerics.formats import get_format
-from ..quantization.recipe import Recipe, check_patterns, check_recipe
-from ..quantization.report import Layer, Report
-from .layer import Linear
-from .modules import embedding_tables, left_alone, linear_layers, matrix_of, quantized_layer, replace
-from .samples import batches_of
-from .study import Plan, plan_layers
+from ..quantization.budget import check_budget
+from ..quantization.layers import LayerPlan, LayerSpec
+from ..quantization.plan import by_recipe, check_patterns, chosen_by, make_plan
+from ..quantization.recipe import Recipe, check_recipe
+from ..quantization.report import Report
+from .modules import layer_specs, linear_layers, quantized_layer, replace
+from .samples import Batch, batches_of
+from .study import TorchStudy
 
 
-def layers_to_quantize(model: Module, recipe: Recipe) -> dict[str, Module]:
+def layers_to_quantize(recipe: Recipe, specs: Sequence[LayerSpec]) -> list[LayerSpec]:
     """Refuses a model in which the recipe would change nothing."""
-    layers, reasons = linear_layers(model), left_alone(model, recipe)
-    if "" in layers:
+    if specs and specs[0].name == "":
         raise ValueError("a lone layer cannot be swapped in place: put it in a torch.nn.Sequential")
-    check_patterns(recipe, list(layers))
-    if len(reasons) == len(layers):
-        why = "".join(f"; for {name}, {reason}" for name, reason in list(reasons.items())[:1])
+    check_patterns(recipe, specs)
+    if not (chosen := chosen_by(recipe, specs)):
+        why = "".join(f"; for {spec.name}, {by_recipe(recipe, spec).reason}" for spec in specs[:1])
         raise ValueError(f"the model has no torch.nn.Linear to quantize{why}")
-    return {name: layer for name, layer in layers.items() if name not in reasons}
+    return chosen
 
 
-def report_line(name: str, layer: Module, plan: Plan, note: str, sizes: tuple = ()) -> Layer:
-    """`sizes` are the bytes before and after, and the error, of a layer that was quantized."""
-    n, k = layer.weight_data.shape if isinstance(layer, Linear) else matrix_of(layer).shape
-    before, after, error = sizes or (0, 0, None)
-    return Layer(name, bool(sizes), note, (n, k), before, after, error, plan.sensitivities.get(name))
+def plan_and_quality(
+    model: Module, recipe: Recipe, batches: Sequence[Batch] | None, budget: float | None
+) -> tuple[list[LayerPlan], Mapping[str, float]]:
+    """The study ends with this call, so that nothing but the model holds the wide weights afterwards."""
+    study = None if batches is None else TorchStudy(model, batches, budget is not None)
+    plan = make_plan(recipe, layer_specs(model), study, budget)
+    return plan, study.quality(plan) if study else {}
+
+
+def _check_weight(name: str, weight: torch.Tensor, recipe: Recipe) -> None:
+    if weight.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"{name} is on the device {weight.device.type!r}: load it on the CPU or a GPU")
+    if not torch.isfinite(weight).all():
+        raise ValueError(f"the weight of {name} holds NaN or infinity")
+    if not get_format(recipe.format).signed and (weight < 0).any():
+        raise ValueError(f"the weight of {name} holds a negative value, which the format lacks")
 
 
 def quantize_(
@@ -50,25 +63,19 @@ def quantize_(
     recipe = check_recipe(recipe)
     if not isinstance(model, Module):
         raise TypeError(f"quantize_ takes a torch module, not {type(model).__name__}")
-    for name, layer in layers_to_quantize(model, recipe).items():
-        weight = layer.weight
-        if weight.device.type not in ("cpu", "cuda"):
-            raise ValueError(f"{name} is on the device {weight.device.type!r}: load it on the CPU or a GPU")
-        if not torch.isfinite(weight).all():
-            raise ValueError(f"the weight of {name} holds NaN or infinity")
-        if not get_format(recipe.format).signed and (weight < 0).any():
-            raise ValueError(f"the weight of {name} holds a negative value, which the format lacks")
+    check_budget(budget, has_data=calibration is not None)
+    layers = linear_layers(model)
+    for spec in layers_to_quantize(recipe, layer_specs(model)):
+        _check_weight(spec.name, layers[spec.name].weight, recipe)
     batches = None if calibration is None else batches_of(calibration, model, tokenizer)
-    plan, lines = plan_layers(model, recipe, batches, budget), []
-    layers, embedded = linear_layers(model), embedding_tables(model)
-    for name in list(layers):
-        layer = layers.pop(name)  # so that each weight is freed before the next is made
-        if name in plan.left_alone:
-            lines.append(report_line(name, layer, plan, plan.left_alone[name]))
+    (plan, quality), lines = plan_and_quality(model, recipe, batches, budget), []
+    for planned in plan:
+        layer = layers.pop(planned.spec.name)  # so that each weight is freed before the next is made
+        if not planned.scheme:
+            lines.append(planned.report_line())
             continue
-        new, error = quantized_layer(name, layer, recipe, plan.input_scales.get(name))
-        before = 0 if layer.weight.data_ptr() in embedded else layer.weight.nbytes
-        after = new.weight_data.nbytes + new.weight_scale.nbytes
-        lines.append(report_line(name, layer, plan, str(recipe), (before, after, error)))
+        new, error = quantized_layer(layer, planned)
+        before = 0 if planned.spec.is_shared else layer.weight.nbytes
+        lines.append(planned.report_line(before, new.weight_data.nbytes + new.weight_scale.nbytes, error))
         replace(model, {layer: new})
-    return Report(tuple(lines), plan.quality)
+    return Report(tuple(lines), quality)

@@ -9,7 +9,7 @@ from onnx import NodeProto, helper, numpy_helper
 from ...numerics import codec
 from ...numerics.formats import NATIVE, Format, get_format
 from ...numerics.scaling import Encoding, Scaling
-from ...quantization.recipe import Scheme
+from ...quantization.scheme import Scheme
 from ...quantization.weights import Prequantized
 from ...runtime.quantized import QuantizedTensor
 

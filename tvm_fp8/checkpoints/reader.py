@@ -1,0 +1,96 @@
+"""Reads the FP8 layers of a checkpoint, as codes and scales."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from ..numerics.formats import E4M3, E5M2
+from ..numerics.scaling import Encoding, scaling_name
+from ..quantization.weights import Prequantized
+from ..runtime.quantized import QuantizedTensor
+from .hub import Checkpoint
+from .layouts import Layout, Stored
+
+_FORMATS = {"F8_E4M3": E4M3, "F8_E5M2": E5M2}
+_WEIGHT_SCALES, _INPUT_SCALES = ("weight_scale", "weight_scale_inv"), ("input_scale", "activation_scale")
+_ZERO_POINTS = "weight_zero_point", "input_zero_point"
+_KNOWN = "weight", "bias", "input_scale_ub", "weight_shape", *_WEIGHT_SCALES, *_INPUT_SCALES, *_ZERO_POINTS
+_KV_SCALES = "k_scale", "v_scale", "kv_scale", "output_scale"
+
+
+def _scale_key(checkpoint: Checkpoint, prefix: str, names: tuple[str, ...]) -> str:
+    found = [key for name in names if (key := f"{prefix}.{name}") in checkpoint.entries]
+    if len(found) != 1:
+        path, problem = checkpoint.entries[f"{prefix}.weight"].path, "both" if found else "neither"
+        wanted = (" and " if found else " nor ").join(f"{prefix}.{name}" for name in names)
+        raise ValueError(f"{prefix}.weight in {path} is FP8, and the checkpoint has {problem} {wanted}")
+    return found[0]
+
+
+def _weight_scale(checkpoint: Checkpoint, key: str, encoding: Encoding, shape: tuple[int, ...]) -> Tensor:
+    """Widening to float32 is exact. Producers add or drop axes of size 1."""
+    scale, grid, where = (
+        checkpoint.read(key),
+        encoding.grid(*shape),
+        f"{key} in {checkpoint.entries[key].path}",
+    )
+    if [size for size in scale.shape if size != 1] != [size for size in grid if size != 1]:
+        raise ValueError(
+            f"{where} has the shape {tuple(scale.shape)}, but a weight of {shape} "
+            f"that is scaled by {scaling_name(encoding.scaling)} needs {grid}"
+        )
+    scale = scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale
+    if not scale.is_floating_point() or (encoding.scale_format and scale.dtype != torch.float8_e8m0fnu):
+        raise ValueError(f"{where} cannot be a scale of the dtype {scale.dtype}")
+    if not scale.float().isfinite().all():
+        raise ValueError(f"{where} holds NaN or infinity")
+    return (scale if encoding.scale_format else scale.float()).reshape(grid).clone()
+
+
+def _input_scale(checkpoint: Checkpoint, prefix: str) -> float:
+    scale = checkpoint.read(key := _scale_key(checkpoint, prefix, _INPUT_SCALES)).float()
+    if scale.numel() != 1 or not 0 < float(scale) < float("inf"):
+        raise ValueError(f"{key} in {checkpoint.entries[key].path} must be one positive number")
+    return float(scale)
+
+
+def read_layer(checkpoint: Checkpoint, layout: Layout, key: str, name: str) -> Prequantized:
+    """`key` is that of its weight, and `name` is the layer's in the model."""
+    prefix, entry = key.removesuffix(".weight"), checkpoint.entries[key]
+    scale_key, fmt = _scale_key(checkpoint, prefix, _WEIGHT_SCALES), _FORMATS[entry.dtype]
+    scheme = layout.scheme(Stored((name, prefix), fmt, set(checkpoint.entries[scale_key].shape) <= {1}))
+    data, scale = checkpoint.read(key), _weight_scale(checkpoint, scale_key, scheme.weights, entry.shape)
+    if data.numel() and (data.view(torch.uint8) & 0x7F).max() > fmt._max_code:
+        raise ValueError(f"{key} in {entry.path} holds NaN or infinity")
+    weight = QuantizedTensor(data.clone(), scale, fmt, scheme.weights.scaling)  # the file may change later
+    return Prequantized(scheme, weight, _input_scale(checkpoint, prefix) if scheme.is_static else None)
+
+
+def _check_tensors(checkpoint: Checkpoint, layout: Layout, quantized: list[str]) -> None:
+    """Refuses whatever would change the result if it were ignored."""
+    prefixes = {key.removesuffix(".weight") for key in quantized}
+    if quantized and not layout.method:
+        raise ValueError(f"{quantized[0]} is FP8, but {layout.path} has no quantization_config")
+    if layout.method and not quantized:
+        raise ValueError(f"{layout.path} has a quantization config, but no weight is FP8: that is not read")
+    for key, entry in checkpoint.entries.items() if quantized else ():
+        prefix, _, part = key.rpartition(".")
+        is_unknown = part not in _KNOWN + _KV_SCALES or (
+            part in _ZERO_POINTS and checkpoint.read(key).float().any()
+        )
+        if is_unknown if prefix in prefixes else part in (*_WEIGHT_SCALES, "weight_packed"):
+            raise ValueError(f"{key} in {entry.path} belongs to a kind of quantization that is not read")
+    if quantized and any(key.rpartition(".")[2] in _KV_SCALES for key in checkpoint.entries):
+        warnings.warn(f"{checkpoint.name} has scales for an FP8 KV cache: ours stays wide", stacklevel=1)
+
+
+def fp8_weights(checkpoint: Checkpoint, layout: Layout) -> list[str]:
+    """Their keys."""
+    quantized = [
+        key
+        for key, entry in checkpoint.entries.items()
+        if entry.dtype in _FORMATS and not key.endswith(_ZERO_POINTS)
+    ]
+    _check_tensors(checkpoint, layout, quantized)
+    return quantized
