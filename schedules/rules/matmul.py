@@ -10,7 +10,8 @@ from tvm import ir, s_tir, sym, tirx
 from tvm.s_tir.dlight.base import ScheduleRule
 from tvm.target import Target
 
-from ...lowering.datatypes import format_of, with_custom_widths
+from ...compat.custom_dtype_json import save_json
+from ...lowering.datatypes import format_of
 from ...lowering.paths import Path
 from ...lowering.targets import compute_capability, is_cuda, resolve_target
 from ...numerics.formats import NATIVE
@@ -57,7 +58,7 @@ class TunableMatmul(Tunable):
         self.layout = Layout(match(func))
 
     def __reduce__(self) -> tuple:
-        return _restored, (with_custom_widths(ir.save_json(self._func)), self._cast)
+        return _restored, (save_json(self._func), self._cast)
 
     @property
     def static_m(self) -> int | None:

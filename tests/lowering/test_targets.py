@@ -55,5 +55,5 @@ def test_invalid_cuda_is_reported_with_the_compilers_log():
 
 
 def test_a_missing_extra_is_named():
-    code = "from tvm_fp8.lowering import cuda_compiler; cuda_compiler.compile_cuda('', 'sm_90a')"
+    code = "from tvm_fp8.compat import cuda_compiler; cuda_compiler.compile_cuda('', 'sm_90a')"
     assert "pip install 'tvm-fp8[cuda]'" in python(code, without=["cuda", "torch"]).stderr

@@ -43,7 +43,7 @@ def test_ten_thousand_calls(device):
 
 
 def test_a_model_does_not_keep_a_buffer_for_every_length(target, monkeypatch):
-    monkeypatch.setitem(models._ALLOCATORS, "llvm", "pooled")  # as on a GPU
+    monkeypatch.setitem(models.ALLOCATORS, "llvm", "pooled")  # as on a GPU
     layer, x = torch.nn.Linear(16, 2**14), torch.randn(400, 16)
     model = fp8.compile_model(layer, "weight-only", target, example_inputs=x[:2], progress=False)
     expected, addresses = model(x), psutil.Process().memory_info().vms  # a GPU's memory takes them too

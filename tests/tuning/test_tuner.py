@@ -12,7 +12,6 @@ import numpy as np
 import psutil
 import pytest
 import torch
-import tvm
 from faulty import FAULTS, FaultyLayer
 from support import assert_linear, encoding, run_tir
 from tvm import rpc, te, tirx
@@ -146,9 +145,8 @@ def test_two_servers_measure_and_one_dies_on_the_way(target, tmp_path):
 
 
 @pytest.mark.gpu
-def test_the_rule_works_in_a_users_own_tune_tir(tmp_path, monkeypatch, target="cuda"):
+def test_the_rule_works_in_a_users_own_tune_tir(tmp_path, target="cuda"):
     """For a CPU, the manual has it."""
-    monkeypatch.setitem(sys.modules, "tvm.s_tir.tensor_intrin", tvm.s_tir)  # unused, and minutes to parse
     k = te.reduce_axis((0, 128))
     a, b = (te.placeholder((rows, 128), "float8_e4m3fn") for rows in (8, 64))
     c = te.compute((8, 64), lambda i, j: te.sum(a[i, k].astype("float32") * b[j, k].astype("float32"), k))

@@ -11,9 +11,8 @@ import tvm_ffi
 from tvm.runtime import Module
 from tvm.target import Target
 
-from ..lowering.pipeline import cuda_sources
-from ..lowering.targets import is_cuda
 from .cuda_compiler import compile_cuda
+from .cuda_without_driver import cuda_sources
 
 
 def _sized(content: bytes) -> bytes:
@@ -41,4 +40,4 @@ def export_with_machine_code(module: Module, target: Target, path: str) -> None:
         file.write_text(f'extern "C" const unsigned char {name}[] = {{{array}}};')
         return str(file)
 
-    module.export_library(path, fpack_imports=pack if is_cuda(target) else None)
+    module.export_library(path, fpack_imports=pack if target.kind.name == "cuda" else None)

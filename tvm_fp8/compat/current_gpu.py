@@ -4,10 +4,12 @@ import contextlib
 import sys
 from contextlib import AbstractContextManager
 
+from tvm.runtime import Device
 
-def restoring_current_gpu(kind: str, index: int) -> AbstractContextManager:
-    """For work on the device of this kind and index. Without it, a user's next `.cuda()` would go there."""
+
+def restoring_current_gpu(device: Device) -> AbstractContextManager:
+    """For work on `device`. Without it, a user's next `.cuda()` would go to that GPU."""
     torch = sys.modules.get("torch")
-    if kind == "cuda" and torch and torch.cuda.is_available():
-        return torch.cuda.device(index)
+    if device.type == "cuda" and torch and torch.cuda.is_available():
+        return torch.cuda.device(device.index)
     return contextlib.nullcontext()

@@ -3,9 +3,8 @@
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..lowering.constructors import const
-from ..lowering.datatypes import format_of
-from ..numerics.formats import is_built_in
+from ..numerics.codec import encode
+from ..numerics.formats import BUILT_IN
 from ..support.search import find
 
 
@@ -19,15 +18,18 @@ def start_from_the_least_value(func: tirx.PrimFunc) -> tirx.PrimFunc:
     maxima = {store.buffer for store in find(func.body, tirx.BufferStore) if _takes_maximum(store)}
 
     def correct(store: tirx.BufferStore) -> tirx.BufferStore:
-        start, fmt = store.value, format_of(store.value.ty)
+        start = store.value
         starts_at_zero = store.buffer in maxima and isinstance(start, tirx.FloatImm) and start.value == 0
-        if not (starts_at_zero and fmt and fmt.special == "fnuz" and is_built_in(fmt)):
+        fmt = BUILT_IN.get(str(start.ty.dtype)) if starts_at_zero else None
+        if not (fmt and fmt.special == "fnuz"):
             return store
         if start.span is not None:  # written in TVMScript, where it may be meant
             raise ValueError(
                 f"a maximum in {fmt.name} starts from 0, which is also what T.min_value wrongly gives: "
                 "start from tvm_fp8.const(-math.inf, dtype)"
             )
-        return tirx.BufferStore(store.buffer, const(-fmt.max, fmt.name), store.indices)
+        # For the same reason, TVM refuses a negative literal of these formats.
+        least = tirx.reinterpret(fmt.name, tirx.const(int(encode(-fmt.max, fmt)), fmt.storage))
+        return tirx.BufferStore(store.buffer, least, store.indices)
 
     return tvm_ffi.structural_map(func, (tirx.BufferStore, correct)) if maxima else func

@@ -1,7 +1,4 @@
-"""TVMScript's `prim_func`, less its hold on the call stack.
-
-TVM's own leaves its callers' frames in a reference cycle, which keeps their tensors alive.
-"""
+"""TVMScript for a part of a kernel. By default TVM's `prim_func` refuses one, as it has free variables."""
 
 from collections.abc import Callable
 

@@ -38,11 +38,6 @@ def registered_formats() -> list[Format]:
     return list(_custom)
 
 
-def with_custom_widths(saved: str) -> str:
-    """Repairs what `save_json` wrote, which would load each custom dtype as 32 bits."""
-    return re.sub(r'"custom\[(\w+)\]"', lambda match: f'"{register(match[1])}"', saved)
-
-
 @tvm_ffi.register_global_func("dtype.get_custom_type_code", override=True)
 def _type_code(name: str) -> int:
     names = [fmt.name for fmt in _custom]

@@ -6,10 +6,13 @@ from collections.abc import Callable
 import tvm
 import tvm_ffi
 from tvm import ir, tirx, transform
-from tvm.runtime import Executable, Module
+from tvm.runtime import Executable
 from tvm.target import Target
 
-from ..compat.cuda_compiler import compile_cuda
+from ..compat.cuda_without_driver import check_kernels
+from ..compat.cuda_without_driver import cuda_sources as cuda_sources
+from ..compat.mixed_dialects import lower_each_dialect
+from ..compat.pass_errors import without_listing
 from .casts import cast_of
 from .cutlass import lower_cuda_casts, mark_for_exact_compilation
 from .datatypes import format_of
@@ -36,17 +39,7 @@ def _map(change: Callable[[tirx.PrimFunc], tirx.PrimFunc], mod: ir.IRModule) -> 
 
 
 def _pipeline(marks_every_kernel: bool) -> tuple[transform.Pass, Callable, Callable]:
-    s_tir_passes, finalize_host, finalize_device = tirx.get_tir_pipeline("s_tir")
-    tirx_passes, _, _ = tirx.get_tir_pipeline("tirx")
-
-    def lower_each_dialect(mod: ir.IRModule) -> ir.IRModule:
-        """Neither stock pipeline builds a module that holds both S-TIR and TIRx functions."""
-        lowered = ir.IRModule(attrs=mod.attrs)
-        for is_s_tir, passes in ((True, s_tir_passes), (False, tirx_passes)):
-            part = {name: f for name, f in mod.functions_items() if bool(f.attrs.get("s_tir")) == is_s_tir}
-            if part:
-                lowered.update(passes(ir.IRModule(part, attrs=mod.attrs)))
-        return lowered
+    _, finalize_host, finalize_device = tirx.get_tir_pipeline("s_tir")
 
     def before(func: tirx.PrimFunc) -> tirx.PrimFunc:
         if not uses_small_floats(func):
@@ -74,19 +67,10 @@ tirx.register_tir_pipeline(PIPELINE, functools.partial(_pipeline, marks_every_ke
 tirx.register_tir_pipeline(_ALWAYS_EXACT, functools.partial(_pipeline, marks_every_kernel=True))
 
 
-def cuda_sources(module: Module) -> list[str]:
-    own = [str(module.inspect_source("cuda"))] if module.kind == "cuda" else []
-    return own + [source for child in module.imports for source in cuda_sources(child)]
-
-
 def build(mod: tirx.PrimFunc | ir.IRModule, target: Target) -> Executable:
     """Compiles scheduled TIR, and any Relax functions that are already lowered for the VM."""
-    try:
+    with without_listing(PIPELINE):
         executable = tvm.compile(mod, target, relax_pipeline=None, tir_pipeline=_ALWAYS_EXACT)
-    except ValueError as error:  # TVM buries our message under a listing of the whole module
-        error.args = (str(error).partition(f"\n\nError in pass: {PIPELINE}\n")[0],)
-        raise
-    # Without a driver TVM only emits source, and would let invalid CUDA pass.
-    for source in cuda_sources(executable.mod) if is_cuda(target) else ():
-        compile_cuda(source, str(target.attrs["arch"]))
+    if is_cuda(target):
+        check_kernels(executable.mod, target)
     return executable

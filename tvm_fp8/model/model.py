@@ -12,6 +12,8 @@ from tvm import ir, relax
 from tvm.runtime import Executable
 from tvm.target import Target
 
+from ..compat.alignment import BUFFER_ALIGNMENT
+from ..compat.current_gpu import restoring_current_gpu
 from ..compat.thread_pool import use_all_cores
 from ..compat.vm_pool import ALLOCATORS, PoolLimit
 from ..lowering.pipeline import build
@@ -20,7 +22,7 @@ from ..programs import remember_choices
 from ..quantization.report import Report
 from ..relax.lower import lower
 from ..runtime.cache import load_or_build
-from ..runtime.tensors import BUFFER_ALIGNMENT, Tensor, wrap
+from ..runtime.tensors import Tensor, wrap
 from ..schedules.core.records import Folder, Records
 from ..schedules.core.selection import Choice
 from . import saved
@@ -53,9 +55,10 @@ class Model:
             self._program = dataclasses.replace(program, arch=str(target.attrs["arch"]))
             return
         library = load_or_build(f"{ir.save_json(graph)}{records}", resolved, compile_graph)
-        self._main = relax.VirtualMachine(library, self._device, ALLOCATORS[target.kind.name])["main"]
+        with restoring_current_gpu(self._device):
+            self._main = relax.VirtualMachine(library, self._device, ALLOCATORS[target.kind.name])["main"]
+            self._weights = [self._on_device(weight) for weight in program.weights.values()]
         self._pool = PoolLimit()
-        self._weights = [self._on_device(weight) for weight in program.weights.values()]
         self._running = threading.Lock()
 
     @property
@@ -67,16 +70,18 @@ class Model:
         saved.save(self._program, Path(folder))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        first, outputs = self._outputs(args, kwargs)
-        main = next(iter(outputs.values()))
-        if str(main.dtype) != "float32":
-            main = tvm.runtime.tensor(main.numpy().astype(np.float32))
-        return first.adopt(main)
+        with restoring_current_gpu(self._device):
+            first, outputs = self._outputs(args, kwargs)
+            main = next(iter(outputs.values()))
+            if str(main.dtype) != "float32":
+                main = tvm.runtime.tensor(main.numpy().astype(np.float32))
+            return first.adopt(main)
 
     def run(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Every output, by its name and in its own dtype. The main one is first."""
-        first, outputs = self._outputs(args, kwargs)
-        return {name: first.adopt(output) for name, output in outputs.items()}
+        with restoring_current_gpu(self._device):
+            first, outputs = self._outputs(args, kwargs)
+            return {name: first.adopt(output) for name, output in outputs.items()}
 
     def _outputs(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Tensor, dict[str, tvm.runtime.Tensor]]:
         """Also gives the first input."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import ir
 
+from ..compat.alignment import aligned_copy
 from ..importers.signature import Signature
 from ..quantization.report import Report
-from ..runtime.tensors import aligned_copy
 
 
 def split_weights(mod: ir.IRModule) -> tuple[ir.IRModule, dict[str, np.ndarray]]:

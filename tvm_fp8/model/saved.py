@@ -19,10 +19,10 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax
 
+from ..compat.alignment import aligned_copy
 from ..importers import guards
 from ..importers.signature import Check, Input, Signature
 from ..quantization.report import Layer, Report
-from ..runtime.tensors import aligned_copy
 from ..support.files import check_folder, locked, read_utf8, write_atomically, written_on_exit
 from .program import Program
 

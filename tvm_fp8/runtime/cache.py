@@ -9,7 +9,6 @@ import hashlib
 import os
 import shutil
 import tempfile
-import threading
 import warnings
 from collections.abc import Callable
 from importlib.metadata import version
@@ -19,12 +18,11 @@ import tvm
 from tvm.runtime import Executable, Module
 from tvm.target import Target
 
+from ..compat.library_reload import load_once
 from ..lowering.targets import is_cuda, on_any_gpu
 from ..schedules.core.selection import sm_count
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
-_loaded: dict[str, Module] = {}
-_loading = threading.Lock()
 
 
 def cache_folder() -> Path:
@@ -51,14 +49,6 @@ def _is_intact(path: Path) -> bool:
     return hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() == content[-_CHECKSUM_BYTES:]
 
 
-def _load_once(path: Path) -> Module:
-    """Each load stays in memory, and changes where the library finds its kernels, even as they run."""
-    with _loading:
-        if path.name not in _loaded:
-            _loaded[path.name] = tvm.runtime.load_module(str(path))
-        return _loaded[path.name]
-
-
 def _store(executable: Executable, path: Path) -> Module:
     """Gives a loaded copy, which is quicker than generating the code again in memory."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -79,7 +69,7 @@ def load_or_build(description: str, target: Target, build: Callable[[], Executab
     path = cache_folder().absolute() / f"{key[:40]}.so"
     if _is_intact(path):
         try:
-            return _load_once(path)
+            return load_once(path)
         except (RuntimeError, ValueError) as error:
             _warn(path, error)
             return build().jit()

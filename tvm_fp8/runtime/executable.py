@@ -9,10 +9,11 @@ import numpy as np
 from tvm import ir, tirx
 from tvm.runtime import Executable, Module
 
+from ..compat.alignment import BUFFER_ALIGNMENT, aligned_copy
 from ..compat.narrow_indices import check_elements, may_overflow
 from ..lowering.datatypes import format_of, travels_as_codes
 from ..numerics.formats import Format
-from .tensors import BUFFER_ALIGNMENT, Tensor, aligned_copy, wrap
+from .tensors import Tensor, wrap
 
 
 class CheckedExecutable(Executable):

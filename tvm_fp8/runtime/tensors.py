@@ -1,6 +1,5 @@
 """NumPy, PyTorch and TVM tensors behind one interface. torch is never imported here, only recognised."""
 
-import math
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -12,12 +11,11 @@ import tvm
 import tvm_ffi
 
 from ..compat.current_gpu import restoring_current_gpu
+from ..compat.empty_strides import with_compact_strides
 from ..numerics.formats import Format, is_built_in
 
 # What a GPU's vector loads and TMA need of a tensor's address.
 GPU_ALIGNMENT = 16
-# What TVM's generated code assumes of a buffer that does not say otherwise.
-BUFFER_ALIGNMENT = 64
 
 
 class Device(NamedTuple):
@@ -77,7 +75,7 @@ class Tensor:
         raise NotImplementedError
 
     def on_its_device(self) -> AbstractContextManager:
-        return restoring_current_gpu(*self.device)
+        return restoring_current_gpu(tvm.device(*self.device))
 
 
 class _NumPy(Tensor):
@@ -119,9 +117,7 @@ class _Torch(Tensor):
         tensor = self.value.detach().contiguous()
         if self.device.kind == "cuda" and tensor.data_ptr() % GPU_ALIGNMENT:
             tensor = tensor.clone()
-        tensor = tensor.view(tuple(shape))
-        if not tensor.numel():  # TVM checks the strides even of an empty tensor
-            tensor = tensor.as_strided(tuple(shape), [math.prod(shape[i + 1 :]) for i in range(len(shape))])
+        tensor = with_compact_strides(tensor.view(tuple(shape)))
         return tensor if dtype == self.dtype else tensor.view(getattr(self._torch, dtype))
 
     def _has_dtype(self, fmt: Format) -> bool:
@@ -176,12 +172,3 @@ def require_same_device(first: Tensor, *others: Tensor) -> None:
             raise ValueError(
                 f"{first.name} is on {first.device} and {other.name} is on {other.device}: move one of them"
             )
-
-
-def aligned_copy(array: np.ndarray) -> np.ndarray:
-    """A copy that TVM's own schedules can share."""
-    storage = np.empty(array.nbytes + BUFFER_ALIGNMENT, np.uint8)
-    start = -storage.ctypes.data % BUFFER_ALIGNMENT
-    copy = storage[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy

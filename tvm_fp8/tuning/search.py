@@ -1,12 +1,12 @@
 """Proposes configs, by MetaSchedule's evolutionary search under its XGBoost cost model."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import tvm
-from tvm import ir, s_tir
+from tvm import s_tir
 from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
@@ -49,16 +49,6 @@ def _sample(schedule: s_tir.Schedule, indices: Sequence[int]) -> None:
     schedule.annotate(schedule.get_sblock("root"), _CHOSEN, index)
 
 
-class _Context(ms.TuneContext):
-    """TVM's own first parses all of its tensor intrinsics, which takes minutes once torch is loaded."""
-
-    def __init__(self, mod: ir.IRModule, target: Target, space: Any, strategy: Any, seed: int) -> None:
-        self.__init_handle_by_constructor__(
-            ms._ffi_api.TuneContext, mod, target, space, strategy, "main", 1, seed, lambda *_: None
-        )
-        ms._ffi_api.TuneContextInitialize(self)
-
-
 def propose(
     space: Mapping[str, Variant], times: Mapping[str, float | None], count: int, target: Target, seed: int = 0
 ) -> list[str]:
@@ -75,7 +65,15 @@ def propose(
         population_size=5 * len(untried), init_min_unmeasured=1, genetic_num_iters=0, eps_greedy=0.25
     )
     sampler = ms.space_generator.ScheduleFn(lambda schedule: _sample(schedule, untried), [], [], {})
-    context = _Context(mod, target, sampler, strategy, seed=1 + seed + len(tried))
+    context = ms.TuneContext(
+        mod,
+        target=target,
+        space_generator=sampler,
+        search_strategy=strategy,
+        rand_state=1 + seed + len(tried),
+        num_threads=1,
+        logger=logging.getLogger(__name__),
+    )
     model = ms.cost_model.XGBModel(
         extractor=_Extractor(_features(list(space.values()))), num_warmup_samples=1, num_tuning_cores=1
     )
