@@ -8,6 +8,7 @@ from tiny_models import saved_with_tokenizer
 import tvm_fp8 as fp8
 from tvm_fp8.bench import casts, grids
 from tvm_fp8.cli import main
+from tvm_fp8.model import importing
 
 
 @pytest.fixture
@@ -125,6 +126,20 @@ def test_quantize_writes_a_checkpoint_and_ranks_its_layers(run, tmp_path):
     assert len(json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["ignore"]) > 1
 
 
+@pytest.mark.parametrize(("flags", "message"), [([], "checked"), (["--no-check"], "planned")])
+def test_the_import_is_checked_before_it_is_quantized(run, flags, message, tmp_path, monkeypatch):
+    def stopping(text):
+        def stop(*_):
+            raise RuntimeError(text)
+
+        return stop
+
+    monkeypatch.setattr(importing, "check_import", stopping("checked"))
+    monkeypatch.setattr(importing, "make_plan", stopping("planned"))
+    source = saved_with_tokenizer("gpt2", tmp_path / "in", depth=1)
+    assert run("compile", source, "-o", tmp_path / "out", *flags)[0] == f"error: {message}"
+
+
 def test_compile_an_encoder(run, tmp_path):
     code, out = run("compile", saved_with_tokenizer("bert", tmp_path / "in"), "-o", tmp_path / "out")
     assert code == 0 and "12 of 16 matmuls quantized" in out and "embeddings of 64 passages: 0.99" in out
@@ -147,6 +162,11 @@ def test_compile_an_encoder(run, tmp_path):
         (["compile", "a.onnx", "-o", "out"], "a.onnx"),
         (["quantize", "./nowhere", "-o", "out", "--calibration", "empty.txt"], "empty.txt holds too little"),
         (["quantize", "./nowhere", "-o", "."], "holds other files"),
+        (["compile", "./nowhere", "-o", "out", "--revision", "v2"], "revision goes with a name on the Hub"),
+        (["quantize", "./nowhere", "-o", "out", "--revision", "v2"], "revision goes with a name on the Hub"),
+        (["tune", "./nowhere", "--work-dir", "out", "--revision", "v2"], "revision goes with a name"),
+        (["compile", "./nowhere", "-o", "out", "--target", "cuda:99"], "GPU"),
+        (["quantize", "./nowhere", "-o", "out", "--target", "cuda:99"], "GPU"),
         (["bench", "--shape", "1,2"], "three positive numbers"),
         (["bench", "--shape", "9999999,9999999,1"], "do not fit"),
         (["bench", "--mlp", "--target", "llvm"], "--mlp measures a GPU"),

@@ -136,7 +136,7 @@ def test_the_four_entry_points_follow_one_plan(recipe, options, folder, imported
     expected = fp8.torch.quantize_(tiny("square"), recipe, **options)
     assert len(expected.layers) == 8 and any(layer.quantized for layer in expected.layers)
     assert fp8.torch.quantize_checkpoint(folder, tmp_path / "out", recipe, **options) == expected
-    compiled = import_program(folder, recipe, Data(**options), progress=False).program.report
+    compiled = import_program(folder, recipe, Data(**options, check=False), progress=False).program.report
     assert lines(compiled) == lines(expected)
     if "budget" in options:  # which quantize_module does not take
         assert any("kept as it is" in layer.note for layer in expected.layers)

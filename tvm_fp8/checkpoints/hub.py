@@ -49,10 +49,15 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Checkpoint:
-    def __init__(self, name: str | os.PathLike) -> None:
-        name = os.fspath(name)
+    def __init__(self, name: str | os.PathLike, revision: str | None = None) -> None:
+        """`revision` is a branch, a tag or a commit on the Hub."""
+        name, self.revision = os.fspath(name), revision
         self._is_folder = name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).exists()
         self.name = str(Path(name).expanduser()) if self._is_folder else name
+        if revision is not None and not (isinstance(revision, str) and revision):
+            raise TypeError(f"revision must name a branch, a tag or a commit, not {revision!r}")
+        if revision and self._is_folder:
+            raise ValueError(f"a revision goes with a name on the Hub, and {name} is taken for a folder")
         path = self.file(CONFIG)
         if path is None and not self._is_folder:
             raise self._cannot_load(f"its {CONFIG} is neither on the Hub, if that can be reached, nor cached")
@@ -62,13 +67,16 @@ class Checkpoint:
         self.entries = self._entries()
 
     def _cannot_load(self, reason: object) -> ValueError:
-        return ValueError(f"cannot load the model {self.name!r}: {str(reason).splitlines()[0]} ({_NEEDS})")
+        which = f"{self.name!r} at the revision {self.revision!r}" if self.revision else repr(self.name)
+        return ValueError(f"cannot load the model {which}: {str(reason).splitlines()[0]} ({_NEEDS})")
 
     def file(self, name: str) -> Path | None:
         if self._is_folder:
             return path if (path := Path(self.name, name)).is_file() else None
         try:
-            found = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
+            found = cached_file(
+                self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False
+            )
         except (OSError, ValueError) as error:
             if name == CONFIG:
                 raise self._cannot_load(error) from error
@@ -133,7 +141,9 @@ class Checkpoint:
         """The architecture, unquantized, around these tensors."""
         with self._with_clean_texts() as source, _quietly():
             try:
-                config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+                config = transformers.AutoConfig.from_pretrained(
+                    source, revision=self.revision, trust_remote_code=False
+                )
                 vars(config).pop("quantization_config", None)
                 architecture = getattr(transformers, (config.architectures or [""])[0], None)
                 model, loading = (architecture or transformers.MODEL_MAPPING[type(config)]).from_pretrained(
@@ -145,7 +155,9 @@ class Checkpoint:
                     ignore_mismatched_sizes=True,
                 )
                 if model.can_generate() and self.file("generation_config.json"):
-                    model.generation_config = transformers.GenerationConfig.from_pretrained(source)
+                    model.generation_config = transformers.GenerationConfig.from_pretrained(
+                        source, revision=self.revision or "main"
+                    )
             except Exception as error:  # a config's own checks raise errors of their own kinds
                 reason = f"{type(error).__name__}: {' '.join(str(error).split())}".replace(source, self.name)
                 raise self._cannot_load(f"with its {CONFIG}, transformers raises {reason[:300]}") from error
@@ -164,7 +176,9 @@ class Checkpoint:
     def tokenizer(self) -> Any:
         with self._with_clean_texts() as source:
             try:
-                tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+                tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    source, revision=self.revision, trust_remote_code=False
+                )
             except (OSError, ValueError, TypeError, KeyError) as error:
                 if self.file("tokenizer_config.json"):
                     reason = str(error).splitlines()[0]

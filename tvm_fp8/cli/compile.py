@@ -54,6 +54,10 @@ def compile_command(
     ] = None,
     as_json: AsJson = False,
     records: Annotated[Path | None, typer.Option(help="The work folder of `tvm-fp8 tune`.")] = None,
+    revision: options.Revision = None,
+    no_check: Annotated[
+        bool, typer.Option("--no-check", help="Do not run the imported model beside the original first.")
+    ] = False,
 ) -> None:
     """Quantize and compile a model, save it, and compare it with the original on real text."""
     chosen = options.recipe_of(recipe, format, weights, activations, exclude, head)
@@ -61,9 +65,8 @@ def compile_command(
         check_plot_path(plot, coming=output)
     check_destination(output)
 
-    compiled, source = compile_with_source(
-        model, chosen, target, _data(model, text, calibration, budget), progress=True, records=records
-    )
+    data = _data(model, text, calibration, budget)._replace(revision=revision, check=not no_check)
+    compiled, source = compile_with_source(model, chosen, target, data, progress=True, records=records)
     with step("Saving"):
         compiled.save(output)
     figures = None

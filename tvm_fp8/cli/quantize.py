@@ -23,6 +23,10 @@ def quantize(
     budget: options.Budget = None,
     plot: options.ReportPlot = None,
     as_json: AsJson = False,
+    revision: options.Revision = None,
+    target: Annotated[
+        str | None, typer.Option(help="Where calibration runs: llvm, cuda, or a GPU such as cuda:1.")
+    ] = None,
 ) -> None:
     """Write a model as an FP8 checkpoint, in the layout of compressed-tensors."""
     chosen = options.recipe_of(recipe, None, weights, activations, exclude, head)
@@ -33,7 +37,9 @@ def quantize(
 
     text = calibration and read_text(calibration)
     with step("Quantizing"):
-        report = quantize_checkpoint(model, output, chosen, calibration=text, budget=budget)
+        report = quantize_checkpoint(
+            model, output, chosen, calibration=text, budget=budget, revision=revision, target=target
+        )
     if plot:
         report.plot(plot)
     if as_json:

@@ -1,4 +1,4 @@
-"""The options that make a recipe."""
+"""The options that choose a model's revision and make a recipe."""
 
 import dataclasses
 import re
@@ -10,6 +10,7 @@ import typer
 from ..numerics.scaling import Scaling, check_scaling
 from ..quantization.recipe import NAMED, Recipe
 
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the model on the Hub.")]
 RecipeName = Annotated[str | None, typer.Option(help=f"One of {', '.join(NAMED)}. The default is rowwise.")]
 FormatName = Annotated[str | None, typer.Option(help="e4m3, or another that `tvm-fp8 formats` lists.")]
 WeightScaling = Annotated[

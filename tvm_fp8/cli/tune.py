@@ -114,10 +114,13 @@ def tune(
     timeout: Annotated[float, typer.Option(help="Seconds that a trial may run for.")] = 120,
     plot: Annotated[Path | None, typer.Option(help="A .png, .svg or .pdf file for the convergence.")] = None,
     as_json: AsJson = False,
+    revision: options.Revision = None,
 ) -> None:
     """Search for the fastest kernels of a model or of some shapes, with MetaSchedule."""
     if (model is None) == (not shape):
         raise ValueError("give either a model or --shape M,N,K")
+    if revision is not None and (model is None or saved.holds_a_model(Path(model))):
+        raise ValueError("--revision goes with a name on the Hub")
     resolved, ranges = checked_target(target, trials, tracker, timeout), _rows(rows) if rows else None
     chosen = options.recipe_of(recipe, format, weights, activations, exclude, head)
     if plot:
@@ -128,7 +131,9 @@ def tune(
         raise ValueError("--dtype and --accumulate go with --shape, not with a model")
     elif not saved.holds_a_model(Path(model)):
         wanted = kernels_in(
-            import_program(model, chosen, Data(), progress=True).program.graph, resolved, None
+            import_program(model, chosen, Data(revision=revision, check=False), progress=True).program.graph,
+            resolved,
+            None,
         )
     elif chosen not in (None, Recipe()):
         raise ValueError(f"{model} is already quantized, and keeps its recipe")

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
-from ..lowering.targets import TargetLike, describe, resolve_target
+from ..lowering.targets import TargetLike, describe, resolve_target, why_not_here
 from ..quantization.recipe import Recipe, check_recipe
 from ..schedules.core.records import Folder, Records
 from ..support.progress import step
@@ -24,6 +24,8 @@ def compile_model(
     records: Folder = None,
     calibration: Any = None,
     budget: float | None = None,
+    revision: str | None = None,
+    check: bool = True,
 ) -> Model:
     """Quantizes and compiles a Hugging Face model, by name or folder, a torch module or an ONNX file.
 
@@ -31,8 +33,10 @@ def compile_model(
     `example_inputs`: a tensor, or a tuple or dict of them. The module itself is not changed.
     `records` is the `work_dir` of a tuning run. `calibration` and `budget` are those of
     `tvm_fp8.torch.quantize_`. A model that holds FP8 layers keeps them as they are, and takes no recipe.
+    `revision` is a branch, tag or commit on the Hub. `check` runs the imported model beside the original
+    before it is quantized, and raises an error if they differ.
     """
-    data = Data(example_inputs, calibration, budget)
+    data = Data(example_inputs, calibration, budget, revision=revision, check=check)
     return compile_with_source(model, recipe, target, data, progress, records)[0]
 
 
@@ -42,6 +46,7 @@ def compile_with_source(
     chosen = None if recipe is None else check_recipe(recipe)
     resolved = resolve_target(target)
     tuned = Records.open(records, resolved)
+    data = data._replace(target=None if why_not_here(resolved) else resolved)
     program, judge, source = import_program(model, chosen, data, progress)
     with step(f"Compiling for {describe(resolved)}", progress):
         compiled = Model(program, resolved, tuned)

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..importers.imported import Imported
-from ..quantization.plan import check_data, make_plan
+from ..lowering.targets import TargetLike
+from ..quantization.plan import check_data, check_patterns, make_plan
 from ..quantization.recipe import Recipe
 from ..quantization.report import Report
 from ..relax.calibration import JUDGED_BATCHES, as_batches
@@ -15,6 +16,7 @@ from ..relax.quantize import ModuleLayers
 from ..runtime.tensors import wrap
 from ..support.extras import require_extra
 from ..support.progress import step
+from .check import check_import
 from .model import Model
 from .program import Program, split_weights
 
@@ -30,6 +32,9 @@ class Data(NamedTuple):
     budget: float | None = None
     # To judge by, if the model has a tokenizer. It stands in for `calibration`, except for static scales.
     text: str | None = None
+    revision: str | None = None
+    check: bool = True
+    target: TargetLike = None  # where a graph runs for calibration
 
 
 class Quantized(NamedTuple):
@@ -44,7 +49,15 @@ def is_onnx(model: Any) -> bool:
 
 
 def import_program(model: Any, recipe: Recipe | None, data: Data, progress: bool) -> Quantized:
+    if data.revision is not None and (is_onnx(model) or not isinstance(model, str | os.PathLike)):
+        raise ValueError("a revision goes with a name on the Hub, not with an ONNX model or a torch module")
     return (_from_onnx if is_onnx(model) else _from_torch)(model, recipe, data, progress)
+
+
+def _check(imported: Imported, data: Data, progress: bool) -> None:
+    if data.check:
+        with step("Checking the import", progress):
+            check_import(imported)
 
 
 def _program(imported: Imported, report: Report) -> Program:
@@ -62,10 +75,13 @@ def _from_onnx(model: Any, recipe: Recipe | None, data: Data, progress: bool) ->
         imported = import_onnx(original := load_onnx(model))
     if imported.naming.given is not None and recipe:
         raise ValueError("the model is quantized already, and takes no recipe")
+    recipe, batches = recipe or Recipe(), _onnx_batches(imported, data.calibration)
+    layers = ModuleLayers(imported.module, imported.naming)
+    check_patterns(recipe, layers.specs)
+    check_data(recipe, layers.specs, bool(batches), None)
+    _check(imported, data, progress)
     with step("Quantizing", progress):
-        recipe, batches = recipe or Recipe(), _onnx_batches(imported, data.calibration)
-        layers = ModuleLayers(imported.module, imported.naming)
-        study = layers.study(batches) if batches else None
+        study = layers.study(batches, data.target) if batches else None
         module, report = layers.quantized(make_plan(recipe, layers.specs, study))
         program = _program(dataclasses.replace(imported, module=module), report)
     return Quantized(
@@ -93,7 +109,7 @@ def _from_torch(model: Any, recipe: Recipe | None, data: Data, progress: bool) -
         from ..torch.study import TorchStudy
         from .compare import judge
 
-        source = open_source(model, data.examples)
+        source = open_source(model, data.examples, data.revision)
         original = MainOutput(source)
     has_fp8 = is_quantized(source.module)
     if has_fp8 and (recipe or data.budget):
@@ -110,6 +126,8 @@ def _from_torch(model: Any, recipe: Recipe | None, data: Data, progress: bool) -
     with step("Tracing", progress):
         imported = import_torch(source, original)
     layers = ModuleLayers(imported.module, imported.naming)
+    check_patterns(recipe, layers.specs)
+    _check(imported, data, progress)
     with step("Measuring the layers", progress and bool(batches)):
         study = TorchStudy(studied, batches, data.budget is not None) if batches else None
         plan = make_plan(recipe, layers.specs, study, data.budget)

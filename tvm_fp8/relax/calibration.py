@@ -8,9 +8,11 @@ import tvm
 from tvm import ir, relax
 from tvm.relax import op as R
 from tvm.relax.expr_functor import PyExprMutator, mutator
+from tvm.target import Target
 
+from ..compat.current_gpu import restoring_current_gpu
 from ..lowering.pipeline import build
-from ..lowering.targets import device_of, resolve_target
+from ..lowering.targets import device_of, gpu_index
 from ..quantization.layers import LayerSpec
 from ..quantization.study import Study
 from ..runtime.tensors import wrap
@@ -56,19 +58,25 @@ class _Measurer(PyExprMutator):
 class RelaxStudy(Study):
     """It measures the matmuls of "main" that lie outside any branch. `specs` is by their results."""
 
-    def __init__(self, mod: ir.IRModule, specs: Mapping[ir.Var, LayerSpec], calibration: Any) -> None:
+    def __init__(
+        self, mod: ir.IRModule, specs: Mapping[ir.Var, LayerSpec], calibration: Any, target: Target
+    ) -> None:
         super().__init__()
-        self._mod, self._calibration = mod, calibration
+        self._mod, self._calibration, self._target = mod, calibration, target
         self._results = {specs[var]: var for var in graph.bindings_of(mod["main"]) if var in specs}
 
     def can_measure(self, spec: LayerSpec) -> bool:
         return spec in self._results
 
     def largest_inputs(self, specs: Sequence[LayerSpec]) -> list[float]:
-        return _largest_inputs(self._mod, [self._results[spec] for spec in specs], self._calibration).tolist()
+        results = [self._results[spec] for spec in specs]
+        with restoring_current_gpu(self._target.kind.name, gpu_index(self._target)):
+            return _largest_inputs(self._mod, results, self._calibration, self._target).tolist()
 
 
-def _largest_inputs(mod: ir.IRModule, matmuls: Sequence[ir.Var], calibration: Any) -> np.ndarray:
+def _largest_inputs(
+    mod: ir.IRModule, matmuls: Sequence[ir.Var], calibration: Any, target: Target
+) -> np.ndarray:
     """`matmuls` are the results of some in the function "main"."""
     func, measurer, measuring = mod["main"], _Measurer(mod, matmuls), mod.clone()
     weights = list(func.attrs.get("params", []))
@@ -83,7 +91,6 @@ def _largest_inputs(mod: ir.IRModule, matmuls: Sequence[ir.Var], calibration: An
     measuring["main"] = relax.analysis.remove_all_unused(
         relax.Function(func.params, body, is_pure=func.is_pure).with_attr("global_symbol", "main")
     )
-    target = resolve_target(None)
     device = device_of(target)
     main = relax.VirtualMachine(build(lower(measuring, target)[0], target), device)["main"]
     weights, found = [tvm.runtime.tensor(each.numpy(), device) for each in weights], []

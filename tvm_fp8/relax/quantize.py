@@ -9,6 +9,7 @@ from tvm import ir, relax
 from tvm.relax import op as R
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
+from ..lowering.targets import TargetLike, resolve_target
 from ..quantization.layers import LayerPlan, LayerSpec
 from ..quantization.plan import make_plan
 from ..quantization.recipe import Recipe, check_recipe
@@ -53,10 +54,10 @@ class ModuleLayers:
             raise ValueError("the module holds no Relax function: for TIR, use tvm_fp8.compile")
         self.specs = [spec for matmuls in self._matmuls.values() for spec in matmuls.specs.values()]
 
-    def study(self, calibration: Any) -> RelaxStudy:
+    def study(self, calibration: Any, target: TargetLike = None) -> RelaxStudy:
         if "main" not in self._matmuls:
             raise ValueError('calibration data is for the function "main", which the module lacks')
-        return RelaxStudy(self._mod, self._matmuls["main"].specs, calibration)
+        return RelaxStudy(self._mod, self._matmuls["main"].specs, calibration, resolve_target(target))
 
     def quantized(self, plan: Sequence[LayerPlan]) -> tuple[ir.IRModule, Report]:
         mod, plans = self._mod.clone(), {layer.spec: layer for layer in plan}

@@ -49,6 +49,8 @@ def open_model(checkpoint: Checkpoint) -> Any:
     return model
 
 
-def load_checkpoint(name: str | os.PathLike, device: str | torch.device = "cpu") -> Any:
+def load_checkpoint(
+    name: str | os.PathLike, device: str | torch.device = "cpu", *, revision: str | None = None
+) -> Any:
     """A transformers model, by name or folder. Its FP8 layers keep their bits, and run on our kernels."""
-    return open_model(Checkpoint(name)).to(device)
+    return open_model(Checkpoint(name, revision)).to(device)

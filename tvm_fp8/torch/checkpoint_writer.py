@@ -7,10 +7,12 @@ from typing import Any
 import psutil
 import torch
 from torch.nn import Module
+from tvm.target import Target
 
 from ..checkpoints.hub import Checkpoint
 from ..checkpoints.layouts import Layout, compressed_tensors_config
 from ..checkpoints.writer import check_destination, check_writable, write_quantized
+from ..lowering.targets import TargetLike, gpu_index, is_cuda, runnable_target
 from ..quantization.budget import check_budget
 from ..quantization.recipe import Recipe, check_recipe, scheme_of
 from ..quantization.report import Report
@@ -20,12 +22,20 @@ from .samples import Batch, batches_of
 from .swap import layers_to_quantize, plan_and_quality
 
 
-def _model_and_batches(checkpoint: Checkpoint, empty: Module, data: Any) -> tuple[Module, list[Batch] | None]:
+def _model_and_batches(
+    checkpoint: Checkpoint, empty: Module, data: Any, target: Target | None
+) -> tuple[Module, list[Batch] | None]:
     """Without data, the plan needs only the shapes, which the model with no weights has."""
     if data is None:
         return empty, None
     model = open_model(checkpoint)
-    if torch.cuda.is_available() and 2 * model.get_memory_footprint() < torch.cuda.mem_get_info()[0]:
+    if target is not None and is_cuda(target):
+        model.cuda(gpu_index(target))
+    elif (
+        target is None
+        and torch.cuda.is_available()
+        and 2 * model.get_memory_footprint() < torch.cuda.mem_get_info()[0]
+    ):
         model.cuda()
     elif 4 * model.get_memory_footprint() < psutil.virtual_memory().available:
         model.float()  # which most CPUs multiply many times faster than 16 bits
@@ -39,17 +49,21 @@ def quantize_checkpoint(
     *,
     calibration: Any = None,
     budget: float | None = None,
+    revision: str | None = None,
+    target: TargetLike = None,
 ) -> Report:
     """Writes a Hugging Face model, by name or folder, as a compressed-tensors checkpoint.
 
-    `calibration` and `budget` are those of `quantize_`. Only with them is the whole model loaded.
+    `calibration` and `budget` are those of `quantize_`. Only with them is the whole model loaded, and
+    `target` says where it then runs: by default on the GPU if it fits there twice.
     """
     recipe, destination = check_recipe(recipe), Path(folder)
     scheme = scheme_of(recipe)
     compressed_tensors_config(scheme, ())
     check_budget(budget, has_data=calibration is not None)
     check_destination(destination)
-    checkpoint = Checkpoint(name)
+    resolved = None if target is None else runnable_target(target)
+    checkpoint = Checkpoint(name, revision)
     if Layout(checkpoint).method or any(each.dtype.startswith("F8") for each in checkpoint.entries.values()):
         raise ValueError(f"{checkpoint.name} is quantized already: start from the original")
 
@@ -61,7 +75,7 @@ def quantize_checkpoint(
     )
     keys = {layer_name: key for key, (layer_name, _) in layers_by_key(empty, stand_ins).items()}
     check_writable(layers_to_quantize(recipe, layer_specs(empty)), keys, scheme)
-    model, batches = _model_and_batches(checkpoint, empty, calibration)
+    model, batches = _model_and_batches(checkpoint, empty, calibration, resolved)
     plan, quality = plan_and_quality(model, recipe, batches, budget)
     del model  # the weights are read again, one at a time
     return Report(write_quantized(checkpoint, destination, scheme, plan, keys), quality)

@@ -14,10 +14,10 @@ from ...torch.samples import max_length
 from .export import Source
 
 
-def open_source(model: Any, examples: Any) -> Source:
+def open_source(model: Any, examples: Any, revision: str | None = None) -> Source:
     tokenizer = None
     if isinstance(model, str | os.PathLike):
-        checkpoint = Checkpoint(model)
+        checkpoint = Checkpoint(model, revision)
         model, tokenizer = open_model(checkpoint), checkpoint.tokenizer()
     if not isinstance(model, torch.nn.Module):
         raise TypeError(
