@@ -1,12 +1,12 @@
 """Runs an operator on tensors, compiling it the first time."""
 
 import functools
-import gc
 from collections.abc import Callable, Mapping
 
 from tvm import tirx
 from tvm.target import Target
 
+from ..compat.ptx_cycles import release_callers
 from ..compat.thread_pool import use_all_cores
 from ..lowering.pipeline import build
 from ..lowering.targets import cuda_target, resolve_target
@@ -41,7 +41,7 @@ def compiled(op: Operator, device: Device, folder: Folder = None) -> Callable[..
     def compile_kernel() -> object:
         func = kernel.function(records.variants(kernel, target))
         if device.kind == "cuda":
-            gc.collect()  # TVM's SMEMPool leaves its callers' frames, with their tensors, in a cycle
+            release_callers()
         return build(func, target)
 
     return load_or_build(repr((op, records.ranges(kernel.name))), target, compile_kernel)["main"]
