@@ -12,7 +12,7 @@ from tvm.target import Target
 
 from ..compat.current_gpu import restoring_current_gpu
 from ..lowering.pipeline import build
-from ..lowering.targets import device_of, gpu_index
+from ..lowering.targets import device_of
 from ..quantization.layers import LayerSpec
 from ..quantization.study import Study
 from ..runtime.tensors import wrap
@@ -70,7 +70,7 @@ class RelaxStudy(Study):
 
     def largest_inputs(self, specs: Sequence[LayerSpec]) -> list[float]:
         results = [self._results[spec] for spec in specs]
-        with restoring_current_gpu(self._target.kind.name, gpu_index(self._target)):
+        with restoring_current_gpu(device_of(self._target)):
             return _largest_inputs(self._mod, results, self._calibration, self._target).tolist()
 
 
