@@ -122,7 +122,8 @@ def test_quantize_writes_a_checkpoint_and_ranks_its_layers(run, tmp_path):
     assert code == 0 and [layer["quantized"] for layer in report["layers"]] == [False, *[True] * 6, False]
     assert (tmp_path / "layers.png").read_bytes().startswith(b"\x89PNG")
     budget = report["quality"]["kl_divergence"] / 2
-    assert "kept as it is" in run(*command, "--budget", budget)[1]
+    lines = run(*command, "--budget", budget, "--full-report")[1].splitlines()
+    assert sum("_proj" in line for line in lines) == 7 and any("kept as it is" in line for line in lines)
     assert len(json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["ignore"]) > 1
 
 
@@ -142,7 +143,8 @@ def test_the_import_is_checked_before_it_is_quantized(run, flags, message, tmp_p
 
 def test_compile_an_encoder(run, tmp_path):
     code, out = run("compile", saved_with_tokenizer("bert", tmp_path / "in"), "-o", tmp_path / "out")
-    assert code == 0 and "12 of 16 matmuls quantized" in out and "embeddings of 64 passages: 0.99" in out
+    assert code == 0 and "12 of 16 matmuls quantized" in out and "on 64 samples: 0.99" in out
+    assert len(out.splitlines()) <= 24 and "encoder.layer.*.attention.self.query" in out
 
 
 @pytest.mark.parametrize(

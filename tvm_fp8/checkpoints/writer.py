@@ -12,8 +12,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..quantization.layers import LayerPlan, LayerSpec
-from ..quantization.report import Layer, listed
+from ..quantization.report import Layer
 from ..quantization.scheme import Scheme
+from ..quantization.tables import listed
 from ..quantization.weights import quantize_weight
 from ..support.files import check_folder, folder_written_atomically, read_utf8
 from .hub import CONFIG, INDEX, TEXTS, Checkpoint, read_json

@@ -11,6 +11,7 @@ from ..model.compile import compile_with_source
 from ..model.importing import Data, is_onnx
 from ..model.saved import check_destination
 from ..programs import explain
+from ..quantization.tables import full_table
 from ..support.extras import require_extra
 from ..support.plots import check_plot_path
 from ..support.progress import step
@@ -58,6 +59,7 @@ def compile_command(
     no_check: Annotated[
         bool, typer.Option("--no-check", help="Do not run the imported model beside the original first.")
     ] = False,
+    full_report: options.FullReport = False,
 ) -> None:
     """Quantize and compile a model, save it, and compare it with the original on real text."""
     chosen = options.recipe_of(recipe, format, weights, activations, exclude, head)
@@ -83,7 +85,10 @@ def compile_command(
         schedules = [dataclasses.asdict(choice) for choice in explain(compiled)]
         show_json({"output": str(output), "layers": layers, "schedules": schedules, "comparison": figures})
         return
-    show("", schedule_table(explain(compiled)), "", compiled.report)
+    if full_report:
+        show("", schedule_table(explain(compiled)), "", full_table(compiled.report))
+    else:
+        show("", compiled.report)
     if figures:
         show(_SPEED.format(**figures))
     elif compiled._runs_here:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from ..quantization.tables import full_table
 from ..support.plots import check_plot_path
 from ..support.progress import step
 from . import recipe as options
@@ -27,6 +28,7 @@ def quantize(
     target: Annotated[
         str | None, typer.Option(help="Where calibration runs: llvm, cuda, or a GPU such as cuda:1.")
     ] = None,
+    full_report: options.FullReport = False,
 ) -> None:
     """Write a model as an FP8 checkpoint, in the layout of compressed-tensors."""
     chosen = options.recipe_of(recipe, None, weights, activations, exclude, head)
@@ -45,4 +47,5 @@ def quantize(
     if as_json:
         print(report.to_json())
     else:
-        show(report, f"Saved in {output}. Open it with tvm_fp8.torch.load_checkpoint, or with transformers.")
+        show(full_table(report) if full_report else report)
+        show(f"Saved in {output}. Open it with tvm_fp8.torch.load_checkpoint, or with transformers.")

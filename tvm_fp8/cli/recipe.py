@@ -23,8 +23,9 @@ Excluded = Annotated[
 WithHead = Annotated[bool, typer.Option("--head", help="Quantize the output head too.")]
 Calibration = Annotated[Path | None, typer.Option(help="UTF-8 text, for static scales and sensitivities.")]
 Budget = Annotated[
-    float | None, typer.Option(help="The most KL divergence, or 1 - cosine. Sensitive layers stay wide.")
+    float | None, typer.Option(help="The most error of any output, such as its KL divergence.")
 ]
+FullReport = Annotated[bool, typer.Option("--full-report", help="List every layer, with none grouped.")]
 ReportPlot = Annotated[Path | None, typer.Option(help="A .png, .svg or .pdf file for the layers' ranking.")]
 
 

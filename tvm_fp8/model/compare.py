@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import torch
 
 from ..importers.torch.export import MainOutput, Source, example_inputs
+from ..quantization.quality import compare
 from ..support.timing import median_seconds
-from ..torch.quality import compare
-from ..torch.samples import Batch, judged, predicts_tokens
+from ..torch.outputs import named_outputs
+from ..torch.samples import Batch, judged, task_of
 from .model import Model
 
 _TIMED_TOKENS = 128
@@ -44,11 +45,15 @@ def judge(
         dict(zip(source.examples, _inputs(batch, source), strict=True))
         for batch in judged(batches, source.module)
     ]
+    names = model._program.signature.outputs
     return compare(
-        lambda batch: original(*batch.values()),
-        lambda batch: model(**batch),
+        lambda batch: dict(
+            zip(names, named_outputs(original.inner(**batch, **source.options)).values(), strict=False)
+        ),
+        model.run,
         on_cpu,
-        predicts_tokens(source.module),
+        task_of(source.module),
+        torch,
     )
 
 

@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from ..importers.imported import Imported
 from ..lowering.targets import TargetLike
 from ..quantization.plan import check_data, check_patterns, make_plan
@@ -81,22 +83,23 @@ def _from_onnx(model: Any, recipe: Recipe | None, data: Data, progress: bool) ->
     check_data(recipe, layers.specs, bool(batches), None)
     _check(imported, data, progress)
     with step("Quantizing", progress):
-        study = layers.study(batches, data.target) if batches else None
+        study = layers.study([tuple(each.values()) for each in batches], data.target) if batches else None
         module, report = layers.quantized(make_plan(recipe, layers.specs, study))
         program = _program(dataclasses.replace(imported, module=module), report)
-    return Quantized(
-        program, functools.partial(judge, original, program.signature.inputs, batches[:JUDGED_BATCHES])
-    )
+    return Quantized(program, functools.partial(judge, original, batches[:JUDGED_BATCHES]))
 
 
-def _onnx_batches(imported: Imported, calibration: Any) -> list[tuple]:
+def _onnx_batches(imported: Imported, calibration: Any) -> list[dict[str, np.ndarray]]:
     if calibration is None:
         return []
-    signature = imported.signature
-    return [
-        tuple(signature.checked_inputs({name: wrap(value, name).numpy() for name, value in batch.items()}))
-        for batch in as_batches(calibration, [each.name for each in signature.inputs])
-    ]
+    names, batches = [each.name for each in imported.signature.inputs], []
+    for batch in as_batches(calibration, names):
+        given = imported.signature.by_name((), batch)
+        arrays = imported.signature.checked_inputs(
+            {name: wrap(each, name).numpy() for name, each in given.items()}
+        )
+        batches.append(dict(zip(names, arrays, strict=True)))
+    return batches
 
 
 def _from_torch(model: Any, recipe: Recipe | None, data: Data, progress: bool) -> Quantized:

@@ -2,16 +2,12 @@
 
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from .layers import LayerPlan
+from .quality import error_of
 from .study import Study
-
-
-def error_of(quality: Mapping[str, float]) -> float:
-    """What a budget limits."""
-    return quality["kl_divergence"] if "kl_divergence" in quality else 1 - quality["cosine_mean"]
 
 
 def check_budget(budget: Any, has_data: bool) -> None:

@@ -10,8 +10,8 @@ from ..numerics.scaling import MIN_SCALE
 from .budget import check_budget, names_to_keep
 from .layers import LayerPlan, LayerSpec
 from .recipe import Recipe, scheme_of
-from .report import listed
 from .study import Study
+from .tables import listed
 
 
 def make_plan(

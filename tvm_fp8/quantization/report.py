@@ -3,36 +3,16 @@
 import dataclasses
 import json
 import os
-import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rich.console import Console, Group
-from rich.filesize import decimal
-from rich.table import Column, Table
-from rich.text import Text
 
 from ..support.plots import check_plot_path, new_figure, save_figure
+from .tables import full_table, summary
 
 _PLOTTED_LAYERS = 40
-_LANGUAGE_MODEL = (
-    "Perplexity on {tokens} tokens: {perplexity_original:.2f} originally, {perplexity_fp8:.2f} in FP8 "
-    "({perplexity_change:+.2%}). The top token is the same {top1_agreement:.1%} of the time. "
-    "KL divergence: {kl_divergence:.3g}."
-)
-_ENCODER = (
-    "Cosine to the original's embeddings of {passages} passages: "
-    "{cosine_mean:.4f} on average, {cosine_min:.4f} at worst."
-)
-
-
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-
-
-def cosine_figures(cosines: Sequence[float]) -> dict[str, float]:
-    return {"passages": len(cosines), "cosine_mean": statistics.fmean(cosines), "cosine_min": min(cosines)}
 
 
 @dataclass(frozen=True)
@@ -44,7 +24,7 @@ class Layer:
     bytes_before: int = 0
     bytes_after: int = 0  # with the scales
     error: float | None = None  # |w - dequantized| / |w|, in the Frobenius norm
-    sensitivity: float | None = None  # an estimate of the KL divergence, or 1 - cosine, that it alone costs
+    sensitivity: float | None = None  # an estimate of the error, as a budget counts it, that it alone costs
 
 
 @dataclass(frozen=True)
@@ -55,9 +35,6 @@ class Report:
     @property
     def bytes_saved(self) -> int:
         return sum(layer.bytes_before - layer.bytes_after for layer in self.layers)
-
-    def _ranked(self) -> list[Layer]:
-        return sorted(self.layers, key=lambda layer: -(layer.sensitivity or 0))
 
     def _has_sensitivities(self) -> bool:
         return any(layer.sensitivity is not None for layer in self.layers)
@@ -83,26 +60,16 @@ class Report:
         save_figure(figure, Path(path))
 
     def __rich__(self) -> Group:
-        done = [layer for layer in self.layers if layer.quantized]
-        titles = ["N x K", "Saved", "Error"] + ["Sensitivity"] * self._has_sensitivities()
-        numbers = (Column(title, justify="right", no_wrap=True) for title in titles)
-        table = Table(Column("Matmul", overflow="fold"), *numbers, "Done, or why not", box=None)
-        table.caption = (
-            f"{len(done)} of {len(self.layers)} matmuls quantized, {decimal(self.bytes_saved)} saved"
-        )
-        for layer in self._ranked():
-            cells = [
-                " x ".join(map(str, layer.shape or ())),
-                decimal(layer.bytes_before - layer.bytes_after) if layer.quantized else "",
-                "" if layer.error is None else f"{layer.error:.2%}",
-                "" if layer.sensitivity is None else f"{layer.sensitivity:.1e}",
-            ]
-            table.add_row(Text(layer.name), *cells[: len(titles)], Text(layer.note))
-        sentence = _LANGUAGE_MODEL if "kl_divergence" in self.quality else _ENCODER
-        return Group(table, *([Text("\n" + sentence.format(**self.quality))] if self.quality else []))
+        return summary(self)
 
     def __str__(self) -> str:
+        return format(self)
+
+    def __format__(self, spec: str) -> str:
+        """f"{report}" fits on a screen, and f"{report:full}" has a line for each layer and each output."""
+        if spec not in ("", "full"):
+            raise ValueError(f"a report's only format is 'full', not {spec!r}")
         console = Console(width=160, color_system=None)
         with console.capture() as capture:
-            console.print(self)
+            console.print(full_table(self) if spec else summary(self))
         return "\n".join(line.rstrip() for line in capture.get().splitlines())

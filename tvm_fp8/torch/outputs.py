@@ -14,6 +14,10 @@ def named_outputs(output: Any) -> dict[str, torch.Tensor]:
     return found
 
 
+def main_output(output: Any) -> torch.Tensor:
+    return next(iter(named_outputs(output).values()))
+
+
 def _walk(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         yield ".".join(path) or "output", value

@@ -6,17 +6,25 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import Module
 
-from .quality import embeddings, main_output, predictions
-from .samples import Batch, predicts_tokens
+from ..quantization.measures import Classes, Labels, Measure, NextTokens, Values
+from ..quantization.quality import measures_for
+from .outputs import named_outputs
+from .samples import Batch, task_of
 
-_PROBES = 4  # random directions for each batch of an encoder. A language model has one for each token.
+_PROBES = 4  # random directions for each batch. A language model has so many tokens that one is enough.
 
 
-def output_of(model: Module, batch: Batch) -> torch.Tensor:
-    return main_output(model(**batch))
+def outputs_of(model: Module, batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Sums over tokens could overflow in 16 bits, so those outputs are widened."""
+    outputs = named_outputs(model(**batch))
+    return {
+        name: each.float() if each.itemsize == 2 and each.is_floating_point() else each
+        for name, each in outputs.items()
+    }
 
 
 @contextlib.contextmanager
@@ -54,8 +62,8 @@ def sensitivities(
 ) -> dict[str, float]:
     """For all layers in one backward pass, where measuring each would take a forward pass of its own.
 
-    To second order, a small change costs half the expected square of what it adds to the log-probability
-    of a token that the model draws itself, or to a random projection of an embedding.
+    To second order, a small change costs half the expected square of its projection on a random direction,
+    which `_directions` draws to suit each measure. A layer's sensitivity is that of its worst output.
     """
     probes: list[tuple[str, torch.Tensor]] = []
 
@@ -65,30 +73,59 @@ def sensitivities(
         probes.append((name, exact.new_zeros(*exact.shape[:-1], 1, requires_grad=True)))
         return exact + probes[-1][1] * change
 
-    random, count = torch.Generator().manual_seed(0), 0
-    totals: dict[str, float] = collections.defaultdict(float)
+    measures, random = _measures(model, batches), torch.Generator().manual_seed(0)
+    totals: dict[str, dict[str, float]] = collections.defaultdict(lambda: dict.fromkeys(measures, 0.0))
+    counts = dict.fromkeys(measures, 0)
     for batch in batches:
         probes.clear()
         with _hooked(layers, probe):
-            output = output_of(model, batch)
-        if predicts_tokens(model):
-            scores = predictions(output, batch)[0]
-            drawn = torch.multinomial(scores.detach().exp().cpu(), 1, generator=random)
-            objectives = [scores.gather(1, drawn.to(scores.device)).sum()]
-        else:
-            scores = embeddings(output, batch)
-            directions = torch.randn(_PROBES, *scores.shape, generator=random).to(scores)
-            objectives = list((directions * scores).sum((1, 2)))
-        count += len(scores) * len(objectives)
-        for objective in objectives if output.requires_grad else ():
-            slopes = torch.autograd.grad(
-                objective, [each for _, each in probes], retain_graph=True, materialize_grads=True
-            )
-            for (name, _), slope in zip(probes, slopes, strict=True):
-                # Tokens of a passage add to one embedding, so their changes add up before they are squared.
-                by_sample = slope.float() if predicts_tokens(model) else _by_passage(slope, len(scores))
-                totals[name] += float(by_sample.square().sum()) / 2
-    return {name: total / max(count, 1) for name, total in totals.items()}
+            outputs = outputs_of(model, batch)
+        reached = [(totals[name], size) for name, size in probes]
+        for key, measure in measures.items():
+            rows, directions = _directions(measure, measure.rows(outputs[key], batch), random)
+            counts[key] += len(rows) * len(directions)
+            for direction in directions if rows.requires_grad and probes else ():
+                slopes = torch.autograd.grad(
+                    rows, [size for _, size in reached], direction, retain_graph=True, materialize_grads=True
+                )
+                for (total, _), slope in zip(reached, slopes, strict=True):
+                    # The changes at a passage's tokens act together, so they add up before they are squared.
+                    if not isinstance(measure, NextTokens):
+                        slope = _by_passage(slope, len(torch.atleast_1d(outputs[key])))
+                    total[key] += float(slope.float().square().sum()) / 2
+    return {
+        name: float(np.max([total[key] / max(counts[key], 1) for key in measures], initial=0))
+        for name, total in totals.items()
+    }
+
+
+@torch.no_grad()
+def _measures(model: Module, batches: Sequence[Batch]) -> dict[str, Measure]:
+    """Those of the outputs that have a slope. The measures of values have seen how much they vary."""
+    measures = measures_for(outputs_of(model, batches[0]), batches[0], task_of(model), torch)
+    values = {key: measure for key, measure in measures.items() if isinstance(measure, Values)}
+    for batch in batches if values else ():
+        outputs = outputs_of(model, batch)
+        for key, measure in values.items():
+            measure.add(outputs[key], outputs[key], batch)
+    return {key: measure for key, measure in measures.items() if not isinstance(measure, Labels)}
+
+
+def _directions(
+    measure: Measure, rows: torch.Tensor, random: torch.Generator
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The rows to differentiate, and directions whose covariance is the curvature of the measure's error."""
+    if isinstance(measure, NextTokens):  # the log-probability of a token that the model draws itself
+        scores = rows.log_softmax(1)
+        drawn = torch.multinomial(scores.detach().exp().cpu(), 1, generator=random)
+        return scores.gather(1, drawn.to(rows.device)), rows.new_ones(1, len(rows), 1)
+    noise = torch.randn(_PROBES, *rows.shape, generator=random).to(rows)
+    if isinstance(measure, Classes):  # the covariance is diag(p) - p p^T, the softmax's Fisher information
+        p = rows.detach().softmax(1)
+        return rows, p.sqrt() * noise - p * (p.sqrt() * noise).sum(2, keepdim=True)
+    if isinstance(measure, Values):
+        return rows, noise / torch.as_tensor(measure.spreads()).to(rows) / rows.shape[1] ** 0.5
+    return torch.nn.functional.normalize(rows.double()), noise.double()
 
 
 def _by_passage(slope: torch.Tensor, passages: int) -> torch.Tensor:

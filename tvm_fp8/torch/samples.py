@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from ..quantization.quality import Task
 from ..relax.calibration import JUDGED_BATCHES, as_batches
 from ..runtime.tensors import wrap
 from ..support.files import read_utf8
@@ -42,6 +43,11 @@ def read_text(path: Path) -> str:
 def predicts_tokens(model: Module) -> bool:
     generates = getattr(model, "can_generate", lambda: False)()
     return bool(generates) and model.main_input_name == "input_ids" and not model.config.is_encoder_decoder
+
+
+def task_of(model: Module) -> Task:
+    problem = getattr(getattr(model, "config", None), "problem_type", None)
+    return Task(predicts_tokens(model), problem in ("regression", "multi_label_classification"))
 
 
 def max_length(model: Module, tokenizer: Any) -> int | None:

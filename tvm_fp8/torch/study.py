@@ -3,17 +3,18 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.nn import Module
 
 from ..quantization.layers import LayerPlan, LayerSpec
+from ..quantization.quality import compare
 from ..quantization.study import Study
 from . import probes
 from .modules import linear_layers, obstacle_of, quantized_layer, replaced
-from .quality import compare
-from .samples import Batch, judged, predicts_tokens
+from .samples import Batch, judged, task_of
 
 
 @contextlib.contextmanager
@@ -56,15 +57,16 @@ class TorchStudy(Study):
             return probes.sensitivities(self._model, wide, quantized, self._ranking)
 
     def _measure_quality(self, layers: Sequence[LayerPlan]) -> dict[str, float]:
-        original = functools.partial(probes.output_of, self._model)
+        original = functools.partial(probes.outputs_of, self._model)
         with _evaluating(self._model):
             swaps = {self._wide[name]: layer for name, layer in self._quantize(layers).items()}
 
-            def quantized(batch: Batch) -> torch.Tensor:
+            def quantized(batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
                 with replaced(self._model, swaps):
                     return original(batch)
 
-            return compare(original, quantized, self._judged, predicts_tokens(self._model))
+            with torch.no_grad():
+                return compare(original, quantized, self._judged, task_of(self._model), torch)
 
     def _quantize(self, layers: Sequence[LayerPlan]) -> dict[str, Module]:
         for layer in layers:

@@ -57,8 +57,8 @@ def quantize_(
     """Swaps the model's linear layers for FP8 ones, in place, on the devices where they are.
 
     `calibration` is batches of inputs, or with `tokenizer` text. It sets static scales, and gives the report
-    its quality and sensitivities. The most sensitive layers stay as they are until the KL divergence, or
-    1 - cosine for an encoder, is within `budget`. After an error the model is unchanged.
+    its quality and sensitivities. The most sensitive layers stay as they are until the error of each
+    output is within `budget`. After an error the model is unchanged.
     """
     recipe = check_recipe(recipe)
     if not isinstance(model, Module):

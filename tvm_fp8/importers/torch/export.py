@@ -20,7 +20,7 @@ from ...runtime.quantized import QuantizedTensor
 from ...runtime.tensors import wrap
 from ...torch.layer import Linear
 from ...torch.modules import heads_of, linear_layers, replace
-from ...torch.quality import main_output
+from ...torch.outputs import main_output
 from ..imported import Imported
 from ..signature import Input, Signature
 from .converters import CONVERTERS
