@@ -144,3 +144,13 @@ def test_the_four_entry_points_follow_one_plan(recipe, options, folder, imported
     data = {"calibration": [(IDS, torch.ones_like(IDS))]} if options else {}
     report = fp8.quantize_module(imported.module, recipe, **data)[1]
     assert lines(report, imported.naming.layers) == lines(expected)
+
+
+def test_a_graphs_static_scale_covers_every_layer_that_shares_the_weight():
+    module, x = (
+        torch.nn.Sequential(*(torch.nn.Linear(16, 16, bias=False) for _ in range(2))),
+        torch.ones(2, 16),
+    )
+    module[0].weight = module[1].weight = torch.nn.Parameter(4 * torch.eye(16))
+    model = fp8.compile_model(module, "static", "llvm", example_inputs=x, calibration=x, progress=False)
+    torch.testing.assert_close(model(x), 16 * x)

@@ -11,7 +11,7 @@ from tiny_models import tiny
 import tvm_fp8 as fp8
 from tvm_fp8.quantization.quality import compare, error_of
 from tvm_fp8.torch.outputs import named_outputs
-from tvm_fp8.torch.samples import task_of
+from tvm_fp8.torch.samples import default_text, task_of
 
 IDS = torch.randint(99, (96, 12), generator=torch.Generator().manual_seed(0))
 BATCH = {"input_ids": IDS, "attention_mask": (torch.arange(12) < 5 + torch.arange(96)[:, None] % 8).long()}
@@ -69,3 +69,16 @@ def test_a_layer_that_the_data_never_reaches_stays_wide_under_a_budget():
     model.model.unused = torch.nn.Linear(8, 8)
     report = fp8.torch.quantize_(model, "weight-only", calibration=IDS[:2], budget=1)
     assert [layer.name for layer in report.layers if "not be measured" in layer.note] == ["model.unused"]
+
+
+@pytest.mark.hub
+def test_a_rerankers_layers_stay_wide_in_a_format_of_three_values():
+    name, passages = "cross-encoder/ms-marco-MiniLM-L6-v2", default_text().splitlines()[:8]
+    queries = [" ".join(passages[index // 2 * 2].split()[3:9]) for index in range(8)]  # half of them match
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(name), fp8.torch.load_checkpoint(name)
+    batch = dict(tokenizer(queries, passages, truncation=True, max_length=32, return_tensors="pt"))
+    recipe = fp8.Recipe(format=fp8.Format("three", values=(-1.0, 0.0, 1.0)), activations=None)
+    before = model(**batch).logits.detach()
+    report = fp8.torch.quantize_(model, recipe, calibration=batch, budget=0.001)
+    assert sum("kept as it is" in layer.note for layer in report.layers) >= 30
+    assert (model(**batch).logits - before).square().mean() / before.var(correction=0) / 2 <= 0.001

@@ -132,7 +132,7 @@ def _from_torch(model: Any, recipe: Recipe | None, data: Data, progress: bool) -
     check_patterns(recipe, layers.specs)
     _check(imported, data, progress)
     with step("Measuring the layers", progress and bool(batches)):
-        study = TorchStudy(studied, batches, data.budget is not None) if batches else None
+        study = TorchStudy(studied, batches, data.budget is not None, by_weight=True) if batches else None
         plan = make_plan(recipe, layers.specs, study, data.budget)
         del study
     with step("Quantizing", progress):

@@ -1,11 +1,13 @@
 """Measures a torch model on a user's data, for the planner. The model is left as it was."""
 
+import collections
 import contextlib
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import Module
 
@@ -33,28 +35,38 @@ def _evaluating(model: Module) -> Iterator[None]:
 class TorchStudy(Study):
     """It holds each layer both wide and quantized, so let it go once the plan is made."""
 
-    def __init__(self, model: Module, batches: Sequence[Batch], serves_a_budget: bool) -> None:
+    def __init__(
+        self, model: Module, batches: Sequence[Batch], serves_a_budget: bool, by_weight: bool = False
+    ) -> None:
+        """With `by_weight`, as in a traced graph, a name stands for all the layers that share its weight."""
         super().__init__()
         self._model, self._batches, self._judged = model, batches, judged(batches, model)
         # A quarter of the data ranks the layers well enough for a report.
         self._ranking = self._judged if serves_a_budget else self._judged[: math.ceil(len(self._judged) / 4)]
         self._wide = {name: layer for name, layer in linear_layers(model).items() if not obstacle_of(layer)}
         self._quantized: dict[str, Module] = {}
+        tied = collections.defaultdict(list)
+        for name, layer in self._wide.items():
+            tied[id(layer.weight) if by_weight else name].append(name)
+        self._meant = {name: names for names in tied.values() for name in names}
 
     def can_measure(self, spec: LayerSpec) -> bool:
         return spec.name in self._wide
 
     def largest_inputs(self, specs: Sequence[LayerSpec]) -> list[float | None]:
         with _evaluating(self._model):
-            layers = {spec.name: self._wide[spec.name] for spec in specs}
+            layers = {name: self._wide[name] for spec in specs for name in self._meant[spec.name]}
             found = probes.largest_inputs(self._model, layers, self._batches)
-        return [found.get(spec.name) for spec in specs]
+        seen = ([found[name] for name in self._meant[spec.name] if name in found] for spec in specs)
+        return [float(np.max(values)) if values else None for values in seen]
 
     def sensitivities(self, layers: Sequence[LayerPlan]) -> dict[str, float]:
         with _evaluating(self._model):
             quantized = self._quantize(layers)
             wide = {name: self._wide[name] for name in quantized}
-            return probes.sensitivities(self._model, wide, quantized, self._ranking)
+            found = probes.sensitivities(self._model, wide, quantized, self._ranking)
+        totals = {name: sum(found.get(each, 0) for each in self._meant[name]) for name in found}
+        return {each: total for name, total in totals.items() for each in self._meant[name]}
 
     def _measure_quality(self, layers: Sequence[LayerPlan]) -> dict[str, float]:
         original = functools.partial(probes.outputs_of, self._model)
@@ -69,7 +81,7 @@ class TorchStudy(Study):
                 return compare(original, quantized, self._judged, task_of(self._model), torch)
 
     def _quantize(self, layers: Sequence[LayerPlan]) -> dict[str, Module]:
-        for layer in layers:
-            if (name := layer.spec.name) not in self._quantized:
-                self._quantized[name] = quantized_layer(self._wide[name], layer)[0]
-        return {layer.spec.name: self._quantized[layer.spec.name] for layer in layers}
+        plans = {name: layer for layer in layers for name in self._meant[layer.spec.name]}
+        for name in plans.keys() - self._quantized:
+            self._quantized[name] = quantized_layer(self._wide[name], plans[name])[0]
+        return {name: self._quantized[name] for name in plans}
