@@ -11,7 +11,7 @@ from ..schedules.core import records
 from ..schedules.core.selection import Choice
 from ..schedules.rules.apply import apply_rules
 from .byoc import BACKEND, match_function, patterns_for
-from .fuse import fuse_kernels
+from .call_kernels import fuse_kernels
 from .small_floats import retype_as_codes, widen_operators
 
 
