@@ -19,12 +19,12 @@ SEEDS, BATCH = 20, 4
 
 shape, folder, dtype = [*sys.argv[1:], "float32"][:3]
 target = resolve_target(None)
-kernel, m = layer_of(shape, Recipe(), dtype, "float32")
+op, (m,) = layer_of(shape, Recipe(), dtype, "float32")
 trials = [
-    each for each in read_trials(Path(folder), target) if (each.kernel, each.rows) == (kernel.name, (m, m))
+    each for each in read_trials(Path(folder), target) if (each.kernel, each.ranges) == (op.key, ((m, m),))
 ]
 times = {each.config: each.seconds[0] for each in reversed(trials) if each.seconds}
-space = {config: variant for config, variant in Task(kernel, (m, m)).space(target).items() if config in times}
+space = {config: variant for config, variant in Task(op, ((m, m),)).space(target).items() if config in times}
 budget, best = len(space) // 4, min(times[config] for config in space)
 
 

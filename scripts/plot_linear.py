@@ -1,4 +1,4 @@
-"""Draws linear.svg. It needs matplotlib: tvm-fp8 bench --more-shapes --json | python scripts/plot_linear.py"""
+"""Draws linear.svg: tvm-fp8 bench --more-shapes --json | python scripts/plot_linear.py"""
 
 import json
 import sys

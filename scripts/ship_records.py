@@ -29,7 +29,7 @@ def keep_the_best(work_dir, target):
     """For each task: the default, and the winner, or else the config that came nearest."""
     tasks = collections.defaultdict(list)
     for trial in read_trials(work_dir, target):
-        tasks[trial.kernel, trial.rows].append(trial)
+        tasks[trial.kernel, trial.ranges].append(trial)
     with tempfile.TemporaryDirectory() as draft:
         with Database(Path(draft), target) as database:
             for trials in tasks.values():

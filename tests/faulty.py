@@ -4,7 +4,7 @@ import dataclasses
 
 from tvm import tirx
 
-from tvm_fp8.schedules.core.operator import TunableOperator
+from tvm_fp8.ops import Linear
 
 FAULTS = {
     "hangs": lambda good, tensors: tirx.Evaluate(tirx.call_extern("int32", "pause")),
@@ -17,7 +17,7 @@ FAULTS = {
 }
 
 
-class FaultyLayer(TunableOperator):
+class FaultyLayer(Linear):
     def candidates(self, target):
         good = super().candidates(target)[0]
 
@@ -25,6 +25,6 @@ class FaultyLayer(TunableOperator):
             def build(tensors):
                 return tirx.PrimFunc([], FAULTS[name](good, tensors))
 
-            return dataclasses.replace(good, schedule=name, knobs={}, build=build)
+            return dataclasses.replace(good, schedule=name, family=name, knobs={}, build=build)
 
         return [*map(faulty, FAULTS), good]

@@ -6,6 +6,7 @@ from types import ModuleType
 from . import compat  # noqa: F401  (checks TVM's version before anything imports it)
 
 # isort: split
+from . import old_names as _old_names
 from .intrinsics.by_path import tensor_intrins
 from .lowering.constructors import apply, const, max, min, sum
 from .lowering.datatypes import register
@@ -48,6 +49,8 @@ __all__ = [
     "tensor_intrins",
     "tune",
 ]
+
+_old_names.install()
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,5 +1,6 @@
 """`compile` for TE, TIR and Relax, and `explain`, which says what schedules came of it."""
 
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -12,15 +13,13 @@ from .compat.thread_pool import use_all_cores
 from .lowering.paths import Path
 from .lowering.pipeline import build, uses_small_floats
 from .lowering.targets import TargetLike, as_written, check_cast, is_cuda, resolve_target
-from .relax.lower import lower, schedule_functions
+from .relax.lower import lower
 from .runtime.executable import CheckedExecutable
-from .runtime.kernels import target_of
-from .runtime.linear import linear, plan_linear
-from .runtime.quantize import plan_quantize, quantize
-from .runtime.tensors import wrap
+from .runtime.kernels import planners, target_of
 from .schedules.core.records import Folder, Records
 from .schedules.core.records import choices as choices_of
 from .schedules.core.selection import Choice
+from .schedules.rules.apply import schedule_functions
 
 # Kept apart from the executables, which are TVM's own objects.
 _choices: weakref.WeakKeyDictionary[Any, Callable[[], list[Choice]]] = weakref.WeakKeyDictionary()
@@ -93,16 +92,12 @@ def explain(subject: Any, *args: Any, **kwargs: Any) -> list[Choice]:
     `subject` is a result of `compile`, `compile_model` or `load_model`. It may also be `linear`
     or `quantize`, followed by the arguments of a call, which is not run.
     """
-    if subject is linear:
+    if isinstance(subject, types.FunctionType) and subject in planners:
         records = kwargs.pop("records", None)
-        op, m, inputs = plan_linear(*args, **kwargs)
-        target = target_of(inputs["x"].device)
+        op, *sizes, inputs = planners[subject](*args, **kwargs)
+        target = target_of(next(iter(inputs.values())).device)
         with Records.open(records, target).in_use():
-            return choices_of(op, target, m)
-    if subject is quantize:
-        quantize_op, m = plan_quantize(*args, **kwargs)
-        device = wrap(args[0] if args else kwargs["x"], "x").device
-        return choices_of(quantize_op, target_of(device), m)
+            return choices_of(op, target, *sizes)
     if subject not in _choices:
         raise TypeError("explain takes what tvm_fp8 compiled, or linear or quantize and its arguments")
     return list(_choices[subject]())

@@ -7,14 +7,18 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from tvm import ir, tirx
 
-Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
+from ...intrinsics import floats
+from .tensors import offset
 
-OPERATIONS: Mapping[str, Callable[..., ir.Expr]] = {
+Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
+Operations = Mapping[str, Callable[..., ir.Expr]]
+
+OPERATIONS: Operations = {
     "astype": lambda x: x,
     "add": operator.add,
     "subtract": operator.sub,
@@ -29,6 +33,7 @@ OPERATIONS: Mapping[str, Callable[..., ir.Expr]] = {
     "sqrt": tirx.sqrt,
     "rsqrt": tirx.rsqrt,
 }
+GPU_OPERATIONS: Operations = {**OPERATIONS, "sigmoid": floats.sigmoid}
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,9 @@ class Source:
     dtype: str
     width: int
     is_shared: bool = False
+
+    def index(self, row: Any, column: Any) -> ir.Expr:
+        return offset(0 if self.is_shared else row, self.width, column if self.width > 1 else 0)
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ class Step:
     source: Source | None = None
     start: int = 0  # the column of the source that is the formula's first
 
-    def apply(self, args: Sequence[ir.Expr], operations: Mapping[str, Callable[..., ir.Expr]]) -> ir.Expr:
+    def apply(self, args: Sequence[ir.Expr], operations: Operations) -> ir.Expr:
         if self.op == "number":
             return tirx.const(self.number, "float32")
         return self.rounded(operations[self.op](*args))
@@ -76,10 +84,7 @@ class Formula:
         return any(step.op == "mean" for step in self.steps)
 
     def evaluate(
-        self,
-        product: ir.Expr,
-        load: Callable[[Source], ir.Expr],
-        operations: Mapping[str, Callable[..., ir.Expr]] = OPERATIONS,
+        self, product: ir.Expr, load: Callable[[Source], ir.Expr], operations: Operations
     ) -> ir.Expr:
         """One element of a linear layer's epilogue, which takes no means and no slices."""
         values: list[ir.Expr] = []
@@ -92,9 +97,18 @@ class Formula:
                 values.append(step.apply([values[arg] for arg in step.args], operations))
         return values[-1]
 
+    @property
+    def arithmetic(self) -> list[str]:
+        """The kinds of step that cost time, in the order of their first use."""
+        free = ("load", "number", "product", "astype")
+        return list(dict.fromkeys(step.op for step in self.steps if step.op not in free))
+
+    @property
+    def key(self) -> str:
+        return "+".join(self.arithmetic) or "astype"
+
     def __str__(self) -> str:
-        silent = ("load", "number", "product", "astype")
-        return ", ".join(dict.fromkeys(step.op for step in self.steps if step.op not in silent)) or "a cast"
+        return ", ".join(self.arithmetic) or "a cast"
 
 
 class Draft:

@@ -1,91 +1,104 @@
-"""A kernel whose schedule can be chosen: by the default pick, by tuning records, or by the tuner."""
+"""The protocol through which selection, the kernel cache, tuning, records and `explain` see an operator."""
 
 import abc
-import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
-from tvm import tirx
+from tvm import ir, tirx
 from tvm.target import Target
 
-from ...numerics.formats import E8M0, Format
-from ...ops.linear import Linear, Operator
-from . import selection
-from .variant import Variant, entry_function
+from ...lowering.targets import is_cuda
+from ...numerics.formats import Format
+from .tensors import Tensors, parameter
+from .variant import Range, Variant, dispatch
+
+_CPU_ROWS = ((1, 1), (2, 16), (17, 64), (65, 128), (129, 256), (257, 512))
+_GPU_ROWS = (*_CPU_ROWS, (513, 1024), (1025, 2048), (2049, 4096))
+_OTHER_SIZES = ((1, 16),)
 
 
-class Argument(NamedTuple):
-    """A tensor that a kernel's function takes."""
-
-    name: str
-    dtype: str  # that of its codes, if it has a format
-    format: Format | None
-    is_output: bool
+class Operand(NamedTuple):
+    shape: tuple[Any, ...]
+    dtype: str
 
 
-class Tunable(abc.ABC):
-    """It travels to the processes that build it."""
+class Operator(abc.ABC):
+    """What a kernel computes, less its free sizes. Its `str` is what `explain` shows.
+
+    It is hashable and picklable, and its `repr` is complete, since the kernel cache goes by that.
+    """
+
+    outputs: ClassVar[tuple[str, ...]] = ("out",)
+    # The inputs that the tuner fills with values of either sign. Others, such as scales, get powers of two.
+    signed_inputs: ClassVar[tuple[str, ...]] = ("x", "w")
+
+    @property
+    def sizes(self) -> tuple[str, ...]:
+        """The names of the free sizes, which may change from call to call. The first counts rows."""
+        return ("M",)
 
     @property
     @abc.abstractmethod
-    def name(self) -> str:
-        """What records are stored under. Changing it needs a new version of their format."""
-
-    @abc.abstractmethod
-    def default(self, target: Target) -> list[Variant]: ...
-
-    @abc.abstractmethod
-    def candidates(self, target: Target) -> list[Variant]:
-        """Every legal config. Each is right for any M."""
-
-    @abc.abstractmethod
-    def function(self, variants: Sequence[Variant]) -> tirx.PrimFunc: ...
-
-    @abc.abstractmethod
-    def arguments(self) -> list[Argument]: ...
-
-    @abc.abstractmethod
-    def shapes(self, m: int) -> list[tuple[Any, ...]]:
-        """Of the arguments."""
-
-
-@dataclasses.dataclass(frozen=True)
-class TunableOperator(Tunable):
-    op: Operator
+    def key(self) -> str:
+        """What tuning records are stored under: see `make_key`. It must never change."""
 
     @property
-    def name(self) -> str:
-        op = self.op
-        if not isinstance(op, Linear):
-            return f"{op}{', keeping the values' if op.keeps_values else ''}"
-        details = [
-            f"to {op.out_dtype}",
-            op.bias_dtype and f"{op.bias_dtype} bias",
-            "fast accumulation" if op.accumulate == "fast" else "",
-            op.cast and f"{op.cast} path",
-        ]
-        return ", ".join([str(op), *filter(None, details)])
+    def title(self) -> str:
+        """What tuning results show. It tells apart any two operators whose keys differ."""
+        return str(self)
 
-    def default(self, target: Target) -> list[Variant]:
-        return selection.variants(self.op, target)
+    @abc.abstractmethod
+    def operands(self, *sizes: Any) -> dict[str, Operand]:
+        """The kernel's arguments, in order."""
+
+    @property
+    def formats(self) -> Mapping[str, Format]:
+        """Of the operands that a kernel reads or writes as codes."""
+        return {}
+
+    @abc.abstractmethod
+    def variants(self, target: Target) -> list[Variant]:
+        """The default schedules. The last one takes any sizes."""
 
     def candidates(self, target: Target) -> list[Variant]:
-        return selection.candidates(self.op, target)
+        """What the tuner may put in their place. Each is right for any sizes."""
+        return []
+
+    def tuning_ranges(self, target: Target) -> list[Sequence[Range]]:
+        """For each free size, the ranges that are tuned apart."""
+        return [_GPU_ROWS if is_cuda(target) else _CPU_ROWS, *[_OTHER_SIZES] * (len(self.sizes) - 1)]
+
+    def sizes_in(self, shapes: Mapping[str, Sequence[Any]]) -> Sequence[Any]:
+        """The free sizes, from the shapes of the operands. Rows may be spread over several axes."""
+        return [math.prod(list(shapes[self.outputs[0]])[:-1])]
+
+    def has_output(self, tensors: Tensors) -> ir.Expr:
+        """Whether there is anything to write. If not, no kernel is launched."""
+        return tirx.all(*(extent > 0 for extent in tensors.extents))
+
+    @property
+    def unit_operands(self) -> dict[str, Operand]:
+        """With each free size at 1, for their names, dtypes and ranks."""
+        return self.operands(*[1] * len(self.sizes))
+
+    def tensors(self, params: Mapping[str, ir.Var]) -> Tensors:
+        return Tensors(
+            self.sizes_in({name: each.shape for name, each in params.items()}), params, self.formats
+        )
 
     def function(self, variants: Sequence[Variant]) -> tirx.PrimFunc:
-        return entry_function(self.op, variants)
+        """A function of the operands, for any sizes."""
+        operands = self.operands(*(tirx.Var(name.lower(), "int64") for name in self.sizes))
+        params = {name: parameter(shape, dtype, name) for name, (shape, dtype) in operands.items()}
+        tensors = self.tensors(params)
+        func = dispatch(variants, tensors, list(params.values()), self.has_output(tensors))
+        return func.with_attr("global_symbol", "main")
 
-    def arguments(self) -> list[Argument]:
-        formats: dict[str, Format] = {}
-        for name, encoding in self.op.encodings.items():
-            formats |= {name: encoding.format} | ({f"{name}_scale": E8M0} if encoding.scaling == "mx" else {})
-        outputs = "out", "data", "data_scale", "values"
-        return [
-            Argument(
-                name, formats[name].storage if name in formats else dtype, formats.get(name), name in outputs
-            )
-            for name, (_, dtype) in self.op.operands(1).items()
-        ]
 
-    def shapes(self, m: int) -> list[tuple[Any, ...]]:
-        return [shape for shape, _ in self.op.operands(m).values()]
+def make_key(name: str, **fields: object) -> str:
+    """A field that is None, False or empty is left out, so that a new option orphans no record."""
+    kept = {field: value for field, value in fields.items() if value is not False and value not in (None, "")}
+    return " ".join(
+        [name, *(field if value is True else f"{field}={value}" for field, value in kept.items())]
+    )

@@ -1,10 +1,11 @@
-"""Gives a kernel its schedules: those of a user's tuning records, then the shipped ones, then the default."""
+"""An operator's schedules: those of a user's tuning records, then the shipped ones, then the default."""
 
 import contextlib
 import contextvars
 import dataclasses
 import functools
 import itertools
+import math
 import statistics
 import warnings
 from collections.abc import Iterator, Sequence
@@ -14,11 +15,10 @@ from typing import NamedTuple, Union
 from tvm.target import Target
 
 from ...lowering.targets import is_cuda
-from ...ops.linear import Operator
-from .operator import Tunable, TunableOperator
+from .operator import Operator
 from .selection import Choice, choices_among, sm_count
-from .trials import DEFAULT, Rows, Trial, architecture, read_trials
-from .variant import Variant
+from .trials import DEFAULT, Trial, architecture, read_trials
+from .variant import Range, Ranges, Variant
 
 SHIPPED = Path(__file__).parents[1] / "tuned"
 # A smaller gain may be noise, and is not worth one more kernel to compile.
@@ -29,12 +29,12 @@ Folder = Union[str, Path, None, "Records"]
 
 class Pick(NamedTuple):
     kernel: str
-    rows: Rows
+    ranges: Ranges
     config: str
 
 
 def slowest_times(trials: Sequence[Trial]) -> dict[str, tuple[float, ...]]:
-    """Of one task. A config counts as its worst trial at each M, and not at all if one failed."""
+    """Of one task. A config counts as its worst trial at each size, and not at all if one failed."""
     times: dict[str, list[tuple[float, ...]]] = {}
     for trial in trials:
         times.setdefault(trial.config, []).append(trial.seconds)
@@ -42,7 +42,7 @@ def slowest_times(trials: Sequence[Trial]) -> dict[str, tuple[float, ...]]:
 
 
 def winner(trials: Sequence[Trial]) -> str:
-    """The fastest config of one task, among those that beat the default and lose to it at no M."""
+    """The fastest config of one task, among those that beat the default and lose to it at no size."""
     times = slowest_times(trials)
     ratios = {
         config: [own / default for own, default in zip(each, times[DEFAULT], strict=False)]
@@ -53,13 +53,29 @@ def winner(trials: Sequence[Trial]) -> str:
 
 
 def _picks_in(folder: Path, target: Target) -> list[Pick]:
-    """The narrowest range of M comes first."""
-    tasks: dict[tuple[str, Rows], list[Trial]] = {}
+    """The pick that covers the fewest sizes comes first."""
+    tasks: dict[tuple[str, Ranges], list[Trial]] = {}
     for trial in read_trials(folder, target):
-        tasks.setdefault((trial.kernel, trial.rows), []).append(trial)
+        tasks.setdefault((trial.kernel, trial.ranges), []).append(trial)
     # A task with the default alone says nothing, and must not hide what was shipped.
     picks = [Pick(*task, winner(trials)) for task, trials in tasks.items() if len(slowest_times(trials)) > 1]
-    return sorted(picks, key=lambda pick: (pick.rows[1] - pick.rows[0], pick))
+    return sorted(picks, key=lambda pick: (math.prod(high - low + 1 for low, high in pick.ranges), pick))
+
+
+def _disjoint(picks: Sequence[tuple[Ranges, str]]) -> list[tuple[Ranges, str]]:
+    """Cuts the first size into slabs in which no pick starts or ends, and each slab likewise by the rest."""
+    if not picks or not picks[0][0]:
+        return [pick for pick in picks[:1] if pick[1] != DEFAULT]
+    edges = sorted({edge for ranges, _ in picks for edge in (ranges[0][0], ranges[0][1] + 1)})
+    slabs: list[tuple[Range, list[tuple[Ranges, str]]]] = []
+    for low, end in itertools.pairwise(edges):
+        inside = _disjoint(
+            [(ranges[1:], config) for ranges, config in picks if ranges[0][0] <= low <= ranges[0][1]]
+        )
+        if slabs and slabs[-1][1] == inside:
+            low = slabs.pop()[0][0]
+        slabs.append(((low, end - 1), inside))
+    return [((first, *rest), config) for first, inside in slabs for rest, config in inside]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,32 +98,27 @@ class Records:
             warnings.warn(f"{folder} holds no tuning records for {architecture(target)}", stacklevel=1)
         return Records((*own, *shipped))
 
-    def ranges(self, kernel: str) -> list[tuple[Rows, str]]:
+    def ranges(self, op: Operator) -> list[tuple[Ranges, str]]:
         """Where a config replaces the default, with no overlaps."""
-        picks = [pick for pick in self.picks if pick.kernel == kernel]
-        edges = sorted({edge for pick in picks for edge in (pick.rows[0], pick.rows[1] + 1)})
-        found: list[tuple[Rows, str]] = []
-        for low, end in itertools.pairwise(edges):
-            config = next((pick.config for pick in picks if pick.rows[0] <= low <= pick.rows[1]), DEFAULT)
-            if found and found[-1][1] == config:
-                low = found.pop()[0][0]
-            found.append(((low, end - 1), config))
-        return [each for each in found if each[1] != DEFAULT]
+        wanted = op.key, len(op.sizes)
+        return _disjoint(
+            [(ranges, config) for key, ranges, config in self.picks if (key, len(ranges)) == wanted]
+        )
 
-    def for_compiling(self, kernel: Tunable, target: Target, m: int | None) -> list[Variant]:
-        """The tuner overrides this, to learn which kernels a program has, and any static M."""
-        return self.variants(kernel, target)
+    def for_compiling(self, op: Operator, target: Target, static: Sequence[int | None]) -> list[Variant]:
+        """The tuner overrides this, to learn which operators a program has, and their static sizes."""
+        return self.variants(op, target)
 
-    def variants(self, kernel: Tunable, target: Target) -> list[Variant]:
-        ranges, tuned = self.ranges(kernel.name), []
-        legal = {each.config: each for each in kernel.candidates(target)} if ranges else {}
-        for (low, high), config in ranges:
+    def variants(self, op: Operator, target: Target) -> list[Variant]:
+        picked, tuned = self.ranges(op), []
+        legal = {each.config: each for each in op.candidates(target)} if picked else {}
+        for ranges, config in picked:
             if config in legal:
                 schedule = f"{legal[config].schedule}, tuned"
-                tuned.append(dataclasses.replace(legal[config], schedule=schedule, min_m=low, max_m=high))
+                tuned.append(dataclasses.replace(legal[config], schedule=schedule, limits=ranges))
             else:
-                warnings.warn(f"{kernel.name} cannot use its record {config!r}: tune it again", stacklevel=1)
-        return tuned + kernel.default(target)
+                warnings.warn(f"{op.title} cannot use its record {config!r}: tune it again", stacklevel=1)
+        return tuned + op.variants(target)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -137,9 +148,10 @@ def _current(target: Target) -> Records:
     return _in_use.get() or Records.open(None, target)
 
 
-def variants(kernel: Tunable, target: Target, m: int | None = None) -> list[Variant]:
-    return _current(target).for_compiling(kernel, target, m)
+def variants(op: Operator, target: Target, static: Sequence[int | None]) -> list[Variant]:
+    """For a kernel that is being compiled. `static` holds each free size, or None where it is symbolic."""
+    return _current(target).for_compiling(op, target, static)
 
 
-def choices(op: Operator, target: Target, m: int | None = None) -> list[Choice]:
-    return choices_among(str(op), _current(target).variants(TunableOperator(op), target), m)
+def choices(op: Operator, target: Target, *static: int | None) -> list[Choice]:
+    return choices_among(str(op), op, _current(target).variants(op, target), static)

@@ -1,31 +1,22 @@
-"""Gives each operator its schedules for a target, and says why."""
+"""Says which variant runs for which sizes, as `explain` shows it."""
 
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import tvm
-from tvm.target import Target
+from tvm import tirx
 
-from ...lowering.paths import Path
-from ...lowering.targets import compute_capability, is_cuda
-from ...ops.linear import MAX_EXTENT, Linear, Operator, Quantize
-from ..gemm.cpu import panels as cpu_linear
-from ..gemm.hopper import heuristics as hopper
-from ..gemm.mma import heuristics as mma
-from ..gemm.problem import linear_problem, linear_product
-from ..quantize import cpu as cpu_quantize
-from ..quantize import cuda_blocks as cuda_quantize
-from ..quantize import cuda_rows as cuda_quantize_rows
-from .variant import Variant
-from .vectors import vectors_of
+from .operator import Operator
+from .tensors import MAX_EXTENT
+from .variant import ANY, Range, Variant, reachable
 
 _H100_SMS = 132
 
 
 @dataclass(frozen=True)
 class Choice:
-    """The schedule that one kernel got for some values of M."""
+    """The schedule that one kernel got for some values of M, and of any other free size."""
 
     kernel: str
     rows: str
@@ -41,69 +32,36 @@ def sm_count() -> int:
     return device.multi_processor_count if device.exist else _H100_SMS
 
 
-def variants(op: Operator, target: Target) -> list[Variant]:
-    if not is_cuda(target):
-        vectors = vectors_of(target)
-        return (
-            [cpu_quantize.variant(op, vectors)]
-            if isinstance(op, Quantize)
-            else cpu_linear.variants(op, vectors)
-        )
-    if isinstance(op, Quantize):
-        if declined := cuda_quantize_rows.decline(op, compute_capability(target)):
-            return [cuda_quantize.variant(op).after_declining(declined)]
-        return cuda_quantize_rows.variants(op, sm_count(), compute_capability(target) >= 90)
-    declined = without_wgmma(target, op.cast) or hopper.decline(op)
-    if not declined:
-        return hopper.variants(op, sm_count())
-    product_of = functools.partial(linear_product, op)
-    chosen = mma.variants(linear_problem(op), compute_capability(target), sm_count(), product_of)
-    return [variant.after_declining(declined) for variant in chosen]
+def describe_range(low: int, high: int, name: str = "M") -> str:
+    return f"{name} = {low}" if low == high else f"{low} <= {name} <= {high}"
 
 
-def candidates(op: Operator, target: Target) -> list[Variant]:
-    """What the tuner may put in the place of `variants`, for some M.
-
-    Where wgmma takes a layer, mma is left out: in one function, they would all lose their early start.
-    """
-    if not is_cuda(target):
-        return cpu_linear.candidates(op, vectors_of(target)) if isinstance(op, Linear) else []
-    capability = compute_capability(target)
-    if isinstance(op, Quantize):
-        configs = () if cuda_quantize_rows.decline(op, capability) else cuda_quantize_rows.configs(op)
-        return [cuda_quantize_rows.variant(op, config, capability >= 90) for config in configs]
-    if without_wgmma(target, op.cast) or hopper.decline(op):
-        return mma.candidates(linear_problem(op), capability, functools.partial(linear_product, op))
-    return hopper.candidates(op, sm_count())
+def describe_ranges(names: Sequence[str], ranges: Sequence[Range]) -> list[str]:
+    return [describe_range(*each, name) for name, each in zip(names, ranges, strict=False) if each != ANY]
 
 
-def without_wgmma(target: Target, cast: Path | None) -> str:
-    """Why the wgmma kernels are out of the question, whatever the shapes."""
-    if cast:
-        return f"cast={cast!r} was asked for"
-    arch = target.attrs["arch"]
-    return "" if arch == "sm_90a" else f"wgmma needs a Hopper GPU (sm_90), not {arch}"
-
-
-def describe_rows(low: int, high: int) -> str:
-    return f"M = {low}" if low == high else f"{low} <= M <= {high}"
-
-
-def choices_among(kernel: str, every: Sequence[Variant], m: int | None) -> list[Choice]:
-    """Every variant, or only the one that runs for `m`."""
-    found, least = [], 1
-    for index, variant in enumerate(every):
-        if variant.min_m > 1:
-            rows = describe_rows(variant.min_m, variant.max_m)
-        elif variant.max_m < least:
+def choices_among(
+    kernel: str, op: Operator, variants: Sequence[Variant], static: Sequence[int | None]
+) -> list[Choice]:
+    """The variants that can run. `static` holds each free size, or None where it is symbolic."""
+    sizes = [tirx.Var("size", "int64") if size is None else size for size in static]
+    can_run = [variant for variant, _ in reachable(variants, sizes)]
+    found, least, name = [], 1, op.sizes[0]
+    for variant in variants:
+        (low, high), *others = variant.limits or [ANY]
+        rest = describe_ranges(op.sizes[1:], others)
+        if low > 1 or rest:
+            rows = describe_range(low, high, name)
+        elif high < least:
             continue  # a tuned one comes first
-        elif variant.max_m < MAX_EXTENT:
-            rows = f"M <= {variant.max_m}" if least == 1 else f"{least} <= M <= {variant.max_m}"
-            least = variant.max_m + 1
+        elif high < MAX_EXTENT:
+            rows = f"{name} <= {high}" if least == 1 else f"{least} <= {name} <= {high}"
+            least = high + 1
+        elif static[0] and variant.cost:
+            rows = describe_range(static[0], static[0], name)
         else:
-            rows = "any M" if least == 1 else f"{'some ' if variant.cost else ''}M >= {least}"
-            rows = describe_rows(m, m) if m and variant.cost else rows
-        found.append(Choice(kernel, rows, variant.schedule, variant.instruction, variant.declined))
-        if m is not None and all(variant.conditions(m, every[index + 1 :])):
-            return found[-1:]
+            rows = f"any {name}" if least == 1 else f"{'some ' if variant.cost else ''}{name} >= {least}"
+        if any(variant is each for each in can_run):
+            where = ", ".join([rows, *rest])
+            found.append(Choice(kernel, where, variant.schedule, variant.instruction, variant.declined))
     return found

@@ -1,29 +1,28 @@
-"""How a kernel reads its tensors: flat buffers, 64-bit offsets, scales, and what follows a sum."""
+"""How a kernel sees its tensors: flat buffers, 64-bit offsets, and the sizes that are known at run time."""
 
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from tvm import ir, tirx
 
-from ...intrinsics import floats
-from ...lowering.casts import decode
 from ...lowering.datatypes import format_of
-from ...lowering.lanes import convert, reinterpret, splat
-from ...numerics.scaling import Scaling
-from ...ops.linear import Linear, Operator, scale_value
-from .formula import OPERATIONS, Source
 
-GPU_OPERATIONS = {**OPERATIONS, "sigmoid": floats.sigmoid}
+FLOAT_DTYPES = ("float32", "float16", "bfloat16")
+
+# Kernels count rows, columns and blocks in int32, with room to round up to a tile.
+MAX_EXTENT = 2**31 - 2**16
 
 
 class Tensors:
-    """A kernel's tensors by name, flat, and its run-time M."""
+    """A kernel's tensors by name, and its operator's free sizes."""
 
-    def __init__(self, rows: ir.Expr, params: Mapping[str, ir.Var], as_codes: Container[str]) -> None:
-        self.m, self.rows = tirx.Var("m", "int32"), rows
-        # Of a row, a column and their sum.
-        self.epilogue: Callable[[Any, Any, ir.Expr], ir.Expr] | None = None
+    def __init__(
+        self, extents: Sequence[Any], params: Mapping[str, ir.Var], as_codes: Container[str]
+    ) -> None:
+        # The host checks each size in 64 bits, as an extent, before a kernel gets it in 32.
+        self.extents = [offset(0, 0, extent) for extent in extents]
+        self.sizes = [tirx.Var(f"size{nth}", "int32") for nth in range(len(extents))]
         self.buffers: dict[str, ir.Var] = {}
         self.declarations: list[tirx.Stmt] = []
         for name, param in params.items():
@@ -33,51 +32,27 @@ class Tensors:
             )
             self.declarations.append(tirx.DeclBuffer(self.buffers[name], data=param.data))
 
+    @property
+    def m(self) -> ir.Var:
+        """The first free size, which counts rows."""
+        return self.sizes[0]
+
+    @property
+    def static_sizes(self) -> tuple[int | None, ...]:
+        """With None for each size that is symbolic."""
+        return tuple(each.value if isinstance(each, tirx.IntImm) else None for each in self.extents)
+
     def __getitem__(self, name: str) -> ir.Var:
         """The flat buffer. Index it with `offset`."""
         return self.buffers[name]
 
 
-class Operands(Tensors):
-    """An operator's tensors, with quantized ones as codes."""
-
-    def __init__(self, op: Operator, params: Mapping[str, ir.Var]) -> None:
-        result = params["out" if isinstance(op, Linear) else "data"]
-        super().__init__(math.prod(result.shape[:-1], start=tirx.const(1, "int64")), params, op.encodings)
-        self._k, self._encodings = op.k, op.encodings
-
-    def scale(self, name: str, row: Any, column: Any) -> ir.Expr:
-        encoding = self._encodings[name]
-        down, across = encoding.block_of(row, column)
-        return scale_value(
-            self[f"{name}_scale"][offset(down, encoding.grid(1, self._k)[1], across)], encoding
-        )
-
-    def load(self, name: str, row: Any, column: Any, lanes: int = 1) -> ir.Expr:
-        """Elements of x or w as float32, with any scale that `scaled` does not apply to the sum.
-
-        A vector must start at a multiple of its lanes.
-        """
-        stored = self[name][spaced(offset(row, self._k, column), lanes)]
-        encoding = self._encodings.get(name)
-        if encoding is None:
-            return convert("float32", stored)
-        value = decode(stored, encoding.format)
-        return value if encoding.scales_the_sum else value * self._scales(name, row, column, value)
-
-    def _scales(self, name: str, row: Any, column: Any, like: ir.Expr) -> ir.Expr:
-        encoding, lanes = self._encodings[name], like.ty.dtype.lanes
-        width = encoding.block[1]
-        if width is None or width % lanes == 0:
-            return splat(self.scale(name, row, column), like)
-        start = offset(encoding.block_of(row, column)[0], encoding.grid(1, self._k)[1])
-        blocks = spaced(offset(0, 0, column), lanes) // width
-        return scale_value(self[f"{name}_scale"][splat(start, like) + blocks], encoding)
+def ceil_div(size: Any, step: Any) -> Any:
+    return (size + (step - 1)) // step
 
 
-def spaced(start: ir.Expr, lanes: int, step: Any = 1) -> ir.Expr:
-    """The index of a vector."""
-    return tirx.Ramp(start, offset(0, 0, step), lanes) if lanes > 1 else start
+def item_bytes(dtype: str) -> int:
+    return ir.PrimType(dtype).dtype.bits // 8
 
 
 def offset(row: Any, width: Any, column: Any = 0) -> ir.Expr:
@@ -89,33 +64,22 @@ def offset(row: Any, width: Any, column: Any = 0) -> ir.Expr:
     return row * width + column
 
 
-def source_index(source: Source, row: Any, column: Any) -> ir.Expr:
-    return offset(0 if source.is_shared else row, source.width, column if source.width > 1 else 0)
+def spaced(start: ir.Expr, lanes: int, step: Any = 1) -> ir.Expr:
+    """The index of a vector."""
+    return tirx.Ramp(start, offset(0, 0, step), lanes) if lanes > 1 else start
 
 
-def scale_index(scaling: Scaling | None, row: Any) -> Any:
-    return row if scaling == "row" else 0
+def unravel(index: Any, extents: Sequence[Any]) -> list[ir.Expr]:
+    """The coordinates of a flat index, in 32 bits, where a GPU divides many times faster."""
+    rest, coordinates = int32(index), []
+    for extent in map(int32, reversed(extents[1:])):
+        coordinates.append(tirx.truncmod(rest, extent))
+        rest = tirx.truncdiv(rest, extent)
+    return [rest, *reversed(coordinates)][: len(extents)]
 
 
-def scaled(op: Linear, operands: Operands, total: ir.Expr, row: Any, column: Any) -> ir.Expr:
-    """An element of a linear layer's output, from its sum of products."""
-    if operands.epilogue:
-        return operands.epilogue(row, column, total)
-    for name, index in (("x", row), ("w", column)):
-        encoding = op.encodings.get(name)
-        if encoding and encoding.scales_the_sum:
-            total = total * operands[f"{name}_scale"][scale_index(encoding.scaling, index)]
-    if op.bias_dtype:
-        total = total + operands["bias"][column].astype("float32")
-    if op.epilogue:
-        total = op.epilogue.evaluate(
-            total, lambda source: operands[source.name][source_index(source, row, column)].astype("float32")
-        )
-    if op.out_dtype == "bfloat16":  # TVM's rounding carries a NaN's payload over into its sign
-        total = tirx.Select(
-            tirx.isnan(total), reinterpret("float32", tirx.const(0x7FC00000, "uint32")), total
-        )
-    return total.astype(op.out_dtype)
+def int32(value: Any) -> ir.Expr:
+    return tirx.const(value, "int32") if isinstance(value, int) else value.astype("int32")
 
 
 def parameter(shape: Sequence[Any], dtype: str, name: str) -> ir.Var:

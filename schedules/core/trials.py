@@ -10,24 +10,24 @@ from typing import Any
 from tvm.target import Target
 
 from ...lowering.targets import describe
-from ...ops.linear import MAX_EXTENT
 from ...support.files import read_utf8
+from .old_keys import migrated
+from .tensors import MAX_EXTENT
+from .variant import Ranges
 
-VERSION = 1
+VERSION = 2
 RECORDS, WORKLOADS = "database_tuning_record.json", "database_workload.json"
 ANNOTATION = "tvm_fp8."
 DEFAULT = "default"
 FAILED = 1e10  # seconds, as MetaSchedule marks a trial with no result
 
-Rows = tuple[int, int]  # the least M and the greatest
-
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    kernel: str
-    rows: Rows
+    kernel: str  # its operator's key
+    ranges: Ranges
     config: str
-    seconds: tuple[float, ...]  # for each M that was timed, and none if it failed
+    seconds: tuple[float, ...]  # for each set of sizes that was timed, and none if it failed
     error: str = ""
 
 
@@ -40,6 +40,17 @@ def read_lines(path: Path) -> list[str]:
     return [line for line in read_utf8(path).split("\n") if line.strip()] if path.exists() else []
 
 
+def ranges_text(ranges: Ranges) -> str:
+    return " ".join(f"{low}-{high}" for low, high in ranges)
+
+
+def _read_ranges(text: str) -> Ranges:
+    ranges = tuple((int(low), int(high)) for low, high in (each.split("-") for each in text.split(" ")))
+    if not all(1 <= low <= high <= MAX_EXTENT for low, high in ranges):
+        raise ValueError
+    return ranges
+
+
 def _parse(line: str, folder: str) -> Trial:
     _, ((steps, _), seconds, *_) = json.loads(line)
     notes: dict[str, Any] = {
@@ -49,15 +60,18 @@ def _parse(line: str, folder: str) -> Trial:
     }
     if "version" not in notes:
         raise NotImplementedError("was not written by tvm_fp8's tuner")
-    if int(notes["version"]) != VERSION:
+    if not 1 <= int(notes["version"]) <= VERSION:
         raise NotImplementedError(f"has the format version {notes['version']}: upgrade tvm_fp8")
     if notes["architecture"] != folder:
         raise NotImplementedError(f"was measured on {notes['architecture']}, and belongs in that folder")
-    low, high = map(int, notes["rows"].split("-"))
-    if not (1 <= low <= high <= MAX_EXTENT and seconds and all(0 < each < math.inf for each in seconds)):
+    if not (seconds and all(0 < each < math.inf for each in seconds)):
         raise ValueError
+    if int(notes["version"]) == 1:
+        kernel, ranges = migrated(notes["kernel"], *_read_ranges(notes["rows"]))
+    else:
+        kernel, ranges = notes["kernel"], _read_ranges(notes["ranges"])
     times = () if FAILED in seconds else tuple(seconds)
-    return Trial(notes["kernel"], (low, high), notes["config"], times, notes.get("error", ""))
+    return Trial(kernel, ranges, notes["config"], times, notes.get("error", ""))
 
 
 def read_trials(folder: Path, target: Target) -> list[Trial]:

@@ -5,37 +5,44 @@ from tvm.script import tirx as T
 
 from ...compat.script_parser import inline, script
 from ...lowering.casts import encode
-from ...ops.linear import Quantize, scale_value
-from ..core.tensors import Operands, offset
-from ..core.variant import Variant, ceil_div
+from ...lowering.lanes import convert
+from ..core.matrix import scale_value
+from ..core.tensors import Tensors, ceil_div, offset, spaced
+from ..core.variant import Variant
 from ..core.vectors import Vectors, scratch
+from .problem import Quantization
 
 
-def variant(op: Quantize, vectors: Vectors) -> Variant:
-    return Variant("cpu_quantize", vectors.name, lambda operands: _kernel(op, vectors, operands))
+def variant(op: Quantization, vectors: Vectors) -> Variant:
+    return Variant(
+        "cpu_quantize", vectors.name, lambda tensors: _kernel(op, vectors, tensors), "cpu_quantize"
+    )
 
 
-def _kernel(op: Quantize, vectors: Vectors, operands: Operands) -> tirx.PrimFunc:
-    m, k, lanes, fmt = operands.m, op.k, vectors.lanes, op.encoding.format
-    data, scales = operands["data"], operands["data_scale"]
+def _kernel(op: Quantization, vectors: Vectors, tensors: Tensors) -> tirx.PrimFunc:
+    m, k, lanes, fmt = tensors.m, op.k, vectors.lanes, op.encoding.format
+    data, scales = tensors["data"], tensors["data_scale"]
     height, width, across = op.encoding.block[0], op.encoding.block[1] or k, op.encoding.grid(1, k)[1]
+
+    def load(row: ir.Expr, column: ir.Expr, count: int = 1) -> ir.Expr:
+        return convert("float32", tensors["x"][spaced(offset(row, k, column), count)])
 
     @inline
     def measure(largest: ir.Var, row: ir.Expr, left: ir.Expr, count: ir.Expr) -> None:
         for step in range(count // lanes):
-            values = T.meta_var(operands.load("x", row, left + step * lanes, lanes))
+            values = T.meta_var(load(row, left + step * lanes, lanes))
             largest[0] = T.max(largest[0], op.magnitude_bits(values))
         for column in range(count // lanes * lanes, count):
-            value = T.meta_var(operands.load("x", row, left + column))
+            value = T.meta_var(load(row, left + column))
             largest[0] = T.max(largest[0], vectors.splat(op.magnitude_bits(value)))
 
     @inline
     def encode_row(scale: ir.Expr, row: ir.Expr, left: ir.Expr, count: ir.Expr) -> None:
         for step in range(count // lanes):
-            values = T.meta_var(operands.load("x", row, left + step * lanes, lanes))
+            values = T.meta_var(load(row, left + step * lanes, lanes))
             data[vectors.at(offset(row, k, left + step * lanes))] = encode(values / vectors.splat(scale), fmt)
         for column in range(count // lanes * lanes, count):
-            data[offset(row, k, left + column)] = encode(operands.load("x", row, left + column) / scale, fmt)
+            data[offset(row, k, left + column)] = encode(load(row, left + column) / scale, fmt)
 
     @script
     def kernel() -> None:

@@ -12,9 +12,10 @@ from ...lowering.casts import encode
 from ...lowering.lanes import float_bits
 from ...numerics.formats import NATIVE
 from ...numerics.scaling import MIN_SCALE
-from ...ops.linear import Quantize, item_bytes, scale_value
-from ..core.tensors import Operands, offset
-from ..core.variant import Variant, ceil_div
+from ..core.matrix import scale_value
+from ..core.tensors import Tensors, ceil_div, item_bytes, offset
+from ..core.variant import Variant
+from .problem import Quantization
 
 Phase = Literal["measure", "encode", "both"]
 
@@ -42,41 +43,42 @@ class _Layout:
         return 128 // self.team if self.team <= WARP else 1
 
 
-def variant(op: Quantize) -> Variant:
+def variant(op: Quantization) -> Variant:
     height, width = op.encoding.block[0] or 1, min(op.encoding.block[1] or op.k, op.k)
     wide = 16 // max(item_bytes(op.x_dtype), item_bytes(op.encoding.format.storage))
     layout = _Layout(height, width, wide if op.k % wide == width % wide == 0 else 1)
 
-    def build(operands: Operands) -> tirx.PrimFunc:
-        if op.encoding.scaling != "tensor":
-            return _blocks(op, "both", layout, operands)
+    def build(tensors: Tensors) -> tirx.PrimFunc:
+        if not op.has_one_scale:
+            return _blocks(op, "both", layout, tensors)
         # The scale is its own workspace: a larger row gives a larger scale, so rows take the maximum.
-        passes = [_blocks(op, phase, layout, operands).body for phase in ("measure", "encode")]
-        body = [_reset_scale(operands).body, tirx.IfThenElse(operands.m > 0, tirx.SeqStmt(passes), None)]
+        passes = [_blocks(op, phase, layout, tensors).body for phase in ("measure", "encode")]
+        body = [_reset_scale(tensors).body, tirx.IfThenElse(tensors.m > 0, tirx.SeqStmt(passes), None)]
         return tirx.PrimFunc([], tirx.SeqStmt(body))
 
     return Variant(
         f"cuda_quantize, {layout.team} threads x {layout.lanes} values",
         "cvt.rn.satfinite" if op.encoding.format in NATIVE else "integer arithmetic",
         build,
+        family="cuda_quantize",
         declined="" if layout.lanes > 1 else f"16-byte loads need K and a block to be multiples of {wide}",
     )
 
 
-def _reset_scale(operands: Operands) -> tirx.PrimFunc:
+def _reset_scale(tensors: Tensors) -> tirx.PrimFunc:
     @script
     def kernel() -> None:
         T.device_entry()
         T.cta_id([1])
         thread = T.thread_id([WARP])
         if thread == 0:
-            operands["data_scale"][0] = T.reinterpret("float32", T.uint32(float_bits(MIN_SCALE)))
+            tensors["data_scale"][0] = T.reinterpret("float32", T.uint32(float_bits(MIN_SCALE)))
 
     return kernel
 
 
-def _blocks(op: Quantize, phase: Phase, layout: _Layout, operands: Operands) -> tirx.PrimFunc:
-    m, x, data, scales = operands.m, operands["x"], operands["data"], operands["data_scale"]
+def _blocks(op: Quantization, phase: Phase, layout: _Layout, tensors: Tensors) -> tirx.PrimFunc:
+    m, x, data, scales = tensors.m, tensors["x"], tensors["data"], tensors["data_scale"]
     lanes, team, fmt = layout.lanes, layout.team, op.encoding.format
     steps, row_vectors = ceil_div(layout.vectors, team), max(1, layout.width // lanes)
     across = max(1, op.encoding.grid(1, op.k)[1])

@@ -6,7 +6,7 @@ The values may be those of a formula, such as a normalization or a gated activat
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 
 from tvm import ir, tirx
 from tvm.script import tirx as T
@@ -16,10 +16,11 @@ from ...intrinsics.mma import store_words
 from ...intrinsics.ptx import WARP, assign, bind, emit, register, when
 from ...lowering.paths import FP8_CAPABILITY
 from ...numerics.formats import NATIVE
-from ...ops.linear import Quantize, scale_value
-from ..core.formula import Formula, Source, Step
-from ..core.tensors import GPU_OPERATIONS, Operands, offset, source_index
-from ..core.variant import Variant, ceil_div, function
+from ..core.formula import GPU_OPERATIONS, Formula, Source, Step
+from ..core.matrix import scale_value
+from ..core.tensors import Tensors, ceil_div, offset
+from ..core.variant import Variant, function
+from .problem import Quantization
 
 LANES = 8
 _MOST_THREADS, _MOST_VECTORS = 1024, 4
@@ -38,11 +39,11 @@ class Config:
         return self.threads * self.vectors * LANES
 
 
-def _needs_whole_rows(op: Quantize) -> bool:
+def _needs_whole_rows(op: Quantization) -> bool:
     return op.encoding.block[1] is None or bool(op.prologue and op.prologue.spans_rows)
 
 
-def decline(op: Quantize, capability: int) -> str:
+def decline(op: Quantization, capability: int) -> str:
     height, width = op.encoding.block
     if capability < FP8_CAPABILITY:
         return f"no instruction casts to FP8 before sm_{FP8_CAPABILITY}"
@@ -57,7 +58,7 @@ def decline(op: Quantize, capability: int) -> str:
     return ""
 
 
-def configs(op: Quantize) -> Iterator[Config]:
+def configs(op: Quantization) -> Iterator[Config]:
     """The one with the most threads comes first."""
     for vectors in range(1, _MOST_VECTORS + 1):
         threads = ceil_div(op.k, vectors * LANES * WARP) * WARP
@@ -67,20 +68,21 @@ def configs(op: Quantize) -> Iterator[Config]:
             yield Config(threads, vectors)
 
 
-def variant(op: Quantize, config: Config, dependent_launch: bool) -> Variant:
+def variant(op: Quantization, config: Config, dependent_launch: bool) -> Variant:
     return Variant(
         f"cuda_quantize_rows, {config.threads} threads x {config.vectors * LANES} values",
         "cvt.rn.satfinite",
-        lambda operands: function(lambda: _Kernel(op, config, operands).emit(dependent_launch)),
+        lambda tensors: function(lambda: _Kernel(op, config, tensors).emit(dependent_launch)),
         dependent_launch=dependent_launch,
+        family="cuda_quantize_rows",
         knobs=asdict(config),
     )
 
 
-def variants(op: Quantize, sm_count: int, dependent_launch: bool) -> list[Variant]:
+def variants(op: Quantization, sm_count: int, dependent_launch: bool) -> list[Variant]:
     """With few rows the time is that of one thread's work, and with many that of the memory."""
     first, *others = configs(op)
-    few = replace(variant(op, first, dependent_launch), max_m=sm_count)
+    few = variant(op, first, dependent_launch).up_to(sm_count)
     best = (1, 2, 4) if _needs_whole_rows(op) else (1, 2)
     many = [config for config in (first, *others) if config.vectors in best][-1]
     return [few] * (many != first) + [variant(op, many, dependent_launch)]
@@ -98,13 +100,13 @@ def _largest(values: list[ir.Expr]) -> ir.Expr:
 
 
 class _Kernel:
-    def __init__(self, op: Quantize, config: Config, operands: Operands) -> None:
-        self.op, self.config, self.operands = op, config, operands
+    def __init__(self, op: Quantization, config: Config, tensors: Tensors) -> None:
+        self.op, self.config, self.tensors = op, config, tensors
 
     def emit(self, dependent_launch: bool) -> None:
         op, config, segments = self.op, self.config, ceil_div(self.op.k, self.config.span)
         ptx.enter_device()
-        block = ptx.named("block", T.cta_id([self.operands.m * segments]))
+        block = ptx.named("block", T.cta_id([self.tensors.m * segments]))
         self.thread = ptx.named("thread", T.thread_id([config.threads]))
         self.row, first = block // segments, block % segments * config.span + self.thread * LANES
         self.columns = [first + nth * config.threads * LANES for nth in range(config.vectors)]
@@ -117,7 +119,7 @@ class _Kernel:
         vectors = [values[start : start + LANES] for start in range(0, len(values), LANES)]
         for column, vector in zip(self.columns, vectors if op.keeps_values else (), strict=False):
             with when(column < op.k):
-                floats.store(self.operands["values"], offset(self.row, op.k, column), vector)
+                floats.store(self.tensors["values"], offset(self.row, op.k, column), vector)
         if width is None:
             self._encode(values, self._along_row(_largest(values), floats.maximum), self.columns)
             return
@@ -128,12 +130,12 @@ class _Kernel:
         """Past the end of the row it repeats the last vector, which changes no maximum."""
         assert step.source
         if step.source.width == 1:
-            return floats.load(self.operands[step.source.name], source_index(step.source, self.row, 0))
+            return floats.load(self.tensors[step.source.name], step.source.index(self.row, 0))
         buffer, starts = (
-            self.operands[step.source.name],
+            self.tensors[step.source.name],
             (T.min(at, self.op.k - LANES) for at in self.columns),
         )
-        indices = (source_index(step.source, self.row, step.start + start) for start in starts)
+        indices = (step.source.index(self.row, step.start + start) for start in starts)
         return [value for index in indices for value in floats.load(buffer, index, LANES)]
 
     def _evaluate(self, formula: Formula) -> list[ir.Expr]:
@@ -180,7 +182,7 @@ class _Kernel:
         stored = bind(op.stored_scale(T.reinterpret("uint32", largest)))
         down, across = encoding.block_of(self.row, columns[0])
         with when(tirx.all(columns[0] % (encoding.block[1] or op.k) == 0, columns[0] < op.k)):
-            assign(self.operands["data_scale"][offset(down, encoding.grid(1, op.k)[1], across)], stored)
+            assign(self.tensors["data_scale"][offset(down, encoding.grid(1, op.k)[1], across)], stored)
         quotients = floats.divide_all(values, bind(scale_value(stored, encoding)))
         pairs = [register("uint16") for _ in quotients[::2]]
         for pair, low, high in zip(pairs, quotients[::2], quotients[1::2], strict=True):
@@ -190,5 +192,5 @@ class _Kernel:
             emit("mov.b32", word, low, high)
         for nth, column in enumerate(columns):
             with when(column < op.k):
-                pointer = self.operands["data"].ptr_to([offset(self.row, op.k, column)])
+                pointer = self.tensors["data"].ptr_to([offset(self.row, op.k, column)])
                 store_words("global", pointer, words[2 * nth : 2 * nth + 2])

@@ -7,6 +7,7 @@ from tvm.s_tir.dlight.base import ScheduleRule
 from tvm.target import Target
 
 from ...compat.dlight_arch import for_dlight
+from ...compat.grid_axes import fold_grids
 from ...compat.inlining import limit_inlining
 from ...lowering.datatypes import format_of
 from ...lowering.paths import Path
@@ -75,8 +76,19 @@ def apply_rules(
             declined.append(f"{rule_name} could not schedule it")
             continue
         if schedule is not None:
-            scheduled = schedule.mod["main"].with_attr("tirx.is_scheduled", True)
+            scheduled = fold_grids(schedule.mod["main"]).with_attr("tirx.is_scheduled", True)
             instruction = "wmma" if _uses_tensor_cores(scheduled) else "general-purpose"
             return scheduled, [Choice(name, "any size", rule_name, instruction, "; ".join(declined))]
     declined.append("no rule takes a function of this form")
     return func, [Choice(name, "any size", "none", "as written", "; ".join(declined))]
+
+
+def schedule_functions(
+    mod: ir.IRModule, target: Target, cast: Path | None
+) -> tuple[ir.IRModule, list[Choice]]:
+    scheduled, choices = mod.clone(), []
+    for name, func in sorted(mod.functions_items(), key=lambda item: item[0].name_hint):
+        if isinstance(func, tirx.PrimFunc):
+            scheduled[name], its_choices = apply_rules(func, target, name.name_hint, cast)
+            choices += its_choices
+    return scheduled, choices

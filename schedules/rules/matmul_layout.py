@@ -1,6 +1,5 @@
-"""Lays a recognised matmul out as our kernels see one: a batch, M, N and K."""
+"""Lays a recognised matmul out as a `Gemm`: a batch, M, N and K."""
 
-import dataclasses
 import functools
 import math
 import operator
@@ -11,15 +10,16 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ...intrinsics.mma import CHUNK_BYTES
-from ...lowering.casts import decode
-from ...lowering.datatypes import format_of
-from ...lowering.lanes import convert
 from ...lowering.paths import Path
-from ...ops.linear import MAX_EXTENT, Linear
 from ...support.search import find
-from ..core.tensors import Tensors, offset, spaced
-from ..gemm.problem import Matrix, Problem, Product, Side
-from .matmul_pattern import Factor, Matmul, NotAMatmul, has, span_of, substitute
+from ..core.epilogue import Element, Epilogue, Load
+from ..core.matrix import BatchAxis, ComputedScales, Matrix
+from ..core.tensors import FLOAT_DTYPES, MAX_EXTENT, Tensors, item_bytes, offset, unravel
+from ..gemm.problem import Gemm
+from .matmul_pattern import Factor, Matmul, NotAMatmul, has, same, span_of, substitute
+
+# The loads of each kind that an epilogue lists. Each takes registers and shared memory.
+_MOST_LISTED = {"row": 2, "column": 3, "auxiliary": 4}
 
 
 def _size(extents: Sequence[ir.Expr]) -> Any:
@@ -28,46 +28,51 @@ def _size(extents: Sequence[ir.Expr]) -> Any:
     return functools.reduce(operator.mul, sizes or [1])
 
 
-def _int32(size: Any) -> Any:
-    return size if isinstance(size, int) else size.astype("int32")
-
-
 def _is_one(size: Any) -> bool:
     return isinstance(size, int) and size == 1
 
 
-class _Factors(Tensors):
-    def __init__(self, layout: "Layout", params: Mapping[str, ir.Var]) -> None:
-        super().__init__(offset(0, 0, layout.m), params, as_codes=("x", "w"))
-        self._layout = layout
+def _place(factor: Factor, axis: ir.Var) -> int:
+    return next(place for place, index in enumerate(factor.axes) if index.same_as(axis))
 
-    def load(self, name: str, row: Any, column: Any, lanes: int = 1, along_k: bool = True) -> ir.Expr:
-        """Neighbours in x or w, as float32."""
-        factor = self._layout.matmul.a if name == "x" else self._layout.matmul.b
-        across, along = self._layout.strides(factor)
-        stored = self[name][
-            spaced(offset(row, across, offset(column, along)), lanes, along if along_k else across)
-        ]
-        fmt = format_of(factor.load.ty)
-        return decode(stored, fmt) if fmt else convert("float32", stored)
+
+def _stride(factor: Factor, axis: ir.Var) -> Any:
+    return _size(list(factor.load.source.shape)[_place(factor, axis) + 1 :]) if has(factor.axes, axis) else 0
+
+
+def _flat_index(load: ir.TensorLoad) -> ir.Expr:
+    at = offset(0, 0)
+    for size, index in zip(load.source.shape, load.indices, strict=True):
+        at = offset(at, size, index)
+    return at
+
+
+def _plain_indices(load: ir.TensorLoad) -> list[ir.Expr]:
+    """Less the cast that `substitute` puts around an axis."""
+    return [each.value if isinstance(each, tirx.Cast) else each for each in load.indices]
+
+
+def _as_float32(node: ir.Expr) -> ir.TensorLoad | None:
+    """The load of a float whose value `node` is, in float32."""
+    load = node.value if isinstance(node, tirx.Cast) else node
+    is_float = isinstance(load, ir.TensorLoad) and str(load.ty.dtype) in FLOAT_DTYPES
+    return load if is_float and str(node.ty.dtype) == "float32" else None
 
 
 class Layout:
-    """Groups the output's axes into a batch, M and N."""
+    """Groups the output's axes into a batch, M and N, and names the tensors."""
 
     def __init__(self, matmul: Matmul) -> None:
-        self.matmul, (*leading, self.column) = matmul, matmul.axes
+        self.matmul, (*self.batch, self.column) = matmul, matmul.axes
         a, b = matmul.a, matmul.b
         self.rows: list[ir.Var] = []
-        self.batch = leading
         # Axes that are next to each other in a, and that b lacks, count as one.
         while self.batch and has(a.axes, self.batch[-1]) and not has(b.axes, self.batch[-1]):
-            if self.rows and self._place(a, self.batch[-1]) + 1 != self._place(a, self.rows[0]):
+            if self.rows and _place(a, self.batch[-1]) + 1 != _place(a, self.rows[0]):
                 break
             self.rows.insert(0, self.batch.pop())
-        self.batches, self.m, self.n, self.k = (
-            _size([matmul.extents[axis] for axis in group])
-            for group in (self.batch, self.rows, [self.column], [matmul.k])
+        self.batches, self.m, self.n, self.k = map(
+            self._size, (self.batch, self.rows, [self.column], [matmul.k])
         )
         if not (isinstance(self.n, int) and isinstance(self.k, int)):
             raise NotAMatmul("N or K is symbolic")
@@ -79,97 +84,120 @@ class Layout:
         self._others = {
             buffer: f"other{nth}" for nth, buffer in enumerate(dict.fromkeys(load.source for load in loads))
         }
-        params = {"x": a.load.source, "w": b.load.source, "out": matmul.out}
-        params |= {name: buffer for buffer, name in self._others.items()}
-        self.tensors = _Factors(self, params)
-        self.tensors.epilogue = functools.partial(self.finish, 0)
-        for buffer in params.values():
+        self.params = {"x": a.load.source, "w": b.load.source, "out": matmul.out}
+        self.params |= {name: buffer for buffer, name in self._others.items()}
+        for buffer in self.params.values():
             is_dense = (
                 not buffer.strides
-                and isinstance(buffer.elem_offset, tirx.IntImm)
-                and buffer.elem_offset.value == 0
+                and isinstance(start := buffer.elem_offset, tirx.IntImm)
+                and not start.value
             )
             if not is_dense or buffer.data_alignment % CHUNK_BYTES:
                 raise NotAMatmul(f"{buffer.name} is declared as strided, offset or unaligned")
 
-    @staticmethod
-    def _place(factor: Factor, axis: ir.Var) -> int:
-        return next(place for place, index in enumerate(factor.axes) if index.same_as(axis))
+    def _size(self, axes: Sequence[ir.Var]) -> Any:
+        return _size([self.matmul.extents[axis] for axis in axes])
 
-    def _stride(self, factor: Factor, axis: ir.Var) -> Any:
-        shape = list(factor.load.source.shape)
-        return sum(
-            _size(shape[place + 1 :]) for place, index in enumerate(factor.axes) if index.same_as(axis)
+    def _values(self, axes: Sequence[ir.Var], index: Any) -> dict[ir.Var, ir.Expr]:
+        return dict(zip(axes, unravel(index, [self._size([axis]) for axis in axes]), strict=True))
+
+    def _position(self, batch: Any, row: Any, column: Any) -> dict[ir.Var, ir.Expr]:
+        return (
+            self._values(self.batch, batch)
+            | self._values(self.rows, row)
+            | self._values([self.column], column)
         )
 
-    def strides(self, factor: Factor) -> tuple[Any, Any]:
-        """From one row to the next, and from one k to the next."""
-        own = self.rows[-1:] if factor is self.matmul.a else [self.column]
-        return self._stride(factor, own[0]) if own else 0, self._stride(factor, self.matmul.k)
-
-    def side(self, factor: Factor) -> Side:
-        across, along = self.strides(factor)
-        side, rows = (
-            Side(factor.format, 1, transposed=not _is_one(along)),
-            self.m if factor is self.matmul.a else self.n,
-        )
-        # Every stride is a multiple of a line's length.
-        line = self.k if _is_one(along) else rows if _is_one(across) and isinstance(rows, int) else 1
-        span = math.gcd(*(span_of(scale, self.matmul.k) for scale in factor.scales)) or None
-        return dataclasses.replace(
-            side, alignment=math.gcd(CHUNK_BYTES, line * side.item_bytes), scale_span=span
-        )
-
-    def _unravel(self, axes: Sequence[ir.Var], index: Any) -> dict[ir.Var, ir.Expr]:
-        values, rest = {}, offset(0, 0, index)
-        for axis in reversed(axes[1:]):
-            extent = self.matmul.extents[axis].astype("int64")
-            values[axis], rest = tirx.truncmod(rest, extent), tirx.truncdiv(rest, extent)
-        return values | dict.fromkeys(axes[:1], rest)
-
-    def _evaluate(self, expr: ir.Expr, values: Mapping[ir.Var, Any]) -> ir.Expr:
+    def _evaluate(self, expr: ir.Expr, tensors: Tensors, values: Mapping[ir.Var, Any]) -> ir.Expr:
         def flat(load: ir.TensorLoad) -> ir.Expr:
-            at = offset(0, 0)
-            for size, index in zip(load.source.shape, load.indices, strict=True):
-                at = offset(at, size, index)
-            return self.tensors[self._others[load.source]][at]
+            return tensors[self._others[load.source]][_flat_index(load)]
 
         return substitute(tvm_ffi.structural_map(expr, (ir.TensorLoad, flat)), values)
 
-    def _matrix(self, factor: Factor, buffer: ir.Var, own: Sequence[ir.Var], rows: Any) -> Matrix:
-        def start(batch: Any) -> Any:
-            return sum(
-                offset(at, self._stride(factor, axis))
-                for axis, at in self._unravel(self.batch, batch).items()
+    def _matrix(self, name: str, factor: Factor, own: Sequence[ir.Var]) -> Matrix:
+        along, rows = _stride(factor, self.matmul.k), self._size(own)
+        across = _stride(factor, own[-1]) if own else self.k if _is_one(along) else 0
+        # Every stride is a multiple of a line's length.
+        line = self.k if _is_one(along) else rows if _is_one(across) and isinstance(rows, int) else 1
+        alignment = math.gcd(CHUNK_BYTES, line * (item_bytes(factor.format.storage) if factor.format else 4))
+        axes = [axis for axis in self.batch if not _is_one(self._size([axis]))]
+        batch = tuple(BatchAxis(self._size([axis]), _stride(factor, axis)) for axis in axes)
+
+        def scale(tensors: Tensors, batch: Any, row: Any, k: Any) -> ir.Expr:
+            values = self._values(self.batch, batch) | self._values(own, row) | {self.matmul.k: k}
+            return functools.reduce(
+                operator.mul, (self._evaluate(each, tensors, values) for each in factor.scales)
             )
 
-        def scale(batch: Any, row: Any, k: Any) -> ir.Expr:
-            values = self._unravel(self.batch, batch) | self._unravel(own, row) | {self.matmul.k: k}
-            return functools.reduce(operator.mul, (self._evaluate(each, values) for each in factor.scales))
+        span = math.gcd(*(span_of(each, self.matmul.k) for each in factor.scales))
+        scales = ComputedScales(span, scale) if span else None
+        return Matrix(name, factor.format, (across, along), alignment, scales, batch)
 
-        return Matrix(buffer, rows, start, self.strides(factor), scale)
+    def _listed(self, load: ir.TensorLoad) -> Load | None:
+        """How a kernel may fetch it, if it is within its bounds for every element of the output."""
+        indices, extents = _plain_indices(load), self.matmul.extents
+        for index, size in zip(indices, load.source.shape, strict=True):
+            if index in extents:
+                is_inside = same([extents[index]], [size])
+            else:
+                is_inside = (
+                    all(isinstance(each, tirx.IntImm) for each in (index, size))
+                    and 0 <= index.value < size.value
+                )
+            if not is_inside:
+                return None
 
-    def finish(self, batch: Any, row: Any, column: Any, total: ir.Expr) -> ir.Expr:
-        values = self._unravel(self.batch, batch) | self._unravel(self.rows, row)
-        return self._evaluate(self.matmul.result, values | {self.column: column, self.matmul.total: total})
+        def index_of(batch: Any, row: Any, column: Any) -> ir.Expr:
+            return substitute(_flat_index(load), self._position(batch, row, column))
 
-    def product(self, tensors: Tensors) -> Product:
-        m = max(1, self.m) if isinstance(self.m, int) else tensors.m  # with no rows, nothing runs
-        a = self._matrix(self.matmul.a, tensors["x"], self.rows, m)
-        b = self._matrix(self.matmul.b, tensors["w"], [self.column], self.n)
-        return Product(a, b, _int32(self.batches), tensors["out"], self.finish)
+        name = self._others[load.source]
+        if not has(indices, self.column):
+            return Load(name, "row", index_of)
+        if not any(has(indices, axis) for axis in self.rows):
+            return Load(name, "column", index_of)
+        return None if has(indices[:-1], self.column) else Load(name, "auxiliary", index_of)
 
-    def problem(self, cast: Path | None) -> Problem:
-        return Problem(self.side(self.matmul.a), self.side(self.matmul.b), self.n, self.k, cast=cast)
+    def _epilogue(self) -> Epilogue:
+        """Loads that it cannot list, such as those from a table, stay in the expression."""
+        result, listed = self.matmul.result, dict[Load, ir.Var]()
+        dtype = str(self.matmul.out.dtype)
+        if (
+            isinstance(result, tirx.Cast)
+            and dtype in FLOAT_DTYPES
+            and str(result.value.ty.dtype) == "float32"
+        ):
+            result = result.value  # the store rounds it
+        stand_ins: dict[str, ir.Var] = {}
 
-    def as_linear(self, kernels: str, takes_transposed: bool) -> Linear | str:
-        """What the kernels of a linear layer would compute, or why they cannot. `kernels` names them."""
-        a, b = self.side(self.matmul.a), self.side(self.matmul.b)
-        if not _is_one(self.batches):
-            return f"the {kernels} kernels take no batch"
-        if not takes_transposed and (a.transposed or b.transposed):
-            return f"{kernels} needs K to be the last axis of both operands"
-        if a.scale_span or b.scale_span:
-            return f"in a TVM program, the {kernels} kernels take one scale for each row or tensor"
-        x, w = (side.format.name if side.format else "float32" for side in (a, b))
-        return Linear(self.n, self.k, x, w, None, str(self.matmul.out.dtype))
+        def hoist(node: ir.Expr) -> ir.Expr:
+            load = _as_float32(node)
+            if load is None or (found := self._listed(load)) is None:
+                return node
+            place = f"{found.name} {[self._index_name(index) for index in _plain_indices(load)]}"
+            if (
+                place not in stand_ins
+                and sum(each.kind == found.kind for each in listed) < _MOST_LISTED[found.kind]
+            ):
+                stand_ins[place] = listed[found] = tirx.Var("loaded", "float32")
+            return stand_ins.get(place, node)
+
+        result = tvm_ffi.structural_map(result, [(tirx.Cast, hoist), (ir.TensorLoad, hoist)])
+
+        def compute(element: Element) -> ir.Expr:
+            values = self._position(element.batch, element.row, element.column) | {
+                self.matmul.total: element.total
+            }
+            loaded = {var: element.loaded[each] for each, var in listed.items()}
+            return self._evaluate(result, element.tensors, values | loaded)
+
+        return Epilogue(dtype, tuple(listed), compute)
+
+    def _index_name(self, index: ir.Expr) -> str:
+        if isinstance(index, tirx.IntImm):
+            return str(index.value)
+        return next(f"axis {nth}" for nth, axis in enumerate(self.matmul.axes) if axis.same_as(index))
+
+    def gemm(self, cast: Path | None) -> Gemm:
+        a, b = self._matrix("x", self.matmul.a, self.rows), self._matrix("w", self.matmul.b, [self.column])
+        batches = self.batches if isinstance(self.batches, int) else None
+        return Gemm(a, b, self.n, self.k, self._epilogue(), batches, cast=cast)

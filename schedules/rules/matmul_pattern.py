@@ -12,8 +12,8 @@ from tvm.s_tir.dlight.analysis import get_root_block
 
 from ...lowering.datatypes import format_of
 from ...numerics.formats import BUILT_IN, Format
-from ...ops.linear import FLOAT_DTYPES
 from ...support.search import find
+from ..core.tensors import FLOAT_DTYPES
 from ..gemm.mma.plan import holds
 
 
@@ -72,7 +72,7 @@ def _require(condition: Any, reason: str) -> None:
         raise NotAMatmul(reason)
 
 
-def _same(left: Iterable[Any], right: Iterable[Any]) -> bool:
+def same(left: Iterable[Any], right: Iterable[Any]) -> bool:
     def plain(items: Iterable[Any]) -> list[Any]:
         return [item.value if isinstance(item, tirx.IntImm) else item for item in items]
 
@@ -89,11 +89,11 @@ def _inlined(func: tirx.PrimFunc) -> list[s_tir.SBlock]:
         extents = {loop.loop_var: loop.extent for loop in loops}
         is_plain = (
             isinstance(realize, s_tir.SBlockRealize)
-            and _same([realize.predicate], [1])
+            and same([realize.predicate], [1])
             and len(axes) == len(loops)
             and set(realize.iter_values) == set(extents)
-            and _same([extents[var] for var in realize.iter_values], [axis.dom.extent for axis in axes])
-            and _same([loop.min for loop in loops], [0] * len(loops))
+            and same([extents[var] for var in realize.iter_values], [axis.dom.extent for axis in axes])
+            and same([loop.min for loop in loops], [0] * len(loops))
             and all(outer.body.same_as(inner) for outer, inner in itertools.pairwise(loops))
         )
         _require(is_plain, "its loops are split, fused or guarded")
@@ -157,7 +157,7 @@ def _summand(block: s_tir.SBlock) -> ir.Expr:
 
 def _epilogue(product: s_tir.SBlock, last: s_tir.SBlock, axes: list[ir.Var], total: ir.Var) -> ir.Expr:
     own = [axis.var for axis in last.iter_vars]
-    is_elementwise = _same(last.body.indices, own) and _same(
+    is_elementwise = same(last.body.indices, own) and same(
         [axis.dom.extent for axis in last.iter_vars], product.body.buffer.shape
     )
     _require(is_elementwise, "what follows the sum is not elementwise")
@@ -166,7 +166,7 @@ def _epilogue(product: s_tir.SBlock, last: s_tir.SBlock, axes: list[ir.Var], tot
         if not load.source.same_as(product.body.buffer):
             return load
         is_own = all(
-            index.same_as(var) or _same([index, size], [0, 1])
+            index.same_as(var) or same([index, size], [0, 1])
             for index, var, size in zip(load.indices, own, load.source.shape, strict=True)
         )
         _require(is_own, "what follows the sum is not elementwise")
@@ -191,7 +191,7 @@ def match(func: tirx.PrimFunc) -> Matmul:
     extents = {axis.var: axis.dom.extent for axis in product.iter_vars}
     is_whole = len(set(axes)) == len(axes) == len(extents) - 1 and all(axis in extents for axis in axes)
     _require(
-        is_whole and _same([extents[axis] for axis in axes], product.body.buffer.shape),
+        is_whole and same([extents[axis] for axis in axes], product.body.buffer.shape),
         "it fills only a part of its output",
     )
 
@@ -207,7 +207,7 @@ def match(func: tirx.PrimFunc) -> Matmul:
     _require(format_of(a.ty) or format_of(b.ty), "neither operand is a small float")
     for load in (a, b):
         is_direct = all(
-            _same([extents[index]], [size]) if index in extents else _same([index, size], [0, 1])
+            same([extents[index]], [size]) if index in extents else same([index, size], [0, 1])
             for index, size in zip(load.indices, load.source.shape, strict=True)
         )
         variables = [index for index in load.indices if index in extents]

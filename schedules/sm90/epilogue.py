@@ -1,52 +1,55 @@
-"""From a Hopper kernel's sums to the values that it stores."""
+"""An `Epilogue` on Hopper: what both ways of storing a tile share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tvm import ir
 from tvm.script import tirx as T
 
 from ...intrinsics import floats
-from ...ops.linear import Linear
-from ..core.tensors import GPU_OPERATIONS, Tensors, scale_index, source_index
-from .block_scales import changes_along_k
+from ..core.epilogue import Element, Epilogue, Load
+from ..core.formula import GPU_OPERATIONS
+from ..core.tensors import Tensors, offset
+
+Loaded = Mapping[Load, ir.Expr]
 
 
-def factors_of(op: Linear) -> list[str]:
-    """The operands that wait for the whole sum: scales that span K, and the bias."""
-    scales = [f"{name}_scale" for name in op.encodings if not changes_along_k(op, name)]
-    return scales + (["bias"] if op.bias_dtype else [])
+@dataclass(frozen=True)
+class Output:
+    """Matrices of M rows and N columns, and the epilogue that gives their elements."""
 
+    epilogue: Epilogue
+    tensors: Tensors
+    m: Any
+    n: int
+    batches: Any = None  # None where there is no batch at all
 
-def load_factor(op: Linear, tensors: Tensors, name: str, index: ir.Expr) -> ir.Expr:
-    """Past an edge it repeats the last one."""
-    scaling = {"x_scale": op.x_scaling, "w_scale": op.w_scaling, "bias": "row"}[name]
-    last = (tensors.m if name == "x_scale" else op.n) - 1
-    return floats.load(tensors[name], scale_index(scaling, T.min(index, last)))[0]
+    def index(self, batch: Any, row: Any, column: Any) -> ir.Expr:
+        return offset(offset(batch, self.m, row), self.n, column)
 
+    def load_vector(self, vector: Load, batch: Any, at: ir.Expr) -> ir.Expr:
+        """The value for one row or column. Past an edge it repeats the last one."""
+        place = (T.min(at, self.m - 1), 0) if vector.kind == "row" else (0, T.min(at, self.n - 1))
+        return floats.load(self.tensors[vector.name], vector.index(batch, *place))[0]
 
-def with_factors(total: ir.Expr, factors: dict[str, ir.Expr]) -> ir.Expr:
-    for name, factor in factors.items():
-        total = total + factor if name == "bias" else total * factor
-    return total
+    def finish(
+        self, batch: Any, row: Any, column: Any, sums: Sequence[ir.Expr], vectors: Sequence[Loaded]
+    ) -> list[ir.Expr]:
+        """Of neighbours in a row, all before column N, each with its values of the row and column vectors.
 
-
-def finish(op: Linear, tensors: Tensors, row: Any, column: Any, values: Sequence[ir.Expr]) -> list[ir.Expr]:
-    """The epilogue of neighbours in a row, all before column N. Past row M it repeats the last one."""
-    row = T.min(row, tensors.m - 1)
-    if tensors.epilogue:
-        return [tensors.epilogue(row, column + nth, value) for nth, value in enumerate(values)]
-    if op.epilogue is None:
-        return list(values)
-    loaded = {
-        source: floats.load(
-            tensors[source.name], source_index(source, row, column), min(len(values), source.width)
-        )
-        for source in op.epilogue.sources
-    }
-    return [
-        op.epilogue.evaluate(
-            value, {each: loaded[each][nth % each.width] for each in loaded}.__getitem__, GPU_OPERATIONS
-        )
-        for nth, value in enumerate(values)
-    ]
+        Past row M it repeats the last one.
+        """
+        row, tensors = T.min(row, self.m - 1), self.tensors
+        auxiliary = {
+            each: floats.load(
+                tensors[each.name], each.index(batch, row, column), len(sums) if each.by_column else 1
+            )
+            for each in self.epilogue.of_kind("auxiliary")
+        }
+        finished = []
+        for nth, (total, own) in enumerate(zip(sums, vectors, strict=True)):
+            loaded = {**own, **{each: values[nth % len(values)] for each, values in auxiliary.items()}}
+            element = Element(tensors, batch, row, column + nth, total, loaded, GPU_OPERATIONS)
+            finished.append(self.epilogue.compute(element))
+        return finished

@@ -8,6 +8,7 @@ from tvm import relax, tirx
 from tvm.relax import op as R
 
 import tvm_fp8 as fp8
+from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.relax import graph
 from tvm_fp8.relax.regions import regions_of
 
@@ -70,6 +71,15 @@ def slice_of_a_computed_value(x):
     return layer(emit(R.strided_slice(y, [2], [0], [136]) * R.strided_slice(y, [2], [136], [K])))
 
 
+def narrowed_at_the_end(x):
+    return R.astype(emit(R.nn.relu(layer(x))), "float16")
+
+
+def widened_at_the_end(x):
+    half = emit(R.astype(x, "float16"))
+    return R.astype(emit(R.nn.relu(R.matmul(half, weight(K, K, dtype="float16"), "float16"))), "float32")
+
+
 # For each kernel in turn: Q or L, with + if it takes in neighbours, and = if it also stores their values.
 CASES = [
     (llama, {}, "Q+ L Q+ L+"),
@@ -84,6 +94,8 @@ CASES = [
     (not_along_rows, {}, "Q L"),
     (odd_columns, {}, "Q+ L"),
     (slice_of_a_computed_value, {}, "Q+ L"),
+    (narrowed_at_the_end, {}, "Q L+"),
+    (widened_at_the_end, {}, "Q+ L+"),
 ]
 
 
@@ -97,7 +109,13 @@ def quantized(body, recipe, leading=None):
 def test_what_each_kernel_takes_in(body, recipe, expected):
     func = quantized(body, recipe)["main"]
     order = {var: index for index, var in enumerate(graph.bindings_of(func))}
-    ops = [region.op for region in sorted(regions_of(func, 90), key=lambda region: order[region.results[0]])]
+    ops = [
+        region.op
+        for region in sorted(
+            regions_of(func.body.blocks[0], resolve_target(HOPPER)),
+            key=lambda region: order[region.results[0]],
+        )
+    ]
     names = (
         type(op).__name__[0]
         + "+" * bool(vars(op).get("prologue") or vars(op).get("epilogue"))
@@ -116,7 +134,7 @@ def test_fused_kernels_agree_with_tvms_own_operators(body, recipe, leading):
     executables = {
         target: fp8.compile(quantized(body, recipe, leading), target) for target in ("cuda", "llvm")
     }
-    for shape in [leading] if leading else [(1, 1), (2, 9), (3, 70)]:
+    for shape in [leading] if leading else [(1, 1), (2, 9), (3, 70), (8, 1200)]:
         x = np.random.default_rng(0).standard_normal((*shape, K), np.float32)
         got, expected = (run_relax(executable, target, x) for target, executable in executables.items())
         # Where Hopper's sums tip a later quantization over a tie, the row moves by a step of one value.

@@ -9,9 +9,8 @@ from support import encoding, kernels_of
 
 from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
-from tvm_fp8.ops.linear import Linear, Quantize
-from tvm_fp8.schedules.core import records, selection
-from tvm_fp8.schedules.core.variant import entry_function
+from tvm_fp8.ops import Linear, Quantize
+from tvm_fp8.schedules.core import records
 
 ROWWISE = Linear(4096, 4096, encoding(), encoding(), None, "bfloat16")
 
@@ -22,7 +21,7 @@ def changed(**fields):
 
 def machine_code(op, arch, folder):
     target = resolve_target({"kind": "cuda", "arch": arch})
-    return kernels_of(build(entry_function(op, selection.variants(op, target)), target), arch, folder)
+    return kernels_of(build(op.function(op.variants(target)), target), arch, folder)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +77,7 @@ def test_other_formats_and_scalings_compile(held_as, tmp_path):
     ],
 )
 def test_a_slower_schedule_says_why(op, arch, reason):
-    (choice,) = records.choices(op, resolve_target({"kind": "cuda", "arch": arch}), m=4096)
+    (choice,) = records.choices(op, resolve_target({"kind": "cuda", "arch": arch}), 4096)
     assert reason in choice.declined
 
 

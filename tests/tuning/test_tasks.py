@@ -18,17 +18,16 @@ import tvm_fp8 as fp8
 from tvm_fp8.cli import app
 from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
-from tvm_fp8.ops.linear import Linear, Quantize
+from tvm_fp8.ops import Linear, Quantize
 from tvm_fp8.runtime.linear import plan_linear
-from tvm_fp8.schedules.core.operator import TunableOperator
-from tvm_fp8.schedules.rules.matmul import TunableMatmul
+from tvm_fp8.schedules.rules.matmul import UserMatmul
 from tvm_fp8.tuning.harness import build_library
 from tvm_fp8.tuning.operands import Pools
 from tvm_fp8.tuning.search import propose
 from tvm_fp8.tuning.tasks import Task, kernels_in, tasks_for
 
 CPU, GPU = resolve_target("llvm"), resolve_target(HOPPER)
-ROWWISE = TunableOperator(Linear(4096, 4096, encoding(), encoding(), None, "bfloat16"))
+ROWWISE = Linear(4096, 4096, encoding(), encoding(), None, "bfloat16")
 
 
 def matmul(m, n=72, k=200, transposed=False):
@@ -50,8 +49,8 @@ def test_equal_layers_are_tuned_once_and_a_symbolic_m_in_ranges(m, count):
     ]
     plain = relax_module([variable("x", (m, 64))], lambda x: functools.reduce(relax.op.matmul, weights, x))
     tasks = tasks_for(kernels_in(fp8.quantize_module(plain, fp8.Recipe())[0], CPU, None), CPU, None)
-    assert len(tasks) == count and len({task.kernel.name for task in tasks}) == 1
-    covered = [each for task in tasks for each in range(task.rows[0], task.rows[1] + 1)]
+    assert len(tasks) == count and len({task.op.key for task in tasks}) == 1
+    covered = [each for task in tasks for each in range(task.ranges[0][0], task.ranges[0][1] + 1)]
     assert covered == ([7] if count == 1 else list(range(1, 513)))
 
 
@@ -64,17 +63,15 @@ def test_equal_layers_are_tuned_once_and_a_symbolic_m_in_ranges(m, count):
     ],
 )
 def test_the_place_of_the_cast_is_a_choice(arch, cast, families):
-    found = TunableMatmul(matmul(64, 256, 256), cast).candidates(
-        resolve_target({"kind": "cuda", "arch": arch})
-    )
+    found = UserMatmul(matmul(64, 256, 256), cast).candidates(resolve_target({"kind": "cuda", "arch": arch}))
     assert sorted({each.family for each in found}) == families.split()
     assert len({each.config for each in found}) == len(found)
 
 
 def test_kernels_that_start_early_share_no_function_with_those_that_do_not():
     assert all(each.dependent_launch for each in ROWWISE.candidates(GPU))
-    late = TunableOperator(Linear(64, 64, encoding(), encoding(), None, "float32", cast="direct"))
-    early = TunableOperator(Linear(64, 64, encoding(), encoding(), None, "float32"))
+    late = Linear(64, 64, encoding(), encoding(), None, "float32", cast="direct")
+    early = Linear(64, 64, encoding(), encoding(), None, "float32")
     mixed = early.function([late.candidates(GPU)[0], early.candidates(GPU)[0]])
     assert "tirx.kernel_launch_params" not in mixed.attrs
 
@@ -84,7 +81,7 @@ def test_random_cpu_configs_are_right_at_their_edges(seed):
     x_as, w_as = ("row", "row") if seed % 2 else ((1, 32), (16, 32))
     w = fp8.quantize(torch.randn(203, 1100), scaling=w_as)
     inputs = [fp8.quantize(torch.randn(m, 1100), scaling=x_as) for m in (1, 7, 65, 300)]
-    kernel = TunableOperator(plan_linear(inputs[0], w)[0])
+    kernel = plan_linear(inputs[0], w)[0]
     family = [each for each in kernel.candidates(CPU) if ("dots" in each.family) == (seed == 0)]
     compiled = build(kernel.function([random.Random(seed).choice(family)]), CPU)
     for x in inputs:
@@ -108,11 +105,11 @@ def test_a_matmul_in_te_gets_the_cpu_kernels(n, transposed):
 @pytest.mark.skipif(tvm.cuda().exist, reason="a driver compiles the kernels itself")
 @pytest.mark.parametrize(
     ("op", "config"),
-    [(ROWWISE.op, "hopper_wide tile_n=64"), (Quantize(4096, "bfloat16", encoding()), "default")],
+    [(ROWWISE, "hopper_wide tile_n=64"), (Quantize(4096, "bfloat16", encoding()), "default")],
     ids=["linear", "quantize"],
 )
 def test_a_candidate_for_a_remote_gpu_holds_machine_code(op, config, tmp_path):
-    build_library(TunableOperator(op), config, str(GPU), str(tmp_path / "kernel.so"))
+    build_library(op, config, str(GPU), str(tmp_path / "kernel.so"))
     start = ctypes.addressof(
         ctypes.c_char.in_dll(ctypes.CDLL(tmp_path / "kernel.so"), "__tvm_ffi__library_bin")
     )
@@ -124,7 +121,7 @@ def test_a_candidate_for_a_remote_gpu_holds_machine_code(op, config, tmp_path):
 
 
 def test_outputs_may_differ_by_one_step_and_no_more():
-    pools = Pools(Task(TunableOperator(Linear(24, 8, "float32", encoding(), None, "bfloat16")), (2, 2)))
+    pools = Pools(Task(Linear(24, 8, "float32", encoding(), None, "bfloat16"), ((2, 2),)))
     expected = np.full(pools.output_bytes, 0xFF, np.uint8)
     expected[:96] = np.arange(1, 49).astype("bfloat16").view(np.uint8)
     for place, steps, agrees in ((20, 1, True), (20, 3, False), (48, -1, False)):
@@ -135,7 +132,7 @@ def test_outputs_may_differ_by_one_step_and_no_more():
 
 def test_the_cost_model_leads_the_search():
     """On a made-up landscape, so that the test needs no GPU."""
-    space = Task(ROWWISE, (128, 128)).space(GPU)
+    space = Task(ROWWISE, ((128, 128),)).space(GPU)
     best = {"rows": 64, "tokens": 64, "split": 2, "blocks_per_sm": 1, "teams": 2}
     cost = {
         config: 1 + sum(abs(math.log2(each.knobs.get(name, 1) / value)) for name, value in best.items())

@@ -22,8 +22,9 @@ from typer.testing import CliRunner
 import tvm_fp8 as fp8
 from tvm_fp8.cli import app
 from tvm_fp8.lowering.targets import resolve_target
-from tvm_fp8.ops.linear import Linear
+from tvm_fp8.ops import Linear
 from tvm_fp8.schedules.core.trials import RECORDS, architecture, read_trials
+from tvm_fp8.schedules.rules.matmul import UserMatmul
 from tvm_fp8.tuning.tasks import Task
 from tvm_fp8.tuning.tuner import tune_tasks
 
@@ -98,7 +99,7 @@ def test_a_killed_run_keeps_its_trials_and_the_next_resumes(target, tmp_path):
 
 
 def test_a_candidate_that_goes_wrong_costs_one_trial(tmp_path):
-    task, target = Task(FaultyLayer(LAYER), (2, 2)), resolve_target("llvm")
+    task, target = Task(FaultyLayer(**vars(LAYER)), ((2, 2),)), resolve_target("llvm")
     (result,) = tune_tasks([task], target, tmp_path, 64, tracker=None, timeout=8, progress=False)
     assert len(result.trials) == len(FAULTS) + 2 and result.config not in FAULTS
     assert result.errors == {
@@ -170,6 +171,4 @@ def test_the_rule_works_in_a_users_own_tune_tir(tmp_path, target="cuda"):
         run_tir(best, target, [x, w], (8, 64), "float32"), x.astype(float) @ w.astype(float).T
     )
     (choice,) = fp8.explain(best)
-    assert choice.schedule in {
-        each.schedule for each in fp8.schedules.matmul_rule.TunableMatmul(func, None).candidates(resolved)
-    }
+    assert choice.schedule in {each.schedule for each in UserMatmul(func, None).candidates(resolved)}

@@ -7,8 +7,8 @@ from tvm.runtime import Executable
 from tvm.target import Target
 
 from ..numerics.formats import E4M3
-from ..ops.linear import item_bytes
 from ..programs import compile
+from ..schedules.core.tensors import item_bytes
 from ..support.timing import median_seconds
 
 COUNT = 2**24

@@ -14,11 +14,12 @@ from ..model import saved
 from ..model.importing import Data, import_program
 from ..numerics.formats import get_format
 from ..numerics.scaling import Encoding
-from ..ops.linear import FLOAT_DTYPES, MAX_EXTENT, Accumulate, Linear
+from ..ops import Linear
 from ..quantization.recipe import Recipe
-from ..schedules.core.operator import TunableOperator
-from ..schedules.core.selection import describe_rows
-from ..schedules.core.trials import Rows
+from ..schedules.core.selection import describe_range
+from ..schedules.core.tensors import FLOAT_DTYPES, MAX_EXTENT
+from ..schedules.core.variant import Range
+from ..schedules.gemm.problem import Accumulate
 from ..support.plots import check_plot_path, new_figure, save_figure
 from ..tuning.tasks import Wanted, check_rows, kernels_in, tasks_for
 from ..tuning.tune import checked_target, run_tasks
@@ -46,10 +47,10 @@ def layer_of(shape: str, recipe: Recipe, dtype: str, accumulate: str) -> Wanted:
     fmt = get_format(recipe.format)
     x = Encoding(fmt, recipe.activations) if recipe.activations else dtype
     op = Linear(int(parts[2]), int(parts[3]), x, Encoding(fmt, recipe.weights), None, dtype, accumulate)  # type: ignore[arg-type]
-    return TunableOperator(op), None if parts[1] == "any" else int(parts[1])
+    return op, [None if parts[1] == "any" else int(parts[1])]
 
 
-def _rows(texts: Sequence[str]) -> list[Rows]:
+def _rows(texts: Sequence[str]) -> list[Range]:
     if bad := [text for text in texts if not re.fullmatch(r"\d+(-\d+)?", text)]:
         raise ValueError(f"--rows takes an M or a range, as in 16 or 17-64, not {bad[0]!r}")
     return check_rows([(int(text.split("-")[0]), int(text.split("-")[-1])) for text in texts])
@@ -61,7 +62,7 @@ def _draw(results: Sequence["Result"], path: Path) -> None:
     for result in results:
         best = list(itertools.accumulate((time or math.inf for time in result.trials.values()), min))
         speeds = [result.default_microseconds / time for time in best]
-        label = f"{result.kernel}, {describe_rows(*result.rows)}"
+        label = f"{result.kernel}, {describe_range(*result.rows)}"
         axes.step(range(1, len(best) + 1), speeds, where="post", label=label)
     axes.set(xlabel="Trials", ylabel="The default's time over the best so far")
     if len(results) <= _MOST_LABELS:
@@ -73,7 +74,7 @@ def _show(results: Sequence["Result"], work_dir: Path) -> None:
     rows = [
         (
             each.kernel,
-            describe_rows(*each.rows),
+            describe_range(*each.rows),
             f"{len(each.trials)} ({len(each.errors)} failed)" if each.errors else len(each.trials),
             f"{each.default_microseconds:.1f}",
             f"{each.tuned_microseconds:.1f}",

@@ -10,7 +10,7 @@ from .layouts import SWIZZLE_BYTES
 from .ptx import PTX_TYPES, emit, pin, warp_uniform
 
 ROWS = 64
-# The products that the tensor core adds, in its own 14 bits or so, between moves to float32.
+# The FP8 products that the tensor core adds, in its own 14 bits or so, between moves to float32.
 TILE_K = 128
 STEP_BYTES = 32
 STEPS = SWIZZLE_BYTES // STEP_BYTES
@@ -42,8 +42,9 @@ def descriptor(start: ir.Expr, byte_offset: Any = 0) -> ir.Expr:
 
 def multiply(name: str, sums: Sequence[ir.Expr], a: Sequence[ir.Expr], b: ir.Expr, keep_sums: Any) -> None:
     """Issues one instruction. `a` is one descriptor, or the four registers of a 16-bit fragment."""
-    no_transpose = [0] if len(a) > 1 else []
-    emit(name, *sums, *a, b, keep_sums, 1, 1, *no_transpose)
+    # Only a 16-bit instruction can transpose, and only those operands that lie in shared memory.
+    transposes = [0] * (2 if len(a) == 1 else 1) if name.endswith("f16") else []
+    emit(name, *sums, *a, b, keep_sums, 1, 1, *transposes)
 
 
 def wait(sums: Sequence[ir.Expr], pending: int = 0) -> None:

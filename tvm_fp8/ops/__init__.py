@@ -1,1 +1,7 @@
-"""The operators, one in each module."""
+"""The operators, one in each module. Those in `OPERATORS` are Relax operators too."""
+
+from .graph_operator import GraphOperator
+from .linear import Linear
+from .quantize import Quantize
+
+OPERATORS: tuple[type[GraphOperator], ...] = Quantize, Linear

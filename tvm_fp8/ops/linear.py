@@ -1,176 +1,178 @@
-"""What a kernel computes, as frozen data. The number of rows, M, is never part of it."""
+"""The linear layer, as an operator and as the GEMM that computes it."""
 
+import dataclasses
 import math
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
-from tvm import ir, te, tirx
+from tvm import ir, tirx
+from tvm.target import Target
 
-from ..lowering.casts import decode
-from ..lowering.lanes import constant, float_bits, reinterpret
+from ..intrinsics.mma import CHUNK_BYTES
 from ..lowering.paths import Path
-from ..numerics.formats import E8M0
-from ..numerics.scaling import MIN_SCALE, Encoding, Scaling
-from ..schedules.core.formula import Formula
-
-Accumulate = Literal["float32", "fast"]
-
-FLOAT_DTYPES = ("float32", "float16", "bfloat16")
-
-# Kernels count rows, columns and blocks in int32, with room to round up to a tile.
-MAX_EXTENT = 2**31 - 2**16
-
-
-class Operand(NamedTuple):
-    shape: tuple[Any, ...]
-    dtype: str
-
-
-def item_bytes(dtype: str) -> int:
-    return ir.PrimType(dtype).dtype.bits // 8
-
-
-def _operands(name: str, held_as: Encoding | str, rows: Any, columns: int) -> dict[str, Operand]:
-    if isinstance(held_as, str):
-        return {name: Operand((rows, columns), held_as)}
-    scale = Operand(held_as.grid(rows, columns), held_as.scale_dtype)
-    return {name: Operand((rows, columns), held_as.data_dtype), f"{name}_scale": scale}
+from ..lowering.targets import is_cuda
+from ..numerics.formats import BUILT_IN, Format
+from ..numerics.scaling import Encoding
+from ..schedules.core.epilogue import Element, Epilogue, Load
+from ..schedules.core.formula import Formula, Source
+from ..schedules.core.matrix import Matrix, ScaleGrid
+from ..schedules.core.operator import Operand, make_key
+from ..schedules.core.tensors import FLOAT_DTYPES, Tensors, item_bytes
+from ..schedules.core.variant import Variant
+from ..schedules.gemm import selection
+from ..schedules.gemm.problem import Accumulate, Gemm
+from .graph_operator import GraphOperator
+from .operands import (
+    HeldAs,
+    float_dtype,
+    formats_of,
+    held_key,
+    matrix_operands,
+    source_operands,
+    static_columns,
+)
 
 
-def _sources(formula: Formula | None, m: Any) -> dict[str, Operand]:
-    return {
-        source.name: Operand((1 if source.is_shared else m, source.width), source.dtype)
-        for source in (formula.sources if formula else ())
-    }
+@dataclasses.dataclass(frozen=True)
+class Linear(GraphOperator):
+    """out = epilogue(x @ w.T + bias)."""
 
-
-@dataclass(frozen=True)
-class Quantize:
-    """A scale for each block, from its largest magnitude, and data = encode(x / scale).
-
-    With a prologue it quantizes that formula's values, which are of `x_dtype`.
-    """
-
-    k: int
-    x_dtype: str
-    encoding: Encoding
-    prologue: Formula | None = None
-    keeps_values: bool = False  # as a further output
-
-    @property
-    def encodings(self) -> dict[str, Encoding]:
-        return {"data": self.encoding}
-
-    def operands(self, m: Any) -> dict[str, Operand]:
-        inputs = _sources(self.prologue, m) or _operands("x", self.x_dtype, m, self.k)
-        kept = _operands("values", self.x_dtype, m, self.k) if self.keeps_values else {}
-        return inputs | _operands("data", self.encoding, m, self.k) | kept
-
-    def magnitude_bits(self, value: ir.Expr) -> ir.Expr:
-        """|value| as an integer. The maximum of these keeps a NaN, which a float maximum may drop.
-
-        A negative value, in a format with no sign, counts as NaN, so that it cannot pass unseen.
-        """
-        bits, all_but_sign = reinterpret("uint32", value), constant(0x7FFFFFFF, "uint32", value)
-        if self.encoding.format.signed:
-            return bits & all_but_sign
-        return tirx.Select(bits > constant(0x80000000, "uint32", value), all_but_sign, bits & all_but_sign)
-
-    def stored_scale(self, largest_bits: ir.Expr) -> ir.Expr:
-        """The scale of a block whose largest `magnitude_bits` is given. It never falls as they rise."""
-        limit = self.encoding.format.max
-        if self.encoding.scaling == "mx":  # 2 ^ (floor(log2(largest)) - the format's top exponent)
-            exponent = (largest_bits >> 23).astype("int32")
-            code = tirx.min(tirx.max(exponent - (math.frexp(limit)[1] - 1), 0), E8M0._max_code)
-            return tirx.Select(exponent > 254, E8M0._nan_code, code).astype("uint8")
-        scale = reinterpret("uint32", reinterpret("float32", largest_bits) / tirx.const(limit, "float32"))
-        floored = tirx.max(
-            scale & tirx.const(0x7FFFFFFF, "uint32"), tirx.const(float_bits(MIN_SCALE), "uint32")
-        )
-        return reinterpret("float32", floored)
-
-    def __str__(self) -> str:
-        before = f", after {self.prologue}" if self.prologue else ""
-        return f"quantize K={self.k}, {self.x_dtype} to {self.encoding}{before}"
-
-
-@dataclass(frozen=True)
-class Linear:
-    """out = epilogue(x @ w.T + bias). Each operand is quantized, or unscaled in the dtype given."""
+    name, arities = "linear", (4, 3)
 
     n: int
     k: int
-    x: Encoding | str
-    w: Encoding | str
+    x: HeldAs
+    w: HeldAs
     bias_dtype: str | None
     out_dtype: str
     accumulate: Accumulate = "float32"
     cast: Path | None = None
     epilogue: Formula | None = None
 
-    @property
-    def encodings(self) -> dict[str, Encoding]:
-        return {
-            name: held_as for name, held_as in (("x", self.x), ("w", self.w)) if not isinstance(held_as, str)
-        }
-
-    @property
-    def is_weight_only(self) -> bool:
-        return self.x in FLOAT_DTYPES
-
-    @property
-    def x_dtype(self) -> str:
-        return self.x if isinstance(self.x, str) else self.x.data_dtype
-
-    @property
-    def w_dtype(self) -> str:
-        return self.w if isinstance(self.w, str) else self.w.data_dtype
-
-    @property
-    def x_scaling(self) -> Scaling | None:
-        return None if isinstance(self.x, str) else self.x.scaling
-
-    @property
-    def w_scaling(self) -> Scaling | None:
-        return None if isinstance(self.w, str) else self.w.scaling
-
-    def operands(self, m: Any) -> dict[str, Operand]:
-        operands = _operands("x", self.x, m, self.k) | _operands("w", self.w, self.n, self.k)
-        if self.bias_dtype:
-            operands["bias"] = Operand((self.n,), self.bias_dtype)
-        return operands | _sources(self.epilogue, m) | {"out": Operand((m, self.n), self.out_dtype)}
+    def __post_init__(self) -> None:
+        for encoding in self.encodings.values():
+            if encoding.has_tensor_scale or encoding.packed:
+                raise NotImplementedError(f"no kernel multiplies {encoding!r}")
 
     def __str__(self) -> str:
         after = f", then {self.epilogue}" if self.epilogue else ""
         return f"linear N={self.n} K={self.k}, {self.x} x {self.w}{after}"
 
+    @property
+    def title(self) -> str:
+        details = [
+            f"to {self.out_dtype}",
+            self.bias_dtype and f"{self.bias_dtype} bias",
+            "fast accumulation" if self.accumulate == "fast" else "",
+            self.cast and f"{self.cast} path",
+        ]
+        return ", ".join([str(self), *filter(None, details)])
 
-Operator = Quantize | Linear
+    @property
+    def key(self) -> str:
+        return make_key(
+            "linear",
+            n=self.n,
+            k=self.k,
+            x=held_key(self.x),
+            w=held_key(self.w),
+            out=self.out_dtype,
+            bias=self.bias_dtype,
+            epilogue=self.epilogue and self.epilogue.key,
+            fast=self.accumulate == "fast",
+            cast=self.cast,
+        )
+
+    @property
+    def encodings(self) -> dict[str, Encoding]:
+        return {name: each for name, each in (("x", self.x), ("w", self.w)) if isinstance(each, Encoding)}
+
+    @property
+    def formats(self) -> Mapping[str, Format]:
+        return formats_of(self.encodings)
+
+    def operands(self, m: Any) -> dict[str, Operand]:
+        operands = matrix_operands("x", self.x, m, self.k) | matrix_operands("w", self.w, self.n, self.k)
+        if self.bias_dtype:
+            operands["bias"] = Operand((self.n,), self.bias_dtype)
+        return operands | source_operands(self.epilogue, m) | {"out": Operand((m, self.n), self.out_dtype)}
+
+    def has_output(self, tensors: Tensors) -> ir.Expr:
+        return super().has_output(tensors) if self.n else tirx.const(False)
+
+    @property
+    def gemm(self) -> Gemm:
+        a, b = _matrix("x", self.x, self.k), _matrix("w", self.w, self.k)
+        options: dict[str, Any] = {"accumulate": self.accumulate, "cast": self.cast, "dependent_launch": True}
+        return Gemm(a, b, self.n, self.k, _epilogue(self), **options)
+
+    def variants(self, target: Target) -> list[Variant]:
+        return selection.variants(self.gemm, target)
+
+    def candidates(self, target: Target) -> list[Variant]:
+        return selection.candidates(self.gemm, target)
+
+    @classmethod
+    def from_call(cls, attributes: Mapping[str, str], arguments: Sequence[Operand]) -> Self:
+        """The arguments are x, its scales if it is quantized, w as (N, K), and its scales."""
+        x, w, out_dtype = arguments[0], arguments[-2], attributes["out_dtype"]
+        if out_dtype not in FLOAT_DTYPES:
+            raise ValueError(f"cannot give {out_dtype}")
+        n = w.shape[0] if w.shape and isinstance(w.shape[0], int) else 0
+        held_as = Encoding.from_json(attributes["x"]) if attributes["x"] else float_dtype(x)
+        return cls(n, static_columns(x), held_as, Encoding.from_json(attributes["w"]), None, out_dtype)
+
+    def results(self, arguments: Sequence[Operand]) -> list[Operand]:
+        return [Operand((*arguments[0].shape[:-1], self.n), self.out_dtype)]
+
+    def with_cast(self, cast: Path | None) -> Self:
+        return dataclasses.replace(self, cast=cast)
+
+    def with_bias(self, bias: Operand) -> Self | None:
+        fits = bias.dtype in FLOAT_DTYPES and len(bias.shape) == 1 and isinstance(bias.shape[0], int)
+        return dataclasses.replace(self, bias_dtype=bias.dtype) if fits and bias.shape[0] == self.n else None
+
+    def with_epilogue(self, formula: Formula, target: Target) -> Self | None:
+        """A CPU's kernels finish one element at a time, which is slower than a loop of its own."""
+        fused = dataclasses.replace(self, epilogue=formula, out_dtype=formula.steps[-1].dtype)
+        return fused if is_cuda(target) else None
 
 
-def scale_value(stored: ir.Expr, encoding: Encoding) -> ir.Expr:
-    return decode(stored, E8M0) if encoding.scaling == "mx" else stored
+def _matrix(name: str, held_as: HeldAs, k: int) -> Matrix:
+    if isinstance(held_as, str):
+        return Matrix(name, BUILT_IN.get(held_as), (k, 1), math.gcd(CHUNK_BYTES, k * item_bytes(held_as)))
+    scales = None if held_as.scales_the_sum else ScaleGrid(f"{name}_scale", held_as, k)
+    alignment = math.gcd(CHUNK_BYTES, k * item_bytes(held_as.format.storage))
+    return Matrix(name, held_as.format, (k, 1), alignment, scales)
 
 
-def dequantize(k: int, encoding: Encoding) -> tirx.PrimFunc:
-    """data * scale as float32, unscheduled. The data comes as codes."""
-    m = tirx.Var("m", "int64")
-    data = te.placeholder((m, tirx.const(k, "int64")), encoding.format.storage, "data")
-    scale = te.placeholder(encoding.grid(m, k), encoding.scale_dtype, "scale")
-
-    def value(row: ir.Expr, column: ir.Expr) -> ir.Expr:
-        stored = scale(*encoding.block_of(row, column))
-        return decode(data(row, column), encoding.format) * scale_value(stored, encoding)
-
-    return te.create_prim_func([data, scale, te.compute(data.shape, value, "value")])
+def _scale(name: str, encoding: Encoding) -> Load:
+    """One that spans K, and so waits for the whole sum."""
+    if name == "x":
+        return Load("x_scale", "row", lambda _, row, column: row if encoding.block[0] else 0)
+    return Load("w_scale", "column", lambda _, row, column: column if encoding.block[0] else 0)
 
 
-def quantize_by(k: int, dtype: str, encoding: Encoding) -> tirx.PrimFunc:
-    """x / scale in e4m3 or e5m2, unscheduled, for one scale that is given."""
-    x = te.placeholder((tirx.Var("m", "int64"), tirx.const(k, "int64")), dtype, "x")
-    scale = te.placeholder((1, 1), "float32", "scale")
+def _auxiliary(source: Source) -> Load:
+    def index(_: Any, row: Any, column: Any) -> ir.Expr:
+        return source.index(row, column)
 
-    def code(row: ir.Expr, column: ir.Expr) -> ir.Expr:
-        return tirx.Cast(encoding.data_dtype, tirx.Cast("float32", x(row, column)) / scale(0, 0))
+    return Load(source.name, "auxiliary", index, by_row=not source.is_shared, by_column=source.width > 1)
 
-    return te.create_prim_func([x, scale, te.compute(x.shape, code, "data")])
+
+def _epilogue(op: Linear) -> Epilogue:
+    scales = [_scale(name, encoding) for name, encoding in op.encodings.items() if encoding.scales_the_sum]
+    biases = [Load("bias", "column", lambda _, row, column: column)] if op.bias_dtype else []
+    sources = {source: _auxiliary(source) for source in (op.epilogue.sources if op.epilogue else ())}
+
+    def compute(element: Element) -> ir.Expr:
+        total = element.total
+        for scale in scales:
+            total = total * element.loaded[scale]
+        for bias in biases:
+            total = total + element.loaded[bias]
+        if op.epilogue is None:
+            return total
+        return op.epilogue.evaluate(total, lambda source: element.loaded[sources[source]], element.operations)
+
+    return Epilogue(op.out_dtype, (*scales, *biases, *sources.values()), compute, is_affine=not op.epilogue)

@@ -6,8 +6,8 @@ from collections.abc import Container
 import tvm_ffi
 from tvm import ir, relax, tirx
 
-from ..ops.linear import FLOAT_DTYPES
 from ..schedules.core.formula import OPERATIONS, Draft, Formula, Source
+from ..schedules.core.tensors import FLOAT_DTYPES
 from ..schedules.quantize.cuda_rows import LANES
 from .graph import Bindings, constant_value, dtype_of, last_size, op_name, producer, shape_of
 

@@ -15,10 +15,10 @@ def bindings_of(func: relax.Function) -> dict[ir.Var, ir.Expr]:
     return {binding.var: binding.value for block in func.body.blocks for binding in block.bindings}
 
 
-def users_of(func: relax.Function) -> dict[ir.Expr, set[ir.Var]]:
+def users_of(bindings: Bindings) -> dict[ir.Expr, set[ir.Var]]:
     """The bindings that read each variable, those that hold a branch or a closure included."""
     users = collections.defaultdict(set)
-    for var, value in bindings_of(func).items():
+    for var, value in bindings.items():
         for used in relax.analysis.free_vars(value):
             users[used].add(var)
     return users

@@ -1,50 +1,92 @@
 """Lowers a Relax module for the virtual machine, with our kernels for what they match."""
 
-from tvm import ir, relax, tirx, transform
+from collections.abc import Callable
+
+from tvm import ir, relax
+from tvm.ir.transform import Sequential
 from tvm.relax.backend.cuda import pipeline as stock
 from tvm.target import Target
 
+from ..compat.grid_axes import fold_grids
 from ..compat.memory_planner import finalize_passes
 from ..lowering.paths import Path
 from ..lowering.targets import is_cuda
-from ..schedules.core import records
 from ..schedules.core.selection import Choice
-from ..schedules.rules.apply import apply_rules
-from .byoc import BACKEND, match_function, patterns_for
-from .call_kernels import fuse_kernels
+from ..schedules.rules.apply import schedule_functions
+from .byoc import BACKEND, add_partition
+from .call_kernels import call_kernels
+from .library import Library
 from .small_floats import retype_as_codes, widen_operators
 
 
-def schedule_functions(
-    mod: ir.IRModule, target: Target, cast: Path | None
-) -> tuple[ir.IRModule, list[Choice]]:
-    scheduled, choices = mod.clone(), []
-    for name, func in sorted(mod.functions_items(), key=lambda item: item[0].name_hint):
-        if isinstance(func, tirx.PrimFunc):
-            scheduled[name], its_choices = apply_rules(func, target, name.name_hint, cast)
-            choices += its_choices
-    return scheduled, choices
+class _Pipeline:
+    """Its passes note each kernel's schedule in `choices`."""
+
+    def __init__(self, target: Target, cast: Path | None) -> None:
+        self.target, self.cast = target, cast
+        self.choices: list[Choice] = []
+
+    def passes(self) -> list[Callable[[ir.IRModule], ir.IRModule]]:
+        """FoldConstant is left out on purpose: it would evaluate FP8 casts with stock TVM."""
+        return [
+            # Operators on small floats compute in float32, and every pure call joins a dataflow block.
+            widen_operators,
+            relax.transform.DecomposeOpsForInference(),
+            relax.transform.ConvertToDataflow(min_size=1),
+            # Our operators, with the neighbours that they take in, become calls to kernels.
+            self.call_kernels,
+            self.run_codegen,
+            # TVM turns the other operators into loops and fuses them, and the rules schedule those.
+            self.dispatch_libraries,
+            relax.transform.LegalizeOps(),
+            relax.transform.AnnotateTIROpPattern(),
+            relax.transform.FuseOps(),
+            relax.transform.FuseTIR(),
+            self.schedule_functions,
+            # What is left becomes code for the virtual machine.
+            retype_as_codes,
+            Sequential(stock.dataflow_lower_passes(self.target)),
+            self.finalize,
+        ]
+
+    def call_kernels(self, mod: ir.IRModule) -> ir.IRModule:
+        library = Library(self.target, self.cast)
+        mod = call_kernels(mod, library)
+        self.choices += library.choices
+        return mod
+
+    def run_codegen(self, mod: ir.IRModule) -> ir.IRModule:
+        """For what a user has partitioned. Our code generator cannot hand its choices back through TVM."""
+        library = Library(self.target, self.cast)
+        for _, func in sorted(mod.functions_items(), key=lambda item: item[0].name_hint):
+            if func.attrs.get("Codegen") == BACKEND:
+                add_partition(library, func)
+        self.choices += library.choices
+        return relax.transform.RunCodegen({BACKEND: {"cast": self.cast}} if self.cast else None)(mod)
+
+    def dispatch_libraries(self, mod: ir.IRModule) -> ir.IRModule:
+        """TVM has kernels of its own for sorting, scanning and sampling."""
+        if not is_cuda(self.target):
+            return relax.backend.DispatchSortScan()(mod)
+        users_own = {name.name_hint for name in mod.functions}
+        mod = Sequential(stock.library_dispatch_passes(self.target))(mod)
+        for name, func in mod.functions_items():
+            if name.name_hint not in users_own:
+                mod[name] = fold_grids(func)
+        return mod
+
+    def schedule_functions(self, mod: ir.IRModule) -> ir.IRModule:
+        mod, choices = schedule_functions(mod, self.target, self.cast)
+        self.choices += choices
+        return mod
+
+    def finalize(self, mod: ir.IRModule) -> ir.IRModule:
+        return Sequential(finalize_passes(mod, self.target))(mod)
 
 
 def lower(mod: ir.IRModule, target: Target, cast: Path | None = None) -> tuple[ir.IRModule, list[Choice]]:
-    """FoldConstant is left out on purpose: it would evaluate FP8 casts with stock TVM."""
-    passes = relax.transform
-    partition = passes.FuseOpsByPattern(patterns_for(target), bind_constants=False, annotate_codegen=True)
-    dispatch = (
-        stock.library_dispatch_passes(target) if is_cuda(target) else [relax.backend.DispatchSortScan()]
-    )
-    fuse = [passes.LegalizeOps(), passes.AnnotateTIROpPattern(), passes.FuseOps(), passes.FuseTIR()]
+    pipeline = _Pipeline(target, cast)
     with target:
-        prepare = [passes.DecomposeOpsForInference(), passes.ConvertToDataflow()]
-        mod = transform.Sequential(prepare)(widen_operators(mod))
-        mod, fused = fuse_kernels(mod, target, cast) if is_cuda(target) else (mod, [])
-        mod = partition(mod)
-        ours = [func for func in mod.functions.values() if func.attrs.get("Codegen") == BACKEND]
-        ops = sorted({match_function(func, cast).op for func in ours}, key=repr)
-        mod = transform.Sequential([*dispatch, *fuse])(
-            passes.RunCodegen({BACKEND: {"cast": cast}} if cast else None)(mod)
-        )
-        mod, others = schedule_functions(mod, target, cast)
-        mod = retype_as_codes(mod)
-        mod = transform.Sequential([*stock.dataflow_lower_passes(target), *finalize_passes(mod, target)])(mod)
-    return mod, fused + [choice for op in ops for choice in records.choices(op, target)] + others
+        for each in pipeline.passes():
+            mod = each(mod)
+    return mod, list(dict.fromkeys(pipeline.choices))

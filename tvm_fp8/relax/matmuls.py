@@ -7,9 +7,9 @@ from typing import Any
 
 from tvm import ir, relax
 
-from ..ops.linear import FLOAT_DTYPES
 from ..quantization.layers import LayerSpec
 from ..quantization.weights import Prequantized
+from ..schedules.core.tensors import FLOAT_DTYPES
 from . import graph, operators
 
 _PASSES_WEIGHT_ON = ("permute_dims", "astype")

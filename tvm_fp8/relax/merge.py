@@ -39,7 +39,7 @@ def merge_layers(func: relax.Function, values: MutableMapping[ir.Var, Tensor]) -
 
 
 def _groups(func: relax.Function, values: MutableMapping[ir.Var, Tensor]) -> Iterator[_Group]:
-    users = graph.users_of(func)
+    users = graph.users_of(graph.bindings_of(func))
     for block in func.body.blocks:
         alike: dict[tuple, dict[ir.Var, ir.Call]] = collections.defaultdict(dict)
         for binding in block.bindings:

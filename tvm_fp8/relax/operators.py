@@ -1,72 +1,64 @@
-"""`quantize` and `linear` as Relax operators. Their attributes hold each encoding in full.
+"""Our operators as Relax operators. Their attributes hold each encoding in full.
 
 Only our code generator builds them, so a quantized module never meets TVM's inexact FP8 casts.
 """
 
-import math
 from typing import Any, NamedTuple
 
 from tvm import ir, relax
 
 from ..numerics.scaling import Encoding
-from ..ops.linear import FLOAT_DTYPES, Linear, Operator, Quantize
-from .graph import dtype_of, last_size, op_name, shape_of, static_shape_of
+from ..ops import OPERATORS, GraphOperator
+from ..schedules.core.operator import Operand
+from ..schedules.core.tensors import MAX_EXTENT
+from .graph import dtype_of, op_name, shape_of
 
 QUANTIZE, LINEAR = "tvm_fp8.quantize", "tvm_fp8.linear"
 
+registered: dict[str, type[GraphOperator]] = {}
+
 
 class Match(NamedTuple):
-    op: Operator
+    op: GraphOperator
     inputs: dict[str, ir.Expr]
 
 
-def _call(name: str, args: list[ir.Expr], **attrs: str) -> ir.Call:
+def call(name: str, args: list[ir.Expr], **attrs: str) -> ir.Call:
     return ir.Call(ir.Op.get(f"relax.{name}"), args, attrs=ir.make_node("ir.DictAttrs", **attrs))
 
 
 def quantize(x: ir.Expr, encoding: Encoding) -> ir.Call:
     """Gives the data and the grid of scales."""
-    return _call(QUANTIZE, [x], encoding=encoding.to_json())
+    return call(QUANTIZE, [x], encoding=encoding.to_json())
 
 
 def linear(operands: list[ir.Expr], x: Encoding | None, w: Encoding, out_dtype: str) -> ir.Call:
     """The operands are x, its scales if it is quantized, w as (N, K), and its scales."""
-    return _call(LINEAR, operands, x=x.to_json() if x else "", w=w.to_json(), out_dtype=out_dtype)
+    return call(LINEAR, operands, x=x.to_json() if x else "", w=w.to_json(), out_dtype=out_dtype)
+
+
+def operand_of(expr: ir.Expr) -> Operand:
+    return Operand(tuple(shape_of(expr) or ()), dtype_of(expr))
 
 
 def read_call(call: ir.Call) -> Match:
-    x, k = call.args[0], last_size(call.args[0])
-    if k is None:
-        raise ValueError(f"{op_name(call)} needs the last dimension of its input to be known")
-    op: Operator
-    if op_name(call) == QUANTIZE:
-        op, names = Quantize(k, dtype_of(x), Encoding.from_json(call.attrs["encoding"])), ["x"]
-    else:
-        held_as = Encoding.from_json(call.attrs["x"]) if call.attrs["x"] else dtype_of(x)
-        n = (static_shape_of(call.args[-2]) or [0])[0]
-        op = Linear(n, k, held_as, Encoding.from_json(call.attrs["w"]), None, str(call.attrs["out_dtype"]))
-        names = list(op.operands(1))[:-1]
-        if op.out_dtype not in FLOAT_DTYPES:
-            raise ValueError(f"{LINEAR} cannot give {op.out_dtype}")
-    if "x" not in op.encodings and dtype_of(x) not in FLOAT_DTYPES:
-        raise ValueError(f"{op_name(call)} cannot take {dtype_of(x)}")
-    inputs = dict(zip(names, call.args, strict=True))
-    for name in {"w", "w_scale"} & inputs.keys():  # a saved graph may have been edited
-        if (tuple(static_shape_of(inputs[name]) or ()), dtype_of(inputs[name])) != op.operands(1)[name]:
-            raise ValueError(f"{name} does not fit {op}: it is {inputs[name].ty}")
+    name, attributes = op_name(call), {str(key): str(value) for key, value in call.attrs.items()}
+    try:
+        op = registered[name].from_call(attributes, [operand_of(each) for each in call.args])
+    except ValueError as error:
+        raise ValueError(f"{name} {error}") from None
+    inputs, largest = dict(zip(op.inputs, call.args, strict=True)), op.operands(*[MAX_EXTENT] * len(op.sizes))
+    # A saved graph may have been edited. What has no free size, such as a weight, can be checked now.
+    for role, expected in op.unit_operands.items():
+        if role in inputs and expected == largest[role] and str(operand_of(inputs[role])) != str(expected):
+            raise ValueError(f"{role} does not fit {op}: it is {inputs[role].ty}")
     return Match(op, inputs)
 
 
 def _infer_type(call: ir.Call, _: Any) -> ir.Type:
-    op, shape = read_call(call).op, shape_of(call.args[0]) or []
-    if isinstance(op, Linear):
-        return relax.TensorType([*shape[:-1], op.n], op.out_dtype)
-    grid = op.encoding.grid(math.prod(shape[1:-1], start=shape[0]) if len(shape) > 1 else 1, op.k)
-    data, scale = (
-        relax.TensorType(shape, op.encoding.data_dtype),
-        relax.TensorType(grid, op.encoding.scale_dtype),
-    )
-    return ir.TupleType([data, scale])
+    results = read_call(call).op.results([operand_of(each) for each in call.args])
+    types = [relax.TensorType(list(shape), dtype) for shape, dtype in results]
+    return ir.TupleType(types) if len(types) > 1 else types[0]
 
 
 def _refuse(_: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
@@ -76,6 +68,12 @@ def _refuse(_: relax.BlockBuilder, call: ir.Call) -> ir.Expr:
     )
 
 
-for _name in (QUANTIZE, LINEAR):
-    for _key, _value in (("FInferType", _infer_type), ("FPurity", True), ("FLegalize", _refuse)):
-        ir.register_op_attr(f"relax.{_name}", _key, _value)
+def register(operator: type[GraphOperator]) -> None:
+    name = f"tvm_fp8.{operator.name}"
+    registered[name] = operator
+    for key, value in (("FInferType", _infer_type), ("FPurity", True), ("FLegalize", _refuse)):
+        ir.register_op_attr(f"relax.{name}", key, value)
+
+
+for _operator in OPERATORS:
+    register(_operator)

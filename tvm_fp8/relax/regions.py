@@ -1,16 +1,17 @@
-"""Decides which neighbouring operators each of our GPU kernels computes as well."""
+"""Decides which neighbouring operators each of our kernels computes as well."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
 from tvm import ir, relax
+from tvm.target import Target
 
-from ..ops.linear import Linear, Operator, Quantize
-from ..schedules.quantize import cuda_rows as cuda_quantize_rows
+from ..lowering.targets import is_cuda
+from ..ops import GraphOperator
 from . import graph
 from .formulas import columns_of, is_elementwise, is_shared, keeps_rows, read_formula, spans_row
-from .matching import match
-from .operators import LINEAR, QUANTIZE, Match, read_call
+from .matching import match_bias, match_call, match_unquantized
+from .operators import Match
 
 # What a kernel has the registers for.
 _MOST_BEFORE, _MOST_AFTER = 24, 12
@@ -20,70 +21,83 @@ _MOST_BEFORE, _MOST_AFTER = 24, 12
 class Region:
     """The kernel's outputs are the values of `results` in order, with one for each field of a tuple."""
 
-    op: Operator
+    op: GraphOperator
     inputs: Mapping[str, ir.Expr]
     results: Sequence[ir.Var]
 
 
-def regions_of(func: relax.Function, capability: int) -> Iterator[Region]:
-    """`quantize` chooses first, since it is bound by memory and has time to spare."""
-    bindings, users = graph.bindings_of(func), graph.users_of(func)
-    for run in _runs(func):
-        finder = _Finder(run, bindings, users)
-        layers = [finder.with_bias(var) for var in run if graph.op_name(bindings[var]) == LINEAR]
-        yield from (
-            finder.with_prologue(var, capability) for var in run if graph.op_name(bindings[var]) == QUANTIZE
-        )
-        yield from (finder.with_epilogue(*layer) for layer in layers)
-
-
-def _runs(func: relax.Function) -> Iterator[list[ir.Var]]:
-    """Bindings among which work may move. A match_cast ends a run, since it may name a new size."""
-    for block in (each for each in func.body.blocks if isinstance(each, relax.DataflowBlock)):
-        run: list[ir.Var] = []
-        for binding in block.bindings:
-            if isinstance(binding, relax.VarBinding):
-                run.append(binding.var)
+def regions_of(block: relax.DataflowBlock, target: Target) -> Iterator[Region]:
+    """Prologues are chosen before epilogues, since `quantize` is bound by memory and has time to spare."""
+    bindings = {binding.var: binding.value for binding in block.bindings}
+    users = graph.users_of(bindings)
+    for run in _runs(block):
+        finder, unfused = _Finder(run, bindings, users, target), []
+        for result, layer in [finder.with_bias(var, layer) for var in run if (layer := finder.match(var))]:
+            if region := finder.with_prologue(result, layer):
+                yield region
             else:
-                yield run
-                run = []
-        yield run
+                unfused.append((result, layer))
+        for result, layer in unfused:
+            yield finder.with_epilogue(result, layer) or Region(*layer, [result])
+
+
+def _runs(block: relax.DataflowBlock) -> Iterator[list[ir.Var]]:
+    """Bindings among which work may move. A match_cast ends a run, since it may name a new size."""
+    run: list[ir.Var] = []
+    for binding in block.bindings:
+        if isinstance(binding, relax.VarBinding):
+            run.append(binding.var)
+        else:
+            yield run
+            run = []
+    yield run
 
 
 class _Finder:
     def __init__(
-        self, run: list[ir.Var], bindings: graph.Bindings, users: Mapping[ir.Expr, set[ir.Var]]
+        self,
+        run: list[ir.Var],
+        bindings: graph.Bindings,
+        users: Mapping[ir.Expr, set[ir.Var]],
+        target: Target,
     ) -> None:
-        self.run, self.bindings, self.users = run, bindings, users
+        self.bindings, self.users, self.target = bindings, users, target
         self.place = {var: index for index, var in enumerate(run)}
         self.free = set(run)
 
     def _is_only_for(self, var: ir.Var, readers: set[ir.Var]) -> bool:
         return isinstance(var, relax.DataflowVar) and self.users[var] <= readers
 
-    def with_bias(self, product: ir.Var) -> tuple[ir.Var, Match]:
-        for user in self.users[product] & self.free:
-            is_added = self._is_only_for(product, {user}) and graph.op_name(self.bindings[user]) == "add"
-            if is_added and (found := match(user, {var: self.bindings[var] for var in (product, user)})):
+    def match(self, var: ir.Var) -> Match | None:
+        """On a CPU, the linear kernel is also the best schedule for weights that are not quantized."""
+        found = match_call(self.bindings[var])
+        return (
+            found if found or is_cuda(self.target) else match_unquantized(self.bindings[var], self.bindings)
+        )
+
+    def with_bias(self, result: ir.Var, layer: Match) -> tuple[ir.Var, Match]:
+        for user in self.users[result] & self.free:
+            if self._is_only_for(result, {user}) and (
+                found := match_bias(layer, result, self.bindings[user])
+            ):
                 self.free.remove(user)
                 return user, found
-        return product, read_call(self.bindings[product])
+        return result, layer
 
-    def with_prologue(self, pair: ir.Var, capability: int) -> Region:
-        op, inputs = read_call(self.bindings[pair])
-        assert isinstance(op, Quantize)
-        root, views = inputs["x"], {pair}
+    def with_prologue(self, result: ir.Var, layer: Match) -> Region | None:
+        (_, root), *others = layer.inputs.items()
+        views, width = {result}, graph.last_size(root)
         while root in self.free and keeps_rows(self.bindings[root]):
             views.add(root)
             root = self.bindings[root].args[0]
-        if inside := self._producers(root, op.k):
-            formula, sources = read_formula(root, inside, self.bindings)
-            keeps = not all(self._is_only_for(var, views) for var in {root} | views - {pair})
-            fused = dataclasses.replace(op, prologue=formula, keeps_values=keeps)
-            if not cuda_quantize_rows.decline(fused, capability):
-                self.free -= inside
-                return Region(fused, sources, [pair, root] if keeps else [pair])
-        return Region(op, inputs, [pair])
+        if not width or not (inside := self._producers(root, width)):
+            return None
+        formula, sources = read_formula(root, inside, self.bindings)
+        keeps = not all(self._is_only_for(var, views) for var in {root} | views - {result})
+        if (fused := layer.op.with_prologue(formula, keeps, self.target)) is None:
+            return None
+        self.free -= inside
+        return Region(fused, sources | dict(others), [result, root] if keeps else [result])
 
     def _producers(self, root: ir.Expr, width: int) -> set[ir.Var]:
         """`root`, and all that serves only to compute it."""
@@ -102,22 +116,23 @@ class _Finder:
                 inside.add(var)
         return inside
 
-    def with_epilogue(self, product: ir.Var, layer: Match) -> Region:
+    def with_epilogue(self, product: ir.Var, layer: Match) -> Region | None:
         """Takes the longest chain from the product in which only the last value is needed elsewhere."""
-        assert isinstance(layer.op, Linear)
         chain, waiting = [product], self.users[product] & self.free
         while waiting and len(chain) <= _MOST_AFTER:
             waiting.remove(var := min(waiting, key=self.place.__getitem__))
             if not is_elementwise(self.bindings[var]):
                 break
-            if graph.last_size(var) != layer.op.n or is_shared(var) != is_shared(product):
+            if graph.last_size(var) != graph.last_size(product) or is_shared(var) != is_shared(product):
                 break
             chain.append(var)
             waiting |= self.users[var] & self.free
         while not all(self._is_only_for(var, set(chain)) for var in chain[:-1]):
             chain.pop()
         if all(keeps_rows(self.bindings[var]) for var in chain[1:]):
-            return Region(layer.op, layer.inputs, [product])
-        self.free -= set(chain)
+            return None
         formula, sources = read_formula(chain[-1], set(chain), self.bindings, product)
-        return Region(dataclasses.replace(layer.op, epilogue=formula), layer.inputs | sources, chain[-1:])
+        if (fused := layer.op.with_epilogue(formula, self.target)) is None:
+            return None
+        self.free -= set(chain)
+        return Region(fused, layer.inputs | sources, chain[-1:])

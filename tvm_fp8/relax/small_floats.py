@@ -1,5 +1,6 @@
 """Relax operators on small floats, which TVM's own legalization gets wrong or refuses."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from ..lowering.datatypes import format_of, travels_as_codes
 from ..lowering.erase import erase_small_floats
 from ..lowering.pipeline import uses_small_floats
 from ..numerics.formats import Format
-from ..ops.linear import FLOAT_DTYPES
+from ..schedules.core.tensors import FLOAT_DTYPES
 from ..support.search import find
 from . import graph
 
@@ -47,6 +48,12 @@ def _float32_for_small(dtype: tvm_ffi.dtype) -> tvm_ffi.dtype:
     return tvm_ffi.dtype("float32") if format_of(ir.PrimType(dtype)) else dtype
 
 
+def _broadcast(at: Sequence[ir.Expr], shape: Sequence[ir.Expr]) -> list[Any]:
+    """An operand's indices, from those of the result that it is broadcast to."""
+    pairs = zip(at[len(at) - len(shape) :], shape, strict=True)
+    return [0 if isinstance(size, tirx.IntImm) and size.value == 1 else index for index, size in pairs]
+
+
 @mutator
 class _Widener(PyExprMutator):
     def visit_call_(self, call: ir.Call) -> ir.Expr:
@@ -68,22 +75,28 @@ class _Widener(PyExprMutator):
 
     def _matmul(self, x: ir.Expr, y: ir.Expr) -> ir.Expr:
         """To float32, with no widened or transposed copy of an operand."""
+        product = self.builder_.normalize(R.matmul(x, y, out_dtype="float32"))
         source = self.lookup_binding(y) if isinstance(y, relax.Var) else None
-        w = None if source is None else graph.transposed(source, {})
-        if w is None or graph.shape_of(x) is None or graph.shape_of(w) is None:
-            return R.matmul(x, y, out_dtype="float32")
+        if source is None or graph.op_name(source) != "permute_dims" or y.ty.ndim < 2:
+            return product
+        w, axes = source.args[0], source.attrs.axes
+        order = [int(axis) % y.ty.ndim for axis in axes] if axes is not None else range(y.ty.ndim)[::-1]
+        if any(graph.shape_of(each) is None for each in (x, w, product)):
+            return product
 
-        def linear(x: te.Tensor, w: te.Tensor) -> te.Tensor:
-            k = te.reduce_axis((0, w.shape[1]))
-            return te.compute(
-                (*x.shape[:-1], w.shape[0]),
-                lambda *at: te.sum(
-                    tirx.Cast("float32", x(*at[:-1], k)) * tirx.Cast("float32", w(at[-1], k)), k
-                ),
-                "linear",
-            )
+        def matmul(x: te.Tensor, w: te.Tensor, shape: Sequence[ir.Expr]) -> te.Tensor:
+            k, y_shape = te.reduce_axis((0, x.shape[-1])), [w.shape[axis] for axis in order]
 
-        return self.builder_.call_te(linear, x, w)
+            def element(*at: ir.Expr) -> ir.Expr:
+                batch, row = (at[:-2], at[-2:-1]) if len(x.shape) > 1 else (at[:-1], ())
+                in_y = [*_broadcast(batch, y_shape[:-2]), k, at[-1]]
+                right = w(*(in_y[order.index(axis)] for axis in range(len(order))))
+                left = x(*_broadcast(batch, list(x.shape)[:-2]), *row, k)
+                return te.sum(tirx.Cast("float32", left) * tirx.Cast("float32", right), k)
+
+            return te.compute(list(shape), element, "linear")
+
+        return self.builder_.call_te(matmul, x, w, product.ty.shape, primfunc_name_hint="linear")
 
     def _widen(self, value: ir.Expr) -> ir.Expr:
         if not _holds_small_floats(value.ty):

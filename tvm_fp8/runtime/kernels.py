@@ -1,7 +1,7 @@
 """Runs an operator on tensors, compiling it the first time."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from tvm import tirx
 from tvm.target import Target
@@ -11,12 +11,16 @@ from ..compat.thread_pool import use_all_cores
 from ..lowering.pipeline import build
 from ..lowering.targets import cuda_target, resolve_target
 from ..numerics.scaling import as_matrix
-from ..ops.linear import MAX_EXTENT, Operator
-from ..schedules.core.operator import TunableOperator
+from ..schedules.core.operator import Operator
 from ..schedules.core.records import Folder, Records
+from ..schedules.core.tensors import MAX_EXTENT
 from ..schedules.rules.apply import apply_rules
 from .cache import load_or_build
 from .tensors import Device, Tensor
+
+# For each eager function, another with the same arguments, less `records`, that checks them and gives the
+# operator, each free size, and the input tensors by name. `explain` and `tune` go through these.
+planners: dict[Callable, Callable[..., tuple]] = {}
 
 
 @functools.cache
@@ -35,16 +39,16 @@ def matrix_shape(tensor: Tensor) -> tuple[int, int]:
 
 @functools.cache
 def compiled(op: Operator, device: Device, folder: Folder = None) -> Callable[..., None]:
-    target, kernel = target_of(device), TunableOperator(op)
+    target = target_of(device)
     records = Records.open(folder, target)
 
     def compile_kernel() -> object:
-        func = kernel.function(records.variants(kernel, target))
+        func = op.function(records.variants(op, target))
         if device.kind == "cuda":
             release_callers()
         return build(func, target)
 
-    return load_or_build(repr((op, records.ranges(kernel.name))), target, compile_kernel)["main"]
+    return load_or_build(repr((op, records.ranges(op))), target, compile_kernel)["main"]
 
 
 def compiled_by_rules(
@@ -55,10 +59,10 @@ def compiled_by_rules(
     return load_or_build(name, target, lambda: build(apply_rules(function(), target)[0], target))["main"]
 
 
-def run(op: Operator, m: int, tensors: Mapping[str, Tensor], records: Folder = None) -> None:
-    x = tensors["x"]
-    arguments = [tensors[name].argument(*operand) for name, operand in op.operands(m).items()]
-    if x.device.kind == "cpu":
+def run(op: Operator, sizes: Sequence[int], tensors: Mapping[str, Tensor], records: Folder = None) -> None:
+    first = next(iter(tensors.values()))
+    arguments = [tensors[name].argument(*operand) for name, operand in op.operands(*sizes).items()]
+    if first.device.kind == "cpu":
         use_all_cores()
-    with x.on_its_device():
-        compiled(op, x.device, records)(*arguments)
+    with first.on_its_device():
+        compiled(op, first.device, records)(*arguments)

@@ -6,11 +6,13 @@ import numpy as np
 
 from ..lowering.paths import Path
 from ..lowering.targets import check_cast
-from ..ops.linear import FLOAT_DTYPES, Accumulate, Linear
+from ..ops import Linear
 from ..schedules.core.formula import Activation, Draft, Formula, Source
 from ..schedules.core.records import Folder
+from ..schedules.core.tensors import FLOAT_DTYPES
+from ..schedules.gemm.problem import Accumulate
 from . import repeats
-from .kernels import matrix_shape, run, target_of
+from .kernels import matrix_shape, planners, run, target_of
 from .quantized import QuantizedTensor
 from .tensors import Tensor, require_same_device, wrap
 
@@ -138,6 +140,9 @@ def linear(
         x, w, bias, out_dtype, accumulate, cast=cast, activation=activation, residual=residual
     )
     tensors = inputs | {"out": inputs["x"].new((*inputs["x"].shape[:-1], op.n), op.out_dtype)}
-    run(op, m, tensors, records)
-    repeats.remember(key, op, m, tensors, len(inputs), records)
+    run(op, [m], tensors, records)
+    repeats.remember(key, op, [m], tensors, len(inputs), records)
     return tensors["out"].value
+
+
+planners[linear] = plan_linear

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ..compat.thread_pool import use_all_cores
-from ..numerics.formats import E8M0, Format, get_format
+from ..numerics.formats import Format, get_format
 from ..numerics.scaling import Encoding, Scaling, check_scaling
-from ..ops import linear as ops
+from ..ops import rescale
 from .kernels import compiled_by_rules, matrix_shape
 from .tensors import Device, Tensor, require_same_device, wrap
 
@@ -43,7 +43,7 @@ class QuantizedTensor:
                 f"data of shape {codes.shape} with {scaling!r} scaling needs a scale of shape {grid}, "
                 f"not {scales.shape}"
             )
-        self._scale = _typed(scales, grid, E8M0 if self.scaling == "mx" else None)
+        self._scale = _typed(scales, grid, self._encoding.scale_format)
 
     @classmethod
     def _unchecked(cls, encoding: Encoding, data: Any, scale: Any) -> "QuantizedTensor":
@@ -92,4 +92,4 @@ class QuantizedTensor:
 
 @functools.cache
 def _dequantizer(k: int, encoding: Encoding, device: Device) -> Callable[..., None]:
-    return compiled_by_rules(f"dequantize {k} {encoding!r}", lambda: ops.dequantize(k, encoding), device)
+    return compiled_by_rules(f"dequantize {k} {encoding!r}", lambda: rescale.dequantize(k, encoding), device)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 from ..compat.thread_pool import use_all_cores
-from ..ops.linear import Operator
+from ..schedules.core.operator import Operator
 from ..schedules.core.records import Folder
 from .kernels import compiled
 from .tensors import GPU_ALIGNMENT, Tensor
@@ -35,17 +35,18 @@ class Repeat:
     """`tensors` are the inputs, in the kernel's order, and then the outputs."""
 
     def __init__(
-        self, op: Operator, m: int, tensors: Mapping[str, Tensor], inputs: int, records: Folder
+        self, op: Operator, sizes: Sequence[int], tensors: Mapping[str, Tensor], inputs: int, records: Folder
     ) -> None:
-        torch, first = sys.modules["torch"], tensors["x"]
-        self.op, self._kernel = op, compiled(op, first.device, records)
+        torch, first = sys.modules["torch"], next(iter(tensors.values()))
+        self.op: Any = op
+        self._kernel = compiled(op, first.device, records)
         self._device, self._is_cpu = first.device.number, first.device.kind == "cpu"
         has_several = not self._is_cpu and torch.cuda.device_count() > 1
         self._current_device = torch.cuda.current_device if has_several else None
         self._makers = [_maker(each.value) for each in list(tensors.values())[inputs:]]
         self._views = [
             (index, getattr(torch, view) if isinstance(view, str) else view)
-            for index, (name, (shape, dtype)) in enumerate(op.operands(m).items())
+            for index, (name, (shape, dtype)) in enumerate(op.operands(*sizes).items())
             for view, own in ((shape, tensors[name].shape), (dtype, tensors[name].dtype))
             if view != own
         ]
@@ -70,11 +71,16 @@ class Repeat:
 
 
 def remember(
-    key: Hashable, op: Operator, m: int, tensors: Mapping[str, Tensor], inputs: int, records: Folder = None
+    key: Hashable,
+    op: Operator,
+    sizes: Sequence[int],
+    tensors: Mapping[str, Tensor],
+    inputs: int,
+    records: Folder = None,
 ) -> None:
     torch = sys.modules.get("torch")
     values = [tensor.value for tensor in tensors.values()]
     if key and torch and all(isinstance(value, torch.Tensor) and value.numel() for value in values):
         if len(known) >= _MOST_KEPT:
             known.clear()
-        known[key] = Repeat(op, m, tensors, inputs, records)
+        known[key] = Repeat(op, sizes, tensors, inputs, records)

@@ -8,9 +8,9 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ..ops.linear import FLOAT_DTYPES
 from ..quantization.layers import LayerPlan, LayerSpec
 from ..quantization.weights import quantize_weight
+from ..schedules.core.tensors import FLOAT_DTYPES
 from .layer import Linear
 
 

@@ -53,15 +53,15 @@ class Database(contextlib.ExitStack):
 
     def add(self, trial: Trial, task_name: str = "") -> None:
         """Trials with one `task_name` share a workload, which takes 5 kB."""
-        rows = "{}-{}".format(*trial.rows)
-        workload = ms.database.Workload(stand_in(task_name or f"{trial.kernel}, M {rows}"))
+        ranges = stored.ranges_text(trial.ranges)
+        workload = ms.database.Workload(stand_in(task_name or f"{trial.kernel}, {ranges}"))
         if (line := json.dumps(workload.as_json())) not in self._lines[stored.WORKLOADS]:
             self._append(stored.WORKLOADS, line)
         notes = {
             "version": str(stored.VERSION),
             "architecture": self._folder.name,
             "kernel": trial.kernel,
-            "rows": rows,
+            "ranges": ranges,
             "config": trial.config,
         }
         schedule = s_tir.Schedule(workload.mod)

@@ -7,11 +7,11 @@ from tvm.target import Target
 
 from ..compat.cuda_export import export_with_machine_code
 from ..lowering.pipeline import build
-from ..schedules.core.operator import Argument, Tunable
+from ..schedules.core.operator import Operator
 from ..schedules.core.tensors import parameter
 from ..schedules.core.trials import DEFAULT
 from ..schedules.rules.apply import apply_rules
-from .operands import fill_function
+from .operands import Argument, arguments_of, fill_function
 
 ENTRY, FILL = "run_kernel", "fill_inputs"
 _KERNEL = "kernel"
@@ -51,12 +51,13 @@ def _entry(arguments: Sequence[Argument], ranks: Sequence[int]) -> tirx.PrimFunc
     return tirx.PrimFunc(params, loop).with_attr({"global_symbol": ENTRY, "tirx.is_scheduled": True})
 
 
-def build_library(kernel: Tunable, config: str, target_text: str, path: str) -> None:
+def build_library(op: Operator, config: str, target_text: str, path: str) -> None:
     target = Target(target_text)
-    chosen = [each for each in kernel.candidates(target) if each.config == config]
-    func = kernel.function(kernel.default(target) if config == DEFAULT else chosen)
-    entry = _entry(kernel.arguments(), [len(shape) for shape in kernel.shapes(1)])
-    mod = ir.IRModule({_KERNEL: _taking_codes(func, kernel.arguments()), ENTRY: entry})
+    chosen = [each for each in op.candidates(target) if each.config == config]
+    func = op.function(op.variants(target) if config == DEFAULT else chosen)
+    arguments = arguments_of(op)
+    entry = _entry(arguments, [len(shape) for shape, _ in op.unit_operands.values()])
+    mod = ir.IRModule({_KERNEL: _taking_codes(func, arguments), ENTRY: entry})
     if config == DEFAULT:
         mod[FILL] = apply_rules(fill_function(), target)[0].with_attr("global_symbol", FILL)
     export_with_machine_code(build(mod, target).mod, target, path)

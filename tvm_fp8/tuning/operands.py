@@ -2,15 +2,16 @@
 
 import itertools
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from tvm import ir, te, tirx
 
 from ..numerics import codec
-from ..numerics.formats import get_format
-from ..ops.linear import item_bytes
-from ..schedules.core.operator import Argument
-from ..schedules.core.variant import ceil_div
+from ..numerics.formats import Format, get_format
+from ..schedules.core.operator import Operator
+from ..schedules.core.tensors import ceil_div, item_bytes
 from .tasks import Task
 
 _ALIGNMENT = 256
@@ -18,6 +19,25 @@ _POOL_BYTES = 2**27  # more than twice a Hopper's L2
 # Values are drawn once and repeated on the device. No tile or row is a multiple of this prime.
 _DRAWN_BYTES = 8 * 12_503
 UNWRITTEN = 0xFF  # NaN in most dtypes
+
+
+class Argument(NamedTuple):
+    """A tensor that a kernel's function takes."""
+
+    name: str
+    dtype: str  # that of its codes, if it has a format
+    format: Format | None
+    is_output: bool
+
+
+def arguments_of(op: Operator) -> list[Argument]:
+    formats = op.formats
+    return [
+        Argument(
+            name, formats[name].storage if name in formats else dtype, formats.get(name), name in op.outputs
+        )
+        for name, (_, dtype) in op.unit_operands.items()
+    ]
 
 
 def _stored(values: np.ndarray, argument: Argument) -> np.ndarray:
@@ -48,27 +68,29 @@ def fill_function() -> tirx.PrimFunc:
 
 
 class Pools:
-    """The inputs come in sets that together overflow L2. A smaller M uses the start of each tensor.
+    """The inputs come in sets that together overflow L2. A smaller size uses the start of each tensor.
 
     The first set is for checking: its small integers and powers of two give the same sums in any order.
     The others are for timing: normal values draw more power, as real ones do.
     """
 
     def __init__(self, task: Task) -> None:
-        self.arguments, self._spans = task.kernel.arguments(), []
+        self._op, self.arguments, self._spans = task.op, arguments_of(task.op), []
         ends = {False: 0, True: 0}
-        for argument, shape in zip(self.arguments, task.kernel.shapes(task.rows[1]), strict=True):
+        for argument, shape in zip(self.arguments, self._shapes(task.points[-1]), strict=True):
             start, size = ends[argument.is_output], math.prod(shape) * item_bytes(argument.dtype)
             self._spans.append(slice(start, start + size))
             ends[argument.is_output] += ceil_div(size, _ALIGNMENT) * _ALIGNMENT
         self.set_bytes, self.output_bytes = ends[False], ends[True]
         self.timed_sets = ceil_div(_POOL_BYTES, self.set_bytes)
         self.total_bytes = (1 + self.timed_sets) * self.set_bytes + 2 * self.output_bytes
-        self._shapes = {m: task.kernel.shapes(m) for m in task.sizes}
 
-    def places(self, m: int) -> list[int]:
+    def _shapes(self, sizes: Sequence[int]) -> list[tuple[int, ...]]:
+        return [shape for shape, _ in self._op.operands(*sizes).values()]
+
+    def places(self, sizes: Sequence[int]) -> list[int]:
         """Each argument's offset in its set or in the outputs, and then its shape."""
-        pairs = zip(self._spans, self._shapes[m], strict=True)
+        pairs = zip(self._spans, self._shapes(sizes), strict=True)
         return list(itertools.chain.from_iterable((span.start, *shape) for span, shape in pairs))
 
     def samples(self) -> tuple[np.ndarray, np.ndarray]:
@@ -81,7 +103,7 @@ class Pools:
                 continue
             count = _DRAWN_BYTES // item_bytes(argument.dtype)
             values = random.choice([0.5, 1, 2], (2, count))
-            if argument.name in ("x", "w"):
+            if argument.name in self._op.signed_inputs:
                 values = np.stack([random.integers(-2, 3, count), random.standard_normal(count)])
             drawn[:, index] = _stored(values.astype(np.float32), argument).view(np.uint8)
             owners[span.start // _ALIGNMENT :] = index

@@ -10,7 +10,7 @@ from tvm.target import Target
 
 from ..lowering.targets import resolve_target
 from ..programs import compile
-from ..schedules.rules.matmul import CHOSEN, TunableMatmul, config_number
+from ..schedules.rules.matmul import CHOSEN, UserMatmul, config_number
 from ..schedules.rules.matmul_pattern import NotAMatmul
 from .tasks import Task
 
@@ -34,9 +34,9 @@ class TuningRule(ms.schedule_rule.PyScheduleRule):
         if schedule.get(block).name_hint != "root":
             return [schedule]
         try:
-            matmul = TunableMatmul(func, cast=None)
-            m = matmul.static_m
-            space = Task(matmul, (m, m) if m else (1, 4096)).space(self.target)
+            matmul = UserMatmul(func, cast=None)
+            ranges = tuple((size, size) if size else (1, 4096) for size in matmul.static_sizes)
+            space = Task(matmul, ranges).space(self.target)
         except NotAMatmul:
             return [schedule]
         numbers = [config_number(variant) for variant in space.values()]

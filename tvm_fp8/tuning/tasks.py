@@ -1,42 +1,48 @@
-"""What there is to tune in a program: each kernel that has a choice, for each range of M."""
+"""What there is to tune in a program: each operator that has a choice, for each range of its free sizes."""
 
 import dataclasses
+import itertools
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tvm import ir, relax, tirx
 from tvm.target import Target
 
 from ..lowering.paths import Path
-from ..lowering.targets import is_cuda
-from ..ops.linear import MAX_EXTENT
-from ..relax.lower import lower, schedule_functions
-from ..schedules.core.operator import Tunable
+from ..relax.lower import lower
+from ..schedules.core.operator import Operator
 from ..schedules.core.records import Records
-from ..schedules.core.selection import describe_rows
-from ..schedules.core.trials import Rows
-from ..schedules.core.variant import Variant
+from ..schedules.core.selection import describe_range
+from ..schedules.core.tensors import MAX_EXTENT
+from ..schedules.core.variant import Range, Ranges, Variant
+from ..schedules.rules.apply import schedule_functions
 
-Wanted = tuple[Tunable, int | None]  # with its M, if that is static
-
-_CPU_BUCKETS = ((1, 1), (2, 16), (17, 64), (65, 128), (129, 256), (257, 512))
-_GPU_BUCKETS = (*_CPU_BUCKETS, (513, 1024), (1025, 2048), (2049, 4096))
+Wanted = tuple[Operator, Sequence[int | None]]  # with each free size, or None where it is symbolic
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    kernel: Tunable
-    rows: Rows
+    op: Operator
+    ranges: Ranges
 
     @property
-    def sizes(self) -> list[int]:
-        """The values of M that are timed."""
-        return sorted({*self.rows, sum(self.rows) // 2})
+    def points(self) -> list[tuple[int, ...]]:
+        """The sizes that are timed: the least of every range, the middle, and the greatest."""
+        return sorted(set(zip(*((low, (low + high) // 2, high) for low, high in self.ranges), strict=True)))
+
+    def describe(self, point: Sequence[int]) -> str:
+        return ", ".join(map(describe_range, point, point, self.op.sizes))
+
+    @property
+    def title(self) -> str:
+        """All but the rows."""
+        others = zip(self.ranges[1:], self.op.sizes[1:], strict=True)
+        return ", ".join([self.op.title, *(describe_range(*each, name) for each, name in others)])
 
     def space(self, target: Target) -> dict[str, Variant]:
         """Leaves out tiles that would be mostly empty, or that would read the weights over and over."""
-        every, (low, high) = self.kernel.candidates(target), self.rows
+        every, (low, high) = self.op.candidates(target), self.ranges[0]
         tiles = [each.tile_m for each in every]
         return {
             each.config: each
@@ -45,10 +51,10 @@ class Task:
         }
 
     def __str__(self) -> str:
-        return f"{self.kernel.name}, {describe_rows(*self.rows)}"
+        return f"{self.title}, {describe_range(*self.ranges[0], self.op.sizes[0])}"
 
 
-def check_rows(rows: Any) -> list[Rows]:
+def check_rows(rows: Any) -> list[Range]:
     ranges = []
     for each in rows if isinstance(rows, Iterable) else [rows]:
         ends = tuple(each) if isinstance(each, tuple | list) else (each, each)
@@ -65,13 +71,13 @@ def check_rows(rows: Any) -> list[Rows]:
 
 @dataclasses.dataclass(frozen=True)
 class _Collector(Records):
-    """Notes each kernel that a compilation asks for, and gives it an empty one, which builds at once."""
+    """Notes each operator that a compilation asks for, and gives it an empty kernel, which builds at once."""
 
     wanted: list[Wanted]
 
-    def for_compiling(self, kernel: Tunable, target: Target, m: int | None) -> list[Variant]:
-        kernel.default(target)  # which refuses what no kernel of ours takes
-        self.wanted.append((kernel, m))
+    def for_compiling(self, op: Operator, target: Target, static: Sequence[int | None]) -> list[Variant]:
+        op.variants(target)  # which refuses what no kernel of ours takes
+        self.wanted.append((op, static))
         return [Variant("none", "none", lambda _: tirx.PrimFunc([], tirx.Evaluate(0)))]
 
 
@@ -83,11 +89,15 @@ def kernels_in(mod: ir.IRModule, target: Target, cast: Path | None) -> list[Want
     return collector.wanted
 
 
-def tasks_for(wanted: Iterable[Wanted], target: Target, rows: list[Rows] | None) -> list[Task]:
-    """Kernels of the same name are tuned once."""
-    buckets = rows or (_GPU_BUCKETS if is_cuda(target) else _CPU_BUCKETS)
-    tasks: dict[tuple[str, Rows], Task] = {}
-    for kernel, m in wanted:
-        if m != 0 and all(map(all, kernel.shapes(1))) and len(kernel.candidates(target)) > 1:
-            tasks |= {(kernel.name, each): Task(kernel, each) for each in ([(m, m)] if m else buckets)}
+def tasks_for(wanted: Iterable[Wanted], target: Target, rows: list[Range] | None) -> list[Task]:
+    """Operators with one key are tuned once. `rows` replaces the ranges of their first free size."""
+    tasks: dict[tuple[str, Ranges], Task] = {}
+    for op, static in wanted:
+        is_empty = 0 in static or any(0 in shape for shape, _ in op.unit_operands.values())
+        if is_empty or len(op.candidates(target)) < 2:
+            continue
+        first, *others = op.tuning_ranges(target)
+        buckets = zip(static, [rows or first, *others], strict=True)
+        for ranges in itertools.product(*([(size, size)] if size else each for size, each in buckets)):
+            tasks[op.key, ranges] = Task(op, ranges)
     return [tasks[key] for key in sorted(tasks)]

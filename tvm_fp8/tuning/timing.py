@@ -4,7 +4,7 @@ import functools
 import math
 import statistics
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +42,7 @@ class _Bench:
         self._session, self.kind = session, "cuda" if graph_timer else "cpu"
         self._device = session.device(self.kind)
         self._graph_timer = graph_timer and self.load(graph_timer)
-        self._pools, self.sizes = Pools(task), task.sizes
+        self._pools, self._task = Pools(task), task
         self._inputs = tvm.runtime.empty(
             (1 + self._pools.timed_sets, self._pools.set_bytes), "uint8", self._device
         )
@@ -51,35 +51,35 @@ class _Bench:
         self.default = self.load(default)
         samples = [tvm.runtime.tensor(each, self._device) for each in self._pools.samples()]
         self.default[FILL](*samples, self._inputs)
-        self._expected = {m: self._written(self.default, m) for m in self.sizes}
+        self._expected = {sizes: self._written(self.default, sizes) for sizes in task.points}
 
     def load(self, path: str) -> Module:
         name = f"{uuid.uuid4().hex}.so"  # writing over a loaded library would crash
         self._session.upload(path, name)
         return self._session.load_module(name)
 
-    def _arguments(self, m: int, count: int, first: int = 1) -> tuple:
-        return self._inputs, self._outputs, count, first, *self._pools.places(m)
+    def _arguments(self, sizes: Sequence[int], count: int, first: int = 1) -> tuple:
+        return self._inputs, self._outputs, count, first, *self._pools.places(sizes)
 
-    def _written(self, library: Module, m: int) -> np.ndarray:
+    def _written(self, library: Module, sizes: Sequence[int]) -> np.ndarray:
         self._blank.copyto(self._outputs)
-        library[ENTRY](*self._arguments(m, count=1, first=0))
+        library[ENTRY](*self._arguments(sizes, count=1, first=0))
         self._device.sync()
         return self._outputs.numpy()
 
     def check(self, library: Module) -> None:
-        for m, expected in self._expected.items():
-            if not self._pools.agree(self._written(library, m), expected):
-                raise WrongResult(f"its output differs from the default's at M = {m}")
+        for sizes, expected in self._expected.items():
+            if not self._pools.agree(self._written(library, sizes), expected):
+                raise WrongResult(f"its output differs from the default's at {self._task.describe(sizes)}")
 
-    def timer(self, library: Module, m: int) -> Callable[[], float]:
+    def timer(self, library: Module, sizes: Sequence[int]) -> Callable[[], float]:
         if self._graph_timer:
             run = functools.partial(graph_seconds, self._graph_timer, library[ENTRY])
         else:
             run = functools.partial(_mean, library.time_evaluator(ENTRY, self._device, number=1))
 
         def seconds(count: int) -> float:
-            return max(run(*self._arguments(m, count)), 1e-7) / count
+            return max(run(*self._arguments(sizes, count)), 1e-7) / count
 
         count = math.ceil(_TURN_SECONDS[self.kind] / seconds(1))
         if self._graph_timer:
@@ -96,7 +96,7 @@ class _Worker:
 
     session: rpc.RPCSession | None = None
     bench: _Bench | None = None
-    task: tuple[str, list[int]] | None = None
+    task: tuple[str, list[tuple[int, ...]]] | None = None
 
 
 def connect(tracker: Tracker | None, timeout: float) -> None:
@@ -111,23 +111,23 @@ def connect(tracker: Tracker | None, timeout: float) -> None:
 
 
 def race(task: Task, default: str, candidate: str | None, graph_timer: str | None) -> tuple[float, ...]:
-    """For each M: the default's seconds, or else the candidate's time over the default's, taken in turns."""
-    if _Worker.bench is None or _Worker.task != (default, task.sizes):
+    """At each point: the default's seconds, or else the candidate's time over that, taken in turns."""
+    if _Worker.bench is None or _Worker.task != (default, task.points):
         _Worker.bench = None  # so that the two never take memory together
         _Worker.bench, _Worker.task = (
             _Bench(_Worker.session, task, default, graph_timer),
-            (default, task.sizes),
+            (default, task.points),
         )
     bench = _Worker.bench
     if not isinstance(_Worker.session, rpc.LocalSession):
         _Worker.session = _Worker.bench = None  # the server is free once this call ends
     if candidate is None:
-        timers = [bench.timer(bench.default, m) for m in bench.sizes]
+        timers = [bench.timer(bench.default, sizes) for sizes in task.points]
         return tuple(statistics.median(timer() for _ in range(_TURNS)) for timer in timers)
     library, found = bench.load(candidate), []
     bench.check(library)
-    for m in bench.sizes:
-        ours, theirs = bench.timer(library, m), bench.timer(bench.default, m)
+    for sizes in task.points:
+        ours, theirs = bench.timer(library, sizes), bench.timer(bench.default, sizes)
         ratios = [ours() / theirs()]
         while len(ratios) < _TURNS and min(ratios) < _HOPELESS[bench.kind]:
             ratios.append(ours() / theirs())

@@ -23,8 +23,6 @@ from ..lowering.targets import (
 from ..model.model import Model
 from ..programs import as_module
 from ..runtime import kernels, repeats
-from ..runtime.linear import linear, plan_linear
-from ..schedules.core.operator import TunableOperator
 from ..support.extras import require_extra
 from .operands import Pools
 from .tasks import Task, Wanted, check_rows, kernels_in, tasks_for
@@ -38,11 +36,10 @@ _TAKES = "tune takes a compiled model, a functools.partial of linear,"
 def _wanted(program: Any, target: Target, cast: Path | None, has_rows: bool) -> list[Wanted]:
     if isinstance(program, list | tuple) and program and isinstance(program[0], functools.partial | Model):
         return [each for part in program for each in _wanted(part, target, cast, has_rows)]
-    if isinstance(program, functools.partial) and program.func is linear:
-        options: dict[str, Any] = ({"cast": cast} if cast else {}) | program.keywords
-        options.pop("records", None)
-        op, m, _ = plan_linear(*program.args, **options)
-        return [(TunableOperator(op), None if has_rows else m)]
+    if isinstance(program, functools.partial) and program.func in kernels.planners:
+        options = {name: value for name, value in program.keywords.items() if name != "records"}
+        op, m, *others, _ = kernels.planners[program.func](*program.args, **options)
+        return [(op if "cast" in options else op.with_cast(cast), (None if has_rows else m, *others))]
     mod = program._program.graph if isinstance(program, Model) else as_module(program, _TAKES)
     return kernels_in(mod, target, cast)
 

@@ -12,8 +12,8 @@ from tvm.target import Target
 
 from ..compat.thread_pool import cpu_threads
 from ..schedules.core.records import Records, slowest_times, winner
-from ..schedules.core.trials import DEFAULT, Rows, Trial
-from ..schedules.core.variant import variant_for
+from ..schedules.core.trials import DEFAULT, Trial
+from ..schedules.core.variant import Range, variant_for
 from .database import Database
 from .search import propose
 from .tasks import Task
@@ -26,10 +26,10 @@ _LEAST_BATCH, _MOST_BATCH = 4, 8
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """How one kernel fared for one range of M. A time is the geometric mean over the M that were timed."""
+    """How one kernel fared for one range of M. A time is the geometric mean over the sizes timed."""
 
     kernel: str
-    rows: Rows
+    rows: Range
     default_microseconds: float
     tuned_microseconds: float
     config: str  # "default" where nothing beat it
@@ -42,17 +42,19 @@ class _Run:
 
     def __init__(self, task: Task, target: Target, database: Database, workers: Workers) -> None:
         self.task, self.target, self.database, self.workers = task, target, database, workers
-        self.name, self.space = task.kernel.name, task.space(target)
-        defaults = task.kernel.default(target)
-        shipped = [config for _, config in Records.open(None, target).ranges(self.name)]
+        self.key, self.space = task.op.key, task.space(target)
+        defaults = task.op.variants(target)
+        shipped = [config for _, config in Records.open(None, target).ranges(task.op)]
         self.likely = list(dict.fromkeys([*shipped, *(each.config for each in defaults)]))
-        if len(own := {variant_for(m, defaults).config for m in task.sizes}) == 1:
+        if len(own := {variant_for(sizes, defaults).config for sizes in task.points}) == 1:
             self.space.pop(own.pop(), None)
 
     @property
     def trials(self) -> list[Trial]:
         return [
-            each for each in self.database.trials if (each.kernel, each.rows) == (self.name, self.task.rows)
+            each
+            for each in self.database.trials
+            if (each.kernel, each.ranges) == (self.key, self.task.ranges)
         ]
 
     @property
@@ -68,7 +70,7 @@ class _Run:
             seconds = tuple(map(math.prod, zip(seconds, default, strict=False)))
         elif error:
             raise RuntimeError(f"the default kernel of {self.task} could not be timed: {error}")
-        self.database.add(Trial(self.name, self.task.rows, config, seconds, error))
+        self.database.add(Trial(self.key, self.task.ranges, config, seconds, error))
 
     def _try(self, configs: Sequence[str], advance: Callable[[], None]) -> None:
         unbuilt = self.workers.build(self.task, [DEFAULT, *configs])
@@ -98,7 +100,9 @@ class _Run:
         while (best := winner(self.trials)) in self.space and [t.config for t in self.trials].count(best) < 2:
             self._try([best], advance)
         times, errors = self.times, {each.config: each.error for each in self.trials if each.error}
-        return Result(self.name, self.task.rows, times[DEFAULT] or 0, times[best] or 0, best, times, errors)
+        return Result(
+            self.task.title, self.task.ranges[0], times[DEFAULT] or 0, times[best] or 0, best, times, errors
+        )
 
 
 def _without(configs: Iterable[str], unwanted: Iterable[str]) -> list[str]:

@@ -14,7 +14,7 @@ from tvm.target import Target
 
 from ..compat.thread_pool import cpu_threads
 from ..lowering.targets import environment_for, is_cuda
-from ..schedules.core.operator import Tunable
+from ..schedules.core.operator import Operator
 from ..schedules.core.trials import DEFAULT
 from . import harness, timing
 from .graph_timer import build_graph_timer
@@ -62,7 +62,7 @@ class Workers(contextlib.ExitStack):
         self._runners = Pool(count_servers(tracker)) if tracker else Pool(1, environment_for(target))
         self._folder = self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         self._graph_timer = build_graph_timer(Path(self._folder)) if is_cuda(target) else None
-        self._paths: dict[tuple[Tunable, str], str] = {}  # a kernel's ranges of M share its libraries
+        self._paths: dict[tuple[Operator, str], str] = {}  # an operator's tasks share its libraries
         self.callback(self._builders.close)
         self.callback(self._runners.close)
 
@@ -72,23 +72,21 @@ class Workers(contextlib.ExitStack):
         def job(worker: Worker, config: str) -> Outcome:
             path = str(Path(self._folder, f"{uuid.uuid4().hex}.so"))
             try:
-                worker.call(
-                    _BUILD_SECONDS, harness.build_library, task.kernel, config, str(self._target), path
-                )
+                worker.call(_BUILD_SECONDS, harness.build_library, task.op, config, str(self._target), path)
             except Failure as error:
                 return Outcome(config, (), f"building failed: {error}")
-            self._paths[task.kernel, config] = path
+            self._paths[task.op, config] = path
             return Outcome(config, ())
 
-        new = [config for config in dict.fromkeys(configs) if (task.kernel, config) not in self._paths]
+        new = [config for config in dict.fromkeys(configs) if (task.op, config) not in self._paths]
         return [outcome for outcome in self._builders.map(job, new) if outcome.error]
 
     def race(self, task: Task, configs: Sequence[str]) -> Iterator[Outcome]:
-        default = self._paths[task.kernel, DEFAULT]
+        default = self._paths[task.op, DEFAULT]
 
         def job(worker: Worker, config: str, is_retry: bool = False) -> Outcome:
             self._connect(worker)
-            own = None if config == DEFAULT else self._paths[task.kernel, config]
+            own = None if config == DEFAULT else self._paths[task.op, config]
             try:
                 values = worker.call(self._timeout, timing.race, task, default, own, self._graph_timer)
                 return Outcome(config, values)

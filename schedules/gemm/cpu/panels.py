@@ -1,4 +1,4 @@
-"""A linear layer on a CPU, in float32. Weights are widened as they are used, never all at once.
+"""A GEMM on a CPU, in float32. Weights are widened as they are used, never all at once.
 
 With few tokens, each weight goes from memory to a register and straight into dot products. With
 many, a few weight rows are widened into the L1 cache and multiplied with transposed activations.
@@ -8,16 +8,17 @@ import functools
 import itertools
 import math
 import operator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 
 from tvm import ir, tirx
 from tvm.script import tirx as T
 
 from ....compat.script_parser import inline, script
-from ....ops.linear import Linear
-from ...core.tensors import Operands, offset, scaled
-from ...core.variant import Variant, ceil_div
+from ...core.matrix import Matrix
+from ...core.tensors import Tensors, ceil_div, offset
+from ...core.variant import Variant
 from ...core.vectors import Vectors, scratch
+from ..problem import Gemm
 
 _TASK_TOKENS = 256
 _DOT_TOKENS = 8  # past which panels with one vector of tokens are faster
@@ -38,28 +39,28 @@ class Panels:
     panels: int = 8  # in a task
 
 
-def _variant(op: Linear, vectors: Vectors, config: Dots | Panels) -> Variant:
+def _variant(gemm: Gemm, vectors: Vectors, config: Dots | Panels) -> Variant:
     if isinstance(config, Dots):
-        family, tokens, build = "cpu_dots", config.tokens, functools.partial(_dots, op, vectors, config)
+        family, tokens, build = "cpu_dots", config.tokens, functools.partial(_dots, gemm, vectors, config)
     else:
         family, tokens = "cpu_panels", config.vectors * vectors.lanes
-        build = functools.partial(_panels, op, vectors, config)
+        build = functools.partial(_panels, gemm, vectors, config)
     name, instruction = f"{family} {tokens}x{config.rows}", f"{vectors.name} float32 multiply-add"
-    return Variant(name, instruction, build, knobs=asdict(config), tile_m=tokens)
+    return Variant(name, instruction, build, family, knobs=asdict(config), tile_m=tokens)
 
 
-def variants(op: Linear, vectors: Vectors) -> list[Variant]:
+def variants(gemm: Gemm, vectors: Vectors) -> list[Variant]:
     dots = Dots(4, vectors.registers // 8)
     small: list[tuple[Dots | Panels, int]] = [(Dots(1, 4), 1), (dots, vectors.lanes)]
-    if vectors.lanes > _DOT_TOKENS and op.n * op.k >= _LARGE_LAYER:
+    if vectors.lanes > _DOT_TOKENS and gemm.n * gemm.k >= _LARGE_LAYER:
         small[1:] = (dots, _DOT_TOKENS), (Panels(1, vectors.registers // 2, depth=1024), vectors.lanes)
     return [
-        *(replace(_variant(op, vectors, config), max_m=most) for config, most in small),
-        _variant(op, vectors, Panels(2, vectors.registers * 3 // 8)),
+        *(_variant(gemm, vectors, config).up_to(most) for config, most in small),
+        _variant(gemm, vectors, Panels(2, vectors.registers * 3 // 8)),
     ]
 
 
-def candidates(op: Linear, vectors: Vectors) -> list[Variant]:
+def candidates(gemm: Gemm, vectors: Vectors) -> list[Variant]:
     """Their sums take at most three quarters of the registers."""
     most = vectors.registers * 3 // 4
     dots = [
@@ -69,26 +70,26 @@ def candidates(op: Linear, vectors: Vectors) -> list[Variant]:
         Panels(count, rows, depth, group)
         for count, depth, group in itertools.product((1, 2, 4), (256, 512, 1024), (2, 8, 32))
         for rows in (most // count, most // count * 2 // 3)
-        if depth < 2 * op.k or depth == 256
+        if depth < 2 * gemm.k or depth == 256
     ]
     configs: list[Dots | Panels] = [*dots, *panels]
-    return [_variant(op, vectors, config) for config in configs]
+    return [_variant(gemm, vectors, config) for config in configs]
 
 
 @inline
-def widen_activations(x: ir.Var, operands: Operands, k: int) -> None:
-    for i in range(operands.m):
-        for column in range(k):
-            x[offset(i, k, column)] = operands.load("x", i, column)
+def widen_activations(x: ir.Var, gemm: Gemm, tensors: Tensors) -> None:
+    for i in range(tensors.m):
+        for column in range(gemm.k):
+            x[offset(i, gemm.k, column)] = gemm.a.load(tensors, i, column)
 
 
-def _dots(op: Linear, vectors: Vectors, config: Dots, operands: Operands) -> tirx.PrimFunc:
-    m, n, k, lanes, tokens, rows = operands.m, op.n, op.k, vectors.lanes, config.tokens, config.rows
+def _dots(gemm: Gemm, vectors: Vectors, config: Dots, tensors: Tensors) -> tirx.PrimFunc:
+    m, n, k, lanes, tokens, rows = tensors.m, gemm.n, gemm.k, vectors.lanes, config.tokens, config.rows
 
     @script
     def kernel() -> None:
         x = scratch(offset(m, k, 1))
-        widen_activations(x, operands, k)
+        widen_activations(x, gemm, tensors)
         for task in T.parallel(ceil_div(n, rows)):
             for group in range(ceil_div(m, tokens)):
                 # Past an edge the last row or token is repeated, and its result dropped.
@@ -98,7 +99,7 @@ def _dots(op: Linear, vectors: Vectors, config: Dots, operands: Operands) -> tir
                 weights = vectors.variables((1,))
                 for step in range(k // lanes):
                     for j in T.unroll(rows):
-                        weights[0] = operands.load("w", row(j), step * lanes, lanes)
+                        weights[0] = gemm.b.load(tensors, row(j), step * lanes, lanes)
                         for i in T.unroll(tokens):
                             sums[i, j] = (
                                 x[vectors.at(offset(token(i), k, step * lanes))] * weights[0] + sums[i, j]
@@ -112,32 +113,34 @@ def _dots(op: Linear, vectors: Vectors, config: Dots, operands: Operands) -> tir
                     for j in range(T.min(rows, n - task * rows)):
                         total = T.meta_var(i * rows + j)
                         for column in range(k // lanes * lanes, k):
-                            weight = T.meta_var(operands.load("w", row(j), column))
+                            weight = T.meta_var(gemm.b.load(tensors, row(j), column))
                             totals[total] = x[offset(token(i), k, column)] * weight + totals[total]
-                        result = T.meta_var(scaled(op, operands, totals[total], token(i), row(j)))
-                        operands["out"][offset(token(i), n, row(j))] = result
+                        result = T.meta_var(
+                            gemm.epilogue.evaluate(tensors, 0, token(i), row(j), totals[total])
+                        )
+                        tensors["out"][offset(token(i), n, row(j))] = result
 
     return kernel
 
 
-def _panels(op: Linear, vectors: Vectors, config: Panels, operands: Operands) -> tirx.PrimFunc:
-    m, n, k, lanes = operands.m, op.n, op.k, vectors.lanes
+def _panels(gemm: Gemm, vectors: Vectors, config: Panels, tensors: Tensors) -> tirx.PrimFunc:
+    m, n, k, lanes = tensors.m, gemm.n, gemm.k, vectors.lanes
     rows, across, whole_depth = config.rows, config.vectors, config.depth
     tokens, task_rows = across * lanes, rows * config.panels
     pitch = whole_depth + lanes  # rows a power of two apart would share cache sets
     row_tasks = max(1, ceil_div(n, task_rows))
 
     @inline
-    def widen(panel: ir.Var, name: str, first_row: ir.Expr, start: ir.Expr, depth: ir.Expr) -> None:
-        count, extent = T.meta_var((rows, n) if name == "w" else (tokens, m))
+    def widen(panel: ir.Var, matrix: Matrix, first_row: ir.Expr, start: ir.Expr, depth: ir.Expr) -> None:
+        count, extent = T.meta_var((rows, n) if matrix is gemm.b else (tokens, m))
         for j in range(count):
             source = T.meta_var(T.min(first_row + j, extent - 1))
             for step in range(depth // lanes):
-                panel[vectors.at(j * pitch + step * lanes)] = operands.load(
-                    name, source, start + step * lanes, lanes
+                panel[vectors.at(j * pitch + step * lanes)] = matrix.load(
+                    tensors, source, start + step * lanes, lanes
                 )
             for column in range(depth // lanes * lanes, depth):
-                panel[j * pitch + column] = operands.load(name, source, start + column)
+                panel[j * pitch + column] = matrix.load(tensors, source, start + column)
 
     @inline
     def multiply(
@@ -161,7 +164,7 @@ def _panels(op: Linear, vectors: Vectors, config: Panels, operands: Operands) ->
             widened = scratch(tokens * pitch)
             for block in range(ceil_div(k, whole_depth)):
                 depth = T.meta_var(T.min(whole_depth, k - block * whole_depth))
-                widen(widened, "x", group * tokens, block * whole_depth, depth)
+                widen(widened, gemm.a, group * tokens, block * whole_depth, depth)
                 for d in range(depth):
                     for i in range(tokens):
                         x[offset(group, k, block * whole_depth + d) * tokens + i] = widened[i * pitch + d]
@@ -176,15 +179,15 @@ def _panels(op: Linear, vectors: Vectors, config: Panels, operands: Operands) ->
             for block in range(ceil_div(k, whole_depth)):
                 depth = T.meta_var(T.min(whole_depth, k - block * whole_depth))
                 for p in range(ceil_div(width, rows)):
-                    widen(panel, "w", left + p * rows, block * whole_depth, depth)
+                    widen(panel, gemm.b, left + p * rows, block * whole_depth, depth)
                     for group in range(ceil_div(height, tokens)):
                         start = T.meta_var(offset(top // tokens + group, k, block * whole_depth) * tokens)
                         multiply(totals, (group * task_rows + p * rows) * tokens, panel, x, start, depth)
             for i in range(height):
                 for j in range(width):
                     total = T.meta_var(totals[(i // tokens * task_rows + j) * tokens + i % tokens])
-                    operands["out"][offset(top + i, n, left + j)] = scaled(
-                        op, operands, total, top + i, left + j
+                    tensors["out"][offset(top + i, n, left + j)] = gemm.epilogue.evaluate(
+                        tensors, 0, top + i, left + j, total
                     )
 
     return kernel

@@ -11,13 +11,14 @@ from tvm import tirx
 from ....intrinsics import tma
 from ....intrinsics.wgmma import ROWS, TILE_K
 from ....numerics.formats import NATIVE
-from ....ops.linear import Linear
-from ...core.variant import Variant, ceil_div
-from ...sm90.block_scales import changes_along_k
-from . import swapped as hopper_swapped
-from . import wide as hopper_wide
+from ...core.matrix import ComputedScales, Matrix, ScaleGrid
+from ...core.tensors import FLOAT_DTYPES, ceil_div
+from ...core.variant import Variant
+from ...sm90.loader import BatchedTmaLoader
+from ..problem import Gemm
+from . import parts, swapped, wide
 
-Config = hopper_swapped.Config | hopper_wide.Config
+Config = swapped.Config | wide.Config
 
 # Nanoseconds for a block to do one K tile, by its tokens and its rows of the weights.
 _WIDE_NS = {
@@ -29,7 +30,7 @@ _WIDE_NS = {
     (128, 256): 590,
 }
 _SWAPPED_NS = {(16, 64): 130, (32, 64): 140, (64, 64): 175, (128, 64): 225, (64, 128): 230, (128, 128): 380}
-_WEIGHT_ONLY_NS = {
+_MIXED_NS = {
     (16, 64): 220,
     (32, 64): 235,
     (64, 64): 285,
@@ -45,18 +46,37 @@ _WIDE_SCALES_NS, _SWAPPED_SCALES_NS = 60, 120
 _MOST_VARIANTS = 10
 _FEW_TOKENS = (16, 32, 64)
 _LIKELY_M = (*range(128, 1024, 64), *range(1024, 8193, 512))
+_LIKELY_BATCHES = 8  # where they are a free size
 
 
-def decline(op: Linear) -> str:
-    for encoding in op.encodings.values():
-        if encoding.format not in NATIVE:
-            return f"wgmma has no instruction for {encoding.format.name}"
-        width = encoding.block[1]
-        if encoding.scaling == "mx" or (width and width % TILE_K and width < op.k):
-            return f"wgmma needs a scale to span K or a multiple of {TILE_K} of it, not {width}"
-    if op.k % tma.ROW_ALIGNMENT:
-        return f"TMA needs rows of a multiple of 16 bytes, which K={op.k} does not give"
-    return "" if op.n and op.k else "there is nothing to multiply"
+def _decline_operand(matrix: Matrix, k: int) -> str:
+    if matrix.format not in NATIVE and (matrix.scales or matrix.dtype not in FLOAT_DTYPES):
+        return f"wgmma has no instruction for {matrix.dtype}"
+    if matrix.transposed:
+        return "wgmma needs K to be the last axis of both operands"
+    if isinstance(matrix.scales, ComputedScales):
+        return "in a TVM program, the wgmma kernels take one scale for each row or tensor"
+    if isinstance(grid := matrix.scales, ScaleGrid):
+        if grid.encoding.scale_format or (grid.span % TILE_K and grid.span < k):
+            return f"wgmma needs a scale to span K or a multiple of {TILE_K} of it, not {grid.span}"
+    if len(matrix.own_batch_axes) > BatchedTmaLoader.MOST_AXES:
+        return f"TMA takes no more than {BatchedTmaLoader.MOST_AXES} axes of a batch"
+    return ""
+
+
+def decline(gemm: Gemm) -> str:
+    a, b = gemm.a, gemm.b
+    if reason := _decline_operand(a, gemm.k) or _decline_operand(b, gemm.k):
+        return reason
+    if b.format not in NATIVE and not (a.format == b.format and b.item_bytes == 2):
+        return f"the wgmma kernels do not multiply {a.dtype} by {b.dtype}"
+    if gemm.k * b.item_bytes % tma.ROW_ALIGNMENT:
+        return f"TMA needs rows of a multiple of 16 bytes, which K={gemm.k} does not give"
+    return "" if gemm.n and gemm.k else "there is nothing to multiply"
+
+
+def _likely_batches(gemm: Gemm) -> int:
+    return gemm.batches or _LIKELY_BATCHES
 
 
 def _sms_in_reach(split: int, sm_count: int) -> int:
@@ -64,26 +84,27 @@ def _sms_in_reach(split: int, sm_count: int) -> int:
     return sm_count * 3 // 4 if split > 2 else sm_count
 
 
-def nanoseconds(op: Linear, config: Config, sm_count: int, m: Any) -> Any:
+def nanoseconds(gemm: Gemm, config: Config, sm_count: int, m: Any, batches: Any = None) -> Any:
     """A wave of blocks takes as long when it leaves most SMs idle as when it fills them.
 
     Reading the weights from memory is left out, since it costs every config the same.
     """
-    if isinstance(config, hopper_wide.Config):
-        tile, split, table, scales = (hopper_wide.TILE_M, config.tile_n), 1, _WIDE_NS, _WIDE_SCALES_NS
+    if isinstance(config, wide.Config):
+        tile, split, table, scales = (wide.TILE_M, config.tile_n), 1, _WIDE_NS, _WIDE_SCALES_NS
     else:
         tile, split = (config.tokens, config.rows), config.split
-        table = _WEIGHT_ONLY_NS if op.is_weight_only else _SWAPPED_NS
+        table = _MIXED_NS if parts.is_mixed(gemm) else _SWAPPED_NS
         scales = _SWAPPED_SCALES_NS if config.teams == 1 else 0
-    blocks = ceil_div(m, tile[0]) * (ceil_div(op.n, tile[1]) * split)
-    k_tile = table[tile] + (scales if changes_along_k(op, "x") else 0)
-    each = ceil_div(op.k, TILE_K * split) * k_tile + _FINISH_NS + (_SPLIT_NS if split > 1 else 0)
+    batches = _likely_batches(gemm) if batches is None else batches
+    blocks = batches * ceil_div(m, tile[0]) * (ceil_div(gemm.n, tile[1]) * split)
+    k_tile = table[tile] + (scales if gemm.a.scales else 0)
+    each = ceil_div(parts.k_tiles(gemm), split) * k_tile + _FINISH_NS + (_SPLIT_NS if split > 1 else 0)
     return ceil_div(blocks, _sms_in_reach(split, sm_count)) * each
 
 
-def _swapped(op: Linear, tokens: int, rows: int, sm_count: int) -> Iterator[hopper_swapped.Config]:
+def _swapped(gemm: Gemm, tokens: int, rows: int, sm_count: int) -> Iterator[swapped.Config]:
     """One config for each split of K that has idle SMs to use."""
-    tiles = ceil_div(op.n, rows)
+    tiles = _likely_batches(gemm) * ceil_div(gemm.n, rows)
     for split in (1, 2, 4):
         if split == 1 or tiles * split <= _sms_in_reach(split, sm_count):
             # Both a second team and a second block hide the wait for wgmma. Only a block can start early.
@@ -91,18 +112,20 @@ def _swapped(op: Linear, tokens: int, rows: int, sm_count: int) -> Iterator[hopp
             shares_sm = tokens == 16 or (tokens <= 64 and split == 1 and 2 * tiles > sm_count)
             ranked = [(2, 2), (2, 1), (1, 2)] if tiles > sm_count else [(2, 2), (1, 2), (2, 1)]
             for blocks, teams in [*ranked, (1, 1)]:
-                config = hopper_swapped.Config(rows, tokens, split, blocks, teams)
-                if (shares_sm or blocks == 1) and config.is_legal(op):
+                config = swapped.Config(rows, tokens, split, blocks, teams)
+                if (shares_sm or blocks == 1) and config.is_legal(gemm):
                     yield config
                     break
 
 
-def _for_large_m(op: Linear, kept: Config, sm_count: int) -> list[Config]:
+def _for_large_m(gemm: Gemm, kept: Config, sm_count: int) -> list[Config]:
     """Drops configs one by one, each time the one that would be missed least."""
-    tiles = [(64, ROWS), (128, ROWS), (64, 128)] + ([(128, 128)] if hopper_wide.decline(op) else [])
-    others: list[Config] = [each for tile in tiles for each in _swapped(op, *tile, sm_count) if each != kept]
-    others += hopper_wide.configs(op)
-    times = {each: [nanoseconds(op, each, sm_count, m) for m in _LIKELY_M] for each in (kept, *others)}
+    tiles = [(64, ROWS), (128, ROWS), (64, 128)] + ([(128, 128)] if wide.decline(gemm) else [])
+    others: list[Config] = [
+        each for tile in tiles for each in _swapped(gemm, *tile, sm_count) if each != kept
+    ]
+    others += wide.configs(gemm)
+    times = {each: [nanoseconds(gemm, each, sm_count, m) for m in _LIKELY_M] for each in (kept, *others)}
 
     def slowdown_without(config: Config) -> float:
         rest = zip(*(times[each] for each in (kept, *others) if each != config), strict=True)
@@ -116,37 +139,37 @@ def _for_large_m(op: Linear, kept: Config, sm_count: int) -> list[Config]:
     return others
 
 
-def variant(op: Linear, config: Config, sm_count: int) -> Variant:
-    if isinstance(config, hopper_wide.Config):
-        return hopper_wide.variant(op, config, sm_count)
-    return hopper_swapped.variant(op, config)
+def variant(gemm: Gemm, config: Config, sm_count: int) -> Variant:
+    if isinstance(config, wide.Config):
+        return wide.variant(gemm, config, sm_count)
+    return swapped.variant(gemm, config)
 
 
-def candidates(op: Linear, sm_count: int) -> list[Variant]:
-    configs: list[Config] = [*hopper_swapped.configs(op), *hopper_wide.configs(op)]
-    return [variant(op, config, sm_count) for config in configs]
+def candidates(gemm: Gemm, sm_count: int) -> list[Variant]:
+    configs: list[Config] = [*swapped.configs(gemm), *wide.configs(gemm)]
+    return [variant(gemm, config, sm_count) for config in configs]
 
 
-def variants(op: Linear, sm_count: int) -> list[Variant]:
+def variants(gemm: Gemm, sm_count: int) -> list[Variant]:
     """Up to 64 tokens, a layer is bound by reading its weights, and one block takes them all."""
     *tiny, small = (
-        min(_swapped(op, tokens, ROWS, sm_count), key=lambda each: nanoseconds(op, each, sm_count, 1))
+        min(_swapped(gemm, tokens, ROWS, sm_count), key=lambda each: nanoseconds(gemm, each, sm_count, 1))
         for tokens in _FEW_TOKENS
     )
 
-    def cost_of_small(m: Any) -> Any:
+    def cost_of_small(m: Any, *batches: Any) -> Any:
         is_larger = int(m > 64) if isinstance(m, int) else tirx.Cast("int64", m > 64)
-        return is_larger * nanoseconds(op, small, sm_count, m)
+        return is_larger * nanoseconds(gemm, small, sm_count, m, *batches)
 
     return [
-        *(dataclasses.replace(variant(op, each, sm_count), max_m=each.tokens) for each in tiny),
-        dataclasses.replace(variant(op, small, sm_count), cost=cost_of_small),
+        *(variant(gemm, each, sm_count).up_to(each.tokens) for each in tiny),
+        dataclasses.replace(variant(gemm, small, sm_count), cost=cost_of_small),
         *(
             dataclasses.replace(
-                variant(op, config, sm_count),
-                cost=functools.partial(nanoseconds, op, config, sm_count),
-                declined=hopper_wide.decline(op),
+                variant(gemm, config, sm_count),
+                cost=functools.partial(nanoseconds, gemm, config, sm_count),
+                declined=wide.decline(gemm),
             )
-            for config in _for_large_m(op, small, sm_count)
+            for config in _for_large_m(gemm, small, sm_count)
         ),
     ]

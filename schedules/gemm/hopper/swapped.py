@@ -1,40 +1,46 @@
-"""Hopper, small M, where reading the weights is the whole cost. Also weight-only, at any M.
+"""Hopper, small M, where reading B, the weights, is the whole cost. Also mixed inputs, at any M.
 
-The operands trade places: weights fill wgmma's 64 rows and tokens its columns. When the weights
-have too few rows to occupy the card, a cluster splits K and adds up, in a fixed order, through
-shared memory.
+The operands trade places: B fills wgmma's 64 rows, and A's tokens its columns. When B has too few rows to
+occupy the card, a cluster splits K.
 """
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
-from tvm import ir, tirx
+from tvm import ir
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.script import tirx as T
 
-from ....intrinsics import floats, ptx, tma, wgmma
-from ....intrinsics.layouts import SWIZZLE_BYTES, accumulator_position
-from ....intrinsics.ptx import WARP, WARPGROUP, assign, bind, emit, named, register, when
-from ....intrinsics.wgmma import TILE_K
-from ....ops.linear import FLOAT_DTYPES, Linear
-from ...core.tensors import Tensors, offset
-from ...core.variant import Variant, ceil_div, function
+from ....intrinsics import ptx, tma, wgmma
+from ....intrinsics.layouts import SWIZZLE_BYTES
+from ....intrinsics.ptx import WARP, WARPGROUP, bind, emit, named, when
+from ...core import raster
+from ...core.tensors import Tensors, ceil_div
+from ...core.variant import Variant, function
 from ...sm90 import widening
-from ...sm90.block_scales import BlockScales, scale_bytes, scale_counts
-from ...sm90.epilogue import factors_of, finish, load_factor, with_factors
-from ...sm90.mainloop import Steps, Sums, promotes
+from ...sm90.accumulator import Accumulator, Steps, shared_steps
+from ...sm90.block_scales import BlockScales, scale_count
+from ...sm90.loader import Box, load_stage
+from ...sm90.mainloop import mainloop
+from ...sm90.pipeline import Pipeline
+from ...sm90.split_k import SplitKEpilogue
+from ..problem import Gemm
+from . import parts
 
-_QUAD = 4  # neighbouring outputs that a thread finishes
-_PASSES_IN_FLIGHT = 4
 _PREFETCHED_TILES = 4
+# For the barriers, the epilogue's row vectors, and what the driver keeps for each block.
+_SPARE_BYTES, _DRIVER_AND_BARRIER_BYTES = 2048, 1536
+
+
+def _panels(gemm: Gemm) -> int:
+    return widening.panels(gemm.a.dtype) if parts.is_mixed(gemm) else 1
 
 
 @dataclass(frozen=True)
 class Config:
-    rows: int  # of the weights: 64 for each warpgroup of a team
-    tokens: int
+    rows: int  # of B: 64 for each warpgroup of a team
+    tokens: int  # rows of A
     split: int  # blocks that share one tile's K
     blocks_per_sm: int  # how many must fit in an SM
     teams: int = 1  # of consumers, which take a block's K tiles in turn
@@ -48,225 +54,163 @@ class Config:
         return self.teams * self.team_threads
 
     @property
-    def tile_rows(self) -> dict[str, int]:
-        return {"x": self.tokens, "w": self.rows}
+    def tile(self) -> tuple[int, int]:
+        return self.tokens, self.rows
 
-    def threads(self, op: Linear) -> int:
-        """The consumers, those that load the tiles, and a warp for any scales that change along K."""
-        loaders = WARPGROUP if op.x_dtype == "float32" else WARP
-        return self.consumers + loaders + (WARP if scale_counts(op, self.tile_rows) else 0)
+    def threads(self, gemm: Gemm) -> int:
+        """The consumers, those that load the tiles, and a warp for any block scales."""
+        loaders = WARP if gemm.a.format else WARPGROUP
+        return self.consumers + loaders + (WARP if gemm.a.scales or gemm.b.scales else 0)
 
-    def stages(self, op: Linear) -> int:
+    def stages(self, gemm: Gemm) -> int:
         """A multiple of the teams, since only one who sees all of a barrier's phases can tell them apart."""
-        free = tma.SHARED_MEMORY_BYTES // self.blocks_per_sm - scale_bytes(op, self.tile_rows) - 2048
-        tile = (self.rows + self.tokens * widening.panels(op)) * SWIZZLE_BYTES
-        counts = range(0, ceil_div(ceil_div(op.k, TILE_K), self.split) + self.teams, self.teams)[:32]
-        return max(count for count in counts if not count or count * tile <= free)
-
-    def is_legal(self, op: Linear) -> bool:
-        sums, scales = (
-            self.tokens // 2 * (1 + promotes(op)),
-            scale_counts(op, self.tile_rows).get("x", 0) // 2,
+        taken = max(
+            _SPARE_BYTES, _DRIVER_AND_BARRIER_BYTES + SplitKEpilogue.shared_bytes(gemm.epilogue, self.tile)
         )
-        registers = sums + scales + (72 if op.is_weight_only else 32)
+        taken += BlockScales.shared_bytes((gemm.a, gemm.b), self.tile)
+        free = tma.SHARED_MEMORY_BYTES // self.blocks_per_sm - taken
+        stage = (self.rows + self.tokens * _panels(gemm)) * SWIZZLE_BYTES
+        counts = range(0, ceil_div(parts.k_tiles(gemm), self.split) + self.teams, self.teams)[:32]
+        return max(count for count in counts if not count or count * stage <= free)
+
+    def is_legal(self, gemm: Gemm) -> bool:
+        sums, scales = self.tokens // 2 * (1 + parts.promotes(gemm)), scale_count(gemm.a, self.tokens) // 2
+        registers = sums + scales + (72 if parts.is_mixed(gemm) else 32)
         # Each of an SM's four schedulers has its own 512 registers for each lane.
-        warps = ceil_div(self.threads(op) * self.blocks_per_sm, WARPGROUP)
-        k_tiles = ceil_div(op.k, TILE_K) // self.split
+        warps = ceil_div(self.threads(gemm) * self.blocks_per_sm, WARPGROUP)
+        k_tiles = parts.k_tiles(gemm) // self.split
         return (
             registers <= min(255, 512 // warps // 8 * 8)
-            and self.threads(op) <= 1024
+            and self.threads(gemm) <= 1024
             and k_tiles >= self.teams
-            and self.stages(op) >= min(2 + self.teams, k_tiles)
+            and self.stages(gemm) >= min(2 + self.teams, k_tiles)
         )
 
 
-def configs(op: Linear) -> Iterator[Config]:
+def configs(gemm: Gemm) -> Iterator[Config]:
     every = itertools.product((64, 128), (16, 32, 64, 128), (1, 2, 4, 8), (1, 2, 4), (1, 2))
-    return (config for config in itertools.starmap(Config, every) if config.is_legal(op))
+    return (config for config in itertools.starmap(Config, every) if config.is_legal(gemm))
 
 
-def _instruction(op: Linear, config: Config) -> str:
-    dtypes = [widening.multiplied_dtype(op)] * 2 if op.is_weight_only else [op.w_dtype, op.x_dtype]
-    return wgmma.instruction(config.tokens, *dtypes)
+def _instruction(gemm: Gemm, config: Config) -> str:
+    wide = widening.multiplied_dtype(gemm.a.dtype)
+    return wgmma.instruction(
+        config.tokens, *((wide, wide) if parts.is_mixed(gemm) else (gemm.b.dtype, gemm.a.dtype))
+    )
 
 
-def variant(op: Linear, config: Config) -> Variant:
+def variant(gemm: Gemm, config: Config) -> Variant:
     return Variant(
-        f"hopper_swapped {config.tokens}x{config.rows}, {config.stages(op)} stages, "
+        f"hopper_swapped {config.tokens}x{config.rows}, {config.stages(gemm)} stages, "
         f"K split {config.split} x {config.teams}",
-        wgmma.short_name(_instruction(op, config)),
-        lambda tensors: function(lambda: _Kernel(op, config, tensors).emit()),
-        dependent_launch=True,
+        wgmma.short_name(_instruction(gemm, config)),
+        lambda tensors: function(lambda: _Kernel(gemm, config, tensors).emit()),
+        family="hopper_swapped",
         knobs=asdict(config),
+        dependent_launch=gemm.dependent_launch,
         tile_m=config.tokens,
     )
 
 
 class _Kernel:
-    def __init__(self, op: Linear, config: Config, tensors: Tensors) -> None:
-        self.op, self.config, self.tensors = op, config, tensors
-        self.w_loader = tma.Loader(tensors["w"], op.n, op.k, config.rows)
-        self.x_by_tma = op.x_dtype != "float32"
-        if self.x_by_tma:
-            self.x_loader = tma.Loader(tensors["x"], tensors.m, op.k, config.tokens)
+    def __init__(self, gemm: Gemm, config: Config, tensors: Tensors) -> None:
+        self.gemm, self.config, self.tensors, self.tile_k = gemm, config, tensors, parts.tile_k(gemm)
+        self.scheduler = parts.scheduler(gemm, tensors, config.tile, raster.along_m)
+        self.b_loader = parts.loader(gemm, tensors, gemm.b, gemm.n, config.rows)
+        # TMA cannot split float32 into terms.
+        self.a_loader = (
+            parts.loader(gemm, tensors, gemm.a, tensors.m, config.tokens) if gemm.a.format else None
+        )
+        output = parts.output(gemm, tensors)
+        self.epilogue = SplitKEpilogue(output, config.tile, config.consumers, config.teams, config.split)
 
     def emit(self) -> None:
-        op, config, split = self.op, self.config, self.config.split
-        k_tiles, token_tiles = ceil_div(op.k, TILE_K), ceil_div(self.tensors.m, config.tokens)
+        config, split, k_tiles = self.config, self.config.split, parts.k_tiles(self.gemm)
         ptx.enter_device(config.blocks_per_sm)
-        block = named("block", T.cta_id([token_tiles * (ceil_div(op.n, config.rows) * split)]))
+        block = named("block", T.cta_id([self.scheduler.tiles * split]))
         self.rank = named("rank", T.cta_id_in_cluster([split])) if split > 1 else 0
-        self.thread = named("thread", T.thread_id([config.threads(op)]))
+        self.thread = named("thread", T.thread_id([config.threads(self.gemm)]))
         self.warp = ptx.warp_uniform(self.thread // WARP)
-        self.row = bind(T.truncdiv(block // split, token_tiles) * config.rows)
-        self.token = bind(T.truncmod(block // split, token_tiles) * config.tokens)
+        self.tile = tile = self.scheduler.work_tile(block // split)
         self.first_k = k_tiles * self.rank // split
         self.k_tiles = k_tiles * (self.rank + 1) // split - self.first_k
         self._allocate()
 
         with when(self.warp == config.consumers // WARP), ptx.in_one_lane():
-            if self.x_by_tma:
-                self.x_loader.prefetch_map(self.token)
+            if self.a_loader:
+                self.a_loader.prefetch_map(tile.row)
             # The kernel before may be writing the weights, so they can go no nearer than L2.
             with T.serial(T.min(_PREFETCHED_TILES, self.k_tiles), unroll=False) as k_tile:
-                self.w_loader.prefetch_to_l2(self.row, (self.first_k + k_tile) * TILE_K)
+                self.b_loader.prefetch_to_l2(tile.batch, tile.column, (self.first_k + k_tile) * self.tile_k)
         with when(self.thread == 0):
-            self.ring.initialize(1 if self.x_by_tma else 1 + WARPGROUP, releases=config.team_threads // WARP)
-            self.scales.initialize(readers=config.consumers)
+            self.pipeline.initialize(1 if self.a_loader else 1 + WARPGROUP, config.team_threads // WARP)
+            self.scales.initialize(config.consumers)
         ptx.sync()
         emit("griddepcontrol.wait")
         ptx.either(self.warp >= config.consumers // WARP, self._produce, self._consume)
 
     def _allocate(self) -> None:
-        pool, config, stages = SMEMPool(), self.config, self.config.stages(self.op)
-        # The sums take the place of the tiles. The padding avoids bank conflicts.
-        self.sums = pool.alloc((config.teams, config.tokens, config.rows + _QUAD), "float32", align=1024)
+        pool, gemm, config, stages = SMEMPool(), self.gemm, self.config, self.config.stages(self.gemm)
+        self.epilogue.allocate_partial_sums(pool)
         pool.move_base_to(0)
-        self.w_tiles = pool.alloc((stages, config.rows, SWIZZLE_BYTES), "uint8", align=1024)
-        shape = stages, widening.panels(self.op), config.tokens, SWIZZLE_BYTES
-        self.x_tiles = pool.alloc(shape, "uint8", align=1024)
+        self.b_tiles = pool.alloc((stages, config.rows, SWIZZLE_BYTES), "uint8", align=1024)
+        self.a_tiles = pool.alloc((stages, _panels(gemm), config.tokens, SWIZZLE_BYTES), "uint8", align=1024)
         pool.move_base_to(pool.max_offset)
-        self.x_scales = pool.alloc((config.tokens,), "float32", align=16)
-        self.scales = BlockScales(self.op, self.tensors, config.tile_rows, pool)
-        self.ring = tma.Ring(pool, stages)
+        self.epilogue.allocate_vectors(pool)
+        self.scales = BlockScales(self.tensors, (gemm.b, gemm.a), (config.rows, config.tokens), pool)
+        self.pipeline = Pipeline(pool, stages)
         pool.commit()
 
     def _produce(self) -> None:
         if self.scales.sharing:
-            is_last = self.warp == self.config.threads(self.op) // WARP - 1
-            ptx.either(is_last, self._load_scales, self._load_tiles)
+            is_last = self.warp == self.config.threads(self.gemm) // WARP - 1
+            ptx.either(is_last, self._load_scales, self._load_operands)
         else:
-            self._load_tiles()
+            self._load_operands()
         emit("griddepcontrol.launch_dependents")
 
     def _load_scales(self) -> None:
-        self.scales.copy({"x": self.token, "w": self.row}, self.first_k, self.k_tiles, self.thread % WARP)
+        firsts, extents = (self.tile.column, self.tile.row), (self.gemm.n, self.tensors.m)
+        self.scales.produce(firsts, extents, self.first_k, self.k_tiles, self.thread % WARP)
 
-    def _load_tiles(self) -> None:
-        ring, config, panels = self.ring, self.config, widening.panels(self.op)
-        is_driver = self.warp == config.consumers // WARP
+    def _load_operands(self) -> None:
+        gemm, pipeline, tile, stage = self.gemm, self.pipeline, self.tile, self.pipeline.stage
         with T.serial(self.k_tiles, unroll=False) as k_tile:
-            column = bind((self.first_k + k_tile) * TILE_K)
-            ring.wait_until_empty()
-            with when(is_driver), ptx.in_one_lane():
-                x_bytes = self.x_loader.bytes_at(self.token) * panels if self.x_by_tma else 0
-                ring.expect(self.w_loader.bytes_at(self.row) + x_bytes)
-                self.w_loader.load(self.w_tiles.ptr_to([ring.stage, 0, 0]), self.row, column, ring.barrier)
-                for panel in range(panels if self.x_by_tma else 0):
-                    into = self.x_tiles.ptr_to([ring.stage, panel, 0, 0])
-                    self.x_loader.load(into, self.token, column + panel * widening.PANEL_K, ring.barrier)
-            if not self.x_by_tma:
-                corner = self.token, column
-                widening.copy_as_terms(self.op, self.tensors, self.x_tiles, ring.stage, corner, self.thread)
-                ring.mark_filled()
-            ring.advance()
-
-    def _steps(self, k_tile: ir.Expr) -> Steps:
-        config, stage = self.config, self.ring.stage
-        # Once our last load is issued, the next kernel's prefetches can queue behind it.
-        with when(k_tile >= self.k_tiles - config.stages(self.op)):
-            emit("griddepcontrol.launch_dependents")
-        if self.op.is_weight_only:
-            return widening.widened_steps(
-                self.op, self.w_tiles, stage, self.x_start, config.tokens, self.thread % config.team_threads
-            )
-        w, x = stage * (config.rows * TILE_K), stage * (config.tokens * TILE_K)
-        return [
-            ([wgmma.descriptor(self.w_start, w + at)], wgmma.advanced(self.x_start, x + at))
-            for at in range(0, TILE_K, wgmma.STEP_BYTES)
-        ]
+            k = bind((self.first_k + k_tile) * self.tile_k)
+            pipeline.producer_acquire()
+            with when(self.warp == self.config.consumers // WARP), ptx.in_one_lane():
+                boxes = [Box(self.b_loader, self.b_tiles.ptr_to([stage, 0, 0]), tile.column, k)]
+                if self.a_loader:
+                    for panel in range(_panels(gemm)):
+                        into = self.a_tiles.ptr_to([stage, panel, 0, 0])
+                        boxes.append(Box(self.a_loader, into, tile.row, k + panel * widening.PANEL_K))
+                load_stage(pipeline, tile.batch, boxes)
+            if not self.a_loader:
+                shape, corner = (self.tensors.m, gemm.k), (tile.batch, tile.row, k)
+                widening.copy_as_terms(self.tensors, gemm.a, shape, corner, self.a_tiles, stage, self.thread)
+                pipeline.producer_commit()
+            pipeline.advance()
 
     def _consume(self) -> None:
-        op, config, thread = self.op, self.config, self.thread
-        member, team = thread % config.team_threads, self.warp // (config.team_threads // WARP)
-        sums = Sums(op, ("w", "x"), config.tokens, _instruction(op, config), self.scales, member)
-        self.w_start = wgmma.position(self.w_tiles.ptr_to([0, self.warp // 4 * wgmma.ROWS % config.rows, 0]))
-        self.x_start = wgmma.position(self.x_tiles.ptr_to([0, 0, 0, 0]))
-        left = thread % (config.rows // _QUAD) * _QUAD
-        by_column = [name for name in factors_of(op) if name != "x_scale"]
-        factors = [
-            {name: load_factor(op, self.tensors, name, self.row + left + nth) for name in by_column}
-            for nth in range(_QUAD)
-        ]
-        if "x_scale" in factors_of(op):
-            x_scale = load_factor(op, self.tensors, "x_scale", self.token + thread % config.tokens)
-        sums.multiply(self.ring, self.k_tiles, self._steps, team if config.teams > 1 else 0, config.teams)
+        gemm, config, stage = self.gemm, self.config, self.pipeline.stage
+        member, team = self.thread % config.team_threads, self.warp // (config.team_threads // WARP)
+        accumulator = Accumulator(config.tokens, _instruction(gemm, config), parts.promotes(gemm), member)
+        b_start = wgmma.position(self.b_tiles.ptr_to([0, self.warp // 4 * wgmma.ROWS % config.rows, 0]))
+        a_start = wgmma.position(self.a_tiles.ptr_to([0, 0, 0, 0]))
 
-        if "x_scale" in factors_of(op):  # before the block's barrier: racecheck does not see the cluster's
-            with when(thread < config.tokens):
-                assign(self.x_scales[thread], x_scale)
-        ptx.sync_threads(config.consumers)
-        for index, value in enumerate(sums.values):
-            row, token = accumulator_position(member, index)
-            assign(self.sums[team, token, row], value)
-        self._finish(left, factors)
+        def steps(k_tile: ir.Expr) -> Steps:
+            # Once our last load is issued, the next kernel's prefetches can queue behind it.
+            with when(k_tile >= self.k_tiles - config.stages(gemm)):
+                emit("griddepcontrol.launch_dependents")
+            if parts.is_mixed(gemm):
+                dtypes = gemm.b.dtype, gemm.a.dtype
+                return widening.widened_steps(dtypes, self.b_tiles, stage, a_start, config.tokens, member)
+            a_offset, b_offset = (stage * (rows * SWIZZLE_BYTES) for rows in config.tile)
+            return shared_steps(b_start, b_offset, a_start, a_offset)
 
-    def _total(self, token: ir.Expr, left: ir.Expr) -> list[ir.Expr]:
-        shares = []
-        for rank, team in itertools.product(range(self.config.split), range(self.config.teams)):
-            pointer, four = self.sums.ptr_to([team, token, left]), [register("float32") for _ in range(_QUAD)]
-            if self.config.split > 1:
-                emit("ld.shared::cluster.v4.f32", *four, ptx.cluster_address(pointer, rank))
-            else:
-                emit("ld.shared.v4.f32", *four, pointer)
-            shares.append(four)
-        return [bind(sum(each[1:], start=each[0])) for each in zip(*shares, strict=True)]
-
-    def _finish(self, left: ir.Expr, factors: list[dict[str, ir.Expr]]) -> None:
-        """The blocks of a cluster take the tokens in turn. Warps that have exited count as arrived."""
-        op, config, split = self.op, self.config, self.config.split
-        at_once = config.consumers // (config.rows // _QUAD)
-        first = self.rank * at_once + self.thread // (config.rows // _QUAD)
-        tokens = [first + start for start in range(0, config.tokens, split * at_once)]
-        if split > 1:
-            ptx.sync(cluster=True)
-        else:
-            ptx.sync_threads(config.consumers)
-        totals = [self._total(T.min(token, config.tokens - 1), left) for token in tokens]
-        if split > 1:
-            emit("barrier.cluster.arrive.release")
-
-        lanes = math.gcd(_QUAD, op.n) if op.out_dtype in FLOAT_DTYPES else 1
-        for batch in range(0, len(tokens), _PASSES_IN_FLIGHT):
-            finished = []
-            for token, total in zip(tokens[batch : batch + _PASSES_IN_FLIGHT], totals[batch:], strict=False):
-                by_row = (
-                    {"x_scale": self.x_scales[T.min(token, config.tokens - 1)]}
-                    if "x_scale" in factors_of(op)
-                    else {}
-                )
-                values = [
-                    with_factors(value, by_row | each) for value, each in zip(total, factors, strict=True)
-                ]
-                for nth in range(0, _QUAD, lanes):
-                    row, column = self.token + token, self.row + left + nth
-                    inside = tirx.all(token < config.tokens, row < self.tensors.m, column < op.n)
-                    outputs = finish(op, self.tensors, row, T.min(column, op.n - lanes), values[nth:][:lanes])
-                    if lanes > 1:
-                        outputs = [bind(value.astype("float32")) for value in outputs]
-                    finished.append((inside, offset(row, op.n, column), outputs))
-            for inside, at, outputs in finished:
-                with when(inside):
-                    floats.store(self.tensors["out"], at, outputs)
-        if split > 1:  # no block may leave while another is reading its sums
-            emit("barrier.cluster.wait.acquire")
+        self.epilogue.load_vectors(self.tile, self.thread)
+        first = team if config.teams > 1 else 0
+        mainloop(
+            accumulator, self.pipeline, self.scales, self.k_tiles, steps, first=first, stride=config.teams
+        )
+        self.epilogue.store(accumulator, team, self.rank)

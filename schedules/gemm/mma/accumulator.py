@@ -20,7 +20,7 @@ Terms = Sequence[Sequence[mma.Step]]
 RowOf = Callable[[Any, Any], Any]
 
 
-class Sums:
+class Accumulator:
     def __init__(self, plan: Plan, down: int, across: int) -> None:
         self._plan, self._shape = plan, (down, across, 8)
         self.total = self._zeros()
@@ -71,6 +71,6 @@ def _finite(step: mma.Step) -> mma.Step:
 
 
 def _scales(operand: Operand, row_of: RowOf, tiles: int, rows: Sequence[Any], k: Any) -> list[list[ir.Expr]]:
-    if not operand.side.scale_span or folds_scale(operand.side):
+    if not operand.matrix.scale_span or folds_scale(operand.matrix):
         return []
     return [[operand.scale(row_of(tile, row), k) for row in rows] for tile in range(tiles)]

@@ -14,10 +14,8 @@ from ....intrinsics import mma
 from ....intrinsics.layouts import PAIRS
 from ....intrinsics.mma import ROWS
 from ....intrinsics.ptx import WARP, assign, bind, when
-from ...core.tensors import offset
-from ...core.variant import ceil_div
-from ..problem import Product
-from .accumulator import Sums, Terms
+from ...core.tensors import Tensors, ceil_div, offset
+from .accumulator import Accumulator, Terms
 from .operand import Operand, Run, operands_of
 from .plan import TILE_K, Plan
 
@@ -25,12 +23,12 @@ WARPS = 8  # and as many sums in each lane's share of a tile
 _LOADED_REGISTERS = 64  # that a lane fills before it uses any, to hide the latency
 
 
-def kernel(plan: Plan, tile_n: int, product: Product) -> tirx.PrimFunc:
-    m, n = product.a.rows, plan.problem.n
-    span = mma.DEPTH if plan.terms(plan.problem.b) > 1 else plan.period or TILE_K  # terms take up registers
+def kernel(plan: Plan, tile_n: int, tensors: Tensors) -> tirx.PrimFunc:
+    gemm, m, n = plan.gemm, tensors.m, plan.gemm.n
+    span = mma.DEPTH if plan.terms(gemm.b) > 1 else plan.period or TILE_K  # terms take up registers
     tiles_m, tiles_n, across = ceil_div(m, ROWS), max(1, ceil_div(n, tile_n)), tile_n // ROWS
-    is_cheap = all(not plan.is_decoded(s) and not s.transposed and s.alignment >= 8 for s in plan.sides)
-    registers = span // 8 * (plan.problem.a.item_bytes + across * plan.problem.b.item_bytes)
+    is_cheap = all(not plan.is_decoded(s) and not s.transposed and s.alignment >= 8 for s in plan.matrices)
+    registers = span // 8 * (gemm.a.item_bytes + across * gemm.b.item_bytes)
     in_flight = max(1, _LOADED_REGISTERS // (2 if plan.period else 1) // registers) if is_cheap else 1
 
     def read(operand: Operand, row: Any, k: Any, lane: ir.Expr) -> list[tuple[Run, list[ir.Expr]]]:
@@ -39,7 +37,7 @@ def kernel(plan: Plan, tile_n: int, product: Product) -> tirx.PrimFunc:
 
     def steps(operand: Operand, halves: list[tuple[Run, list[ir.Expr]]]) -> Terms:
         upper, lower = (operand.widen(*half) for half in halves)
-        if plan.is_wide(operand.side):
+        if plan.is_wide(operand.matrix):
             upper, lower = [operand.regrouped(upper[0])], [operand.regrouped(lower[0])]
         return [mma.steps_from_rows(*term) for term in zip(upper, lower, strict=True)]
 
@@ -51,10 +49,10 @@ def kernel(plan: Plan, tile_n: int, product: Product) -> tirx.PrimFunc:
             bind(T.truncmod(block, tiles_m) * ROWS),
             bind(line % tiles_n * tile_n),
         )
-        a, b = operands_of(plan, product, batch)
+        a, b = operands_of(plan, tensors, batch)
         rows_of = (a, lambda _, row: top + row), (b, lambda tile, row: left + tile * ROWS + row)
-        sums = Sums(plan, 1, across)
-        with T.serial(ceil_div(plan.problem.k, in_flight * WARPS * span), unroll=False) as turn:
+        sums = Accumulator(plan, 1, across)
+        with T.serial(ceil_div(gemm.k, in_flight * WARPS * span), unroll=False) as turn:
             starts = [((turn * in_flight + ahead) * WARPS + warp) * span for ahead in range(in_flight)]
             weights = [[read(b, left + tile * ROWS, k, lane) for tile in range(across)] for k in starts]
             tokens = [read(a, top, k, lane) for k in starts]
@@ -75,14 +73,14 @@ def kernel(plan: Plan, tile_n: int, product: Product) -> tirx.PrimFunc:
                     sum((parts[tile, warp, w, lane] for w in range(1, WARPS)), parts[tile, warp, 0, lane])
                 )
                 at = offset(offset(batch, m, row), n, column)
-                assign(product.out[at], product.finish(batch, row, column, total))
+                assign(tensors["out"][at], gemm.epilogue.evaluate(tensors, batch, row, column, total))
 
     @script
     def direct() -> None:
         T.device_entry()
         # Left alone, the assembler saves registers by loading late.
         T.attr({"tirx.launch_bounds_min_blocks_per_sm": 2 if is_cheap else 1})
-        block = T.cta_id([product.batches * tiles_m * tiles_n])
+        block = T.cta_id([gemm.batch_count(tensors) * tiles_m * tiles_n])
         thread = T.thread_id([WARPS * WARP])
         body(block, thread)
 

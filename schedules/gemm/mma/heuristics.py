@@ -2,15 +2,15 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
-from typing import Any, get_args
+import functools
+from typing import get_args
 
 from ....intrinsics.mma import CHUNK_BYTES, ROWS, short_name
 from ....lowering.paths import FP8_CAPABILITY, Path
-from ...core.variant import Variant, ceil_div
-from ..problem import Problem, Product
-from . import direct as mma_direct
-from . import pipelined as mma_pipelined
+from ...core.tensors import ceil_div
+from ...core.variant import Variant
+from ..problem import Gemm
+from . import direct, pipelined
 from .pipelined import Config
 from .plan import Plan, folds_scale, plan_for
 
@@ -20,25 +20,25 @@ _LARGE = Config(128, 128, 2, 2)
 # With a second set of sums, or with more work on the way in, a warp has room for half as many.
 _LARGE_IN_MORE_WARPS = Config(128, 128, 2, 4)
 
-ProductOf = Callable[[Any], Product]
 
-
-def pipelined(plan: Plan, config: Config, product_of: ProductOf) -> Variant:
+def _pipelined(plan: Plan, config: Config) -> Variant:
     return Variant(
         f"mma_{plan.path} {config.tile_m}x{config.tile_n}x{config.tile_k}, {config.stages(plan)} stages",
         short_name(plan.instruction),
-        lambda tensors: mma_pipelined.kernel(plan, config, product_of(tensors)),
-        declined=plan.declined,
+        functools.partial(pipelined.kernel, plan, config),
+        family=f"mma_{plan.path}",
         knobs=dataclasses.asdict(config),
+        declined=plan.declined,
         tile_m=config.tile_m,
     )
 
 
-def direct(plan: Plan, tile_n: int, product_of: ProductOf) -> Variant:
+def _direct(plan: Plan, tile_n: int) -> Variant:
     return Variant(
-        f"mma_direct {ROWS}x{tile_n}, K split {mma_direct.WARPS}",
+        f"mma_direct {ROWS}x{tile_n}, K split {direct.WARPS}",
         short_name(plan.instruction),
-        lambda tensors: mma_direct.kernel(plan, tile_n, product_of(tensors)),
+        functools.partial(direct.kernel, plan, tile_n),
+        family="mma_direct",
         knobs={"tile_n": tile_n},
         tile_m=ROWS,
     )
@@ -47,19 +47,21 @@ def direct(plan: Plan, tile_n: int, product_of: ProductOf) -> Variant:
 def _is_lean_to_cast(plan: Plan) -> bool:
     """Whether it needs no registers for reordering bytes, or for casting by bits."""
     return plan.capability >= FP8_CAPABILITY and not any(
-        side.transposed or plan.is_decoded(side) for side in plan.sides
+        matrix.transposed or plan.is_decoded(matrix) for matrix in plan.matrices
     )
 
 
 def _deepened(config: Config, plan: Plan) -> Config:
     """Twice the K in a tile halves the barriers, where cp.async fills it and three still fit."""
     deep = dataclasses.replace(config, tile_k=2 * config.tile_k)
-    is_async = all(side.alignment == CHUNK_BYTES and plan.is_copied_as_is(side) for side in plan.sides)
+    is_async = all(
+        matrix.alignment == CHUNK_BYTES and plan.is_copied_as_is(matrix) for matrix in plan.matrices
+    )
     if (
         not is_async
         or (plan.period and config != _SMALL)
         or deep.stages(plan) < 3
-        or plan.problem.k <= deep.tile_k
+        or plan.gemm.k <= deep.tile_k
     ):
         return config
     return dataclasses.replace(deep, defers=config == _LARGE and _is_lean_to_cast(plan))
@@ -67,54 +69,53 @@ def _deepened(config: Config, plan: Plan) -> Config:
 
 def _configs(plan: Plan) -> list[Config]:
     """For middling M, and then for large M, unless decoding or single loads are the whole cost."""
-    if any(map(folds_scale, plan.sides)) or all(plan.terms(side) > 1 for side in plan.sides):
+    if any(map(folds_scale, plan.matrices)) or all(plan.terms(matrix) > 1 for matrix in plan.matrices):
         return [_SMALL_IN_MORE_WARPS]
-    if any(plan.terms(side) > 1 or side.alignment < 4 for side in plan.sides):
+    if any(plan.terms(matrix) > 1 or matrix.alignment < 4 for matrix in plan.matrices):
         return [_SMALL]
     is_lean = plan.period is None and all(
-        side.alignment >= 8 and (plan.is_copied_as_is(side) or _is_lean_to_cast(plan)) for side in plan.sides
+        matrix.alignment >= 8 and (plan.is_copied_as_is(matrix) or _is_lean_to_cast(plan))
+        for matrix in plan.matrices
     )
     return [_deepened(config, plan) for config in (_SMALL, _LARGE if is_lean else _LARGE_IN_MORE_WARPS)]
 
 
-def candidates(problem: Problem, capability: int, product_of: ProductOf) -> list[Variant]:
+def candidates(gemm: Gemm, capability: int) -> list[Variant]:
     """On each path that the operands allow, or on the one that was asked for."""
     plans, found = [], []
-    for path in [problem.cast] if problem.cast else get_args(Path):
+    for path in [gemm.cast] if gemm.cast else get_args(Path):
         with contextlib.suppress(ValueError):
-            plans.append(plan_for(dataclasses.replace(problem, cast=path), capability))
+            plans.append(plan_for(dataclasses.replace(gemm, cast=path), capability))
     for plan in plans:
         if plan.path == "direct":
-            found += [direct(plan, tile_n, product_of) for tile_n in (ROWS, 2 * ROWS)]
+            found += [_direct(plan, tile_n) for tile_n in (ROWS, 2 * ROWS)]
             continue
         shallow = _SMALL, _SMALL_IN_MORE_WARPS, _LARGE, _LARGE_IN_MORE_WARPS
         configs = dict.fromkeys([*shallow, *(_deepened(config, plan) for config in shallow)])
-        found += [pipelined(plan, config, product_of) for config in configs if config.stages(plan) >= 2]
+        found += [_pipelined(plan, config) for config in configs if config.stages(plan) >= 2]
     return found
 
 
-def variants(
-    problem: Problem, capability: int, sm_count: int, product_of: ProductOf, batches: int = 1
-) -> list[Variant]:
+def variants(gemm: Gemm, capability: int, sm_count: int) -> list[Variant]:
     """The sizes at which one gives way to the next were measured on Hopper."""
 
     def blocks_across(tile_n: int) -> int:
-        return max(1, batches * ceil_div(problem.n, tile_n))
+        return max(1, (gemm.batches or 1) * ceil_div(gemm.n, tile_n))
 
-    plan, chosen = plan_for(problem, capability), []
-    if plan.path == "direct" or not (problem.cast or any(side.transposed for side in plan.sides)):
+    plan, chosen = plan_for(gemm, capability), []
+    if plan.path == "direct" or not (gemm.cast or any(matrix.transposed for matrix in plan.matrices)):
         unstaged = dataclasses.replace(plan, path="direct")
         # Wider blocks read the activations fewer times, but there must be enough of them.
         if blocks_across(2 * ROWS) < 2 * sm_count:
-            chosen.append(dataclasses.replace(direct(unstaged, ROWS, product_of), max_m=ROWS))
-        wide = direct(unstaged, 2 * ROWS, product_of)
+            chosen.append(_direct(unstaged, ROWS).up_to(ROWS))
+        wide = _direct(unstaged, 2 * ROWS)
         if plan.path == "direct":
             return [*chosen, wide]
         # Every 16 rows read the weights again, which pays only while tiles would leave SMs idle.
         passes = min(4, max(1, 4 * sm_count // blocks_across(2 * ROWS)))
-        chosen.append(dataclasses.replace(wide, max_m=passes * ROWS))
+        chosen.append(wide.up_to(passes * ROWS))
     *small, large = _configs(plan)
     for config in small:  # until large tiles would occupy two thirds of the card
         max_m = max(config.tile_m, 2 * sm_count // 3 // blocks_across(large.tile_n) * large.tile_m)
-        chosen.append(dataclasses.replace(pipelined(plan, config, product_of), max_m=max_m))
-    return [*chosen, pipelined(plan, large, product_of)]
+        chosen.append(_pipelined(plan, config).up_to(max_m))
+    return [*chosen, _pipelined(plan, large)]

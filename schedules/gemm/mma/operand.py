@@ -11,8 +11,8 @@ from ....intrinsics import mma, widen
 from ....intrinsics.ptx import assign, bind, register, when
 from ....lowering.casts import decode
 from ....lowering.paths import FP8_CAPABILITY
-from ...core.tensors import offset
-from ..problem import Matrix, Product, Side
+from ...core.matrix import Matrix
+from ...core.tensors import Tensors, offset
 from .plan import Plan, folds_scale
 
 
@@ -37,27 +37,32 @@ class Run:
 @dataclass(frozen=True)
 class Operand:
     plan: Plan
-    side: Side
+    tensors: Tensors
     matrix: Matrix
+    rows: Any
     batch: Any
     is_b: bool
 
+    @property
+    def buffer(self) -> ir.Var:
+        return self.tensors[self.matrix.name]
+
     def exists(self, row: Any, k: Any) -> ir.Expr:
-        return tirx.all(row < self.matrix.rows, k < self.plan.problem.k)
+        return tirx.all(row < self.rows, k < self.plan.gemm.k)
 
     def unit(self, run: Run) -> int:
         """The most bytes of a run that one access can take."""
-        size = self.side.item_bytes
-        unit = min(self.side.alignment, run.count * size) if run.along_k != self.side.transposed else size
+        size = self.matrix.item_bytes
+        unit = min(self.matrix.alignment, run.count * size) if run.along_k != self.matrix.transposed else size
         return unit if unit >= 4 else size
 
     def accesses(self, run: Run) -> Iterator[tuple[int, ir.Expr, ir.Expr]]:
         """The byte of the run where each starts, its index in the buffer, and whether it exists."""
         across, along = self.matrix.strides
-        origin = bind(offset(run.row, across, offset(run.k, along, self.matrix.start(self.batch))))
-        rows_left, ks_left = bind(self.matrix.rows - run.row), bind(self.plan.problem.k - run.k)
-        for byte in range(0, run.count * self.side.item_bytes, self.unit(run)):
-            rows, ks = run.shift(byte // self.side.item_bytes)
+        origin = bind(self.matrix.index(self.batch, run.row, run.k))
+        rows_left, ks_left = bind(self.rows - run.row), bind(self.plan.gemm.k - run.k)
+        for byte in range(0, run.count * self.matrix.item_bytes, self.unit(run)):
+            rows, ks = run.shift(byte // self.matrix.item_bytes)
             yield (
                 byte,
                 origin + offset(rows, across, offset(ks, along)),
@@ -66,8 +71,8 @@ class Operand:
 
     def read(self, run: Run) -> list[ir.Expr]:
         """Its bytes as uint32 words."""
-        buffer, unit = self.matrix.buffer, self.unit(run)
-        words = [register("uint32", T.uint32(0)) for _ in range(run.count * self.side.item_bytes // 4)]
+        buffer, unit = self.buffer, self.unit(run)
+        words = [register("uint32", T.uint32(0)) for _ in range(run.count * self.matrix.item_bytes // 4)]
         for byte, index, exists in self.accesses(run):
             with when(exists):
                 if unit >= 4:
@@ -78,9 +83,9 @@ class Operand:
         return words
 
     def scale(self, row: Any, k: Any) -> ir.Expr:
-        return bind(
-            tirx.if_then_else(self.exists(row, k), self.matrix.scale(self.batch, row, k), T.float32(0))
-        )
+        assert self.matrix.scales
+        scale = self.matrix.scales.at(self.tensors, self.batch, row, k)
+        return bind(tirx.if_then_else(self.exists(row, k), scale, T.float32(0)))
 
     def regrouped(self, pairs: Sequence[ir.Expr]) -> list[ir.Expr]:
         """Pairs from a vector load, for mma. A needs them in other registers, which the assembler would
@@ -89,31 +94,31 @@ class Operand:
         return [pair if self.is_b else widen.scale_pair(pair, 1, self.plan.wide_dtype) for pair in pairs]
 
     def widen_fp8(self, words: Sequence[ir.Expr]) -> list[ir.Expr]:
-        assert self.side.format is not None
-        how = self.side.format.name, self.plan.wide_dtype, self.plan.capability >= FP8_CAPABILITY
+        assert self.matrix.format is not None
+        how = self.matrix.format.name, self.plan.wide_dtype, self.plan.capability >= FP8_CAPABILITY
         return [pair for word in words for pair in widen.widen_quad(word, *how)]
 
     def widen(self, run: Run, words: Sequence[ir.Expr]) -> list[list[ir.Expr]]:
         """The words of a run as 16-bit pairs, for each term."""
-        if not self.plan.is_decoded(self.side):
-            return [list(words) if self.plan.is_wide(self.side) else self.widen_fp8(words)]
+        if not self.plan.is_decoded(self.matrix):
+            return [list(words) if self.plan.is_wide(self.matrix) else self.widen_fp8(words)]
         values = [self._value(run, words, index) for index in range(run.count)]
-        if self.plan.terms(self.side) > 1:
-            return widen.bfloat16_terms(values, self.plan.terms(self.side))
+        if self.plan.terms(self.matrix) > 1:
+            return widen.bfloat16_terms(values, self.plan.terms(self.matrix))
         return [[widen.pack_pair(values[i : i + 2], self.plan.wide_dtype) for i in range(0, run.count, 2)]]
 
     def _value(self, run: Run, words: Sequence[ir.Expr], index: int) -> ir.Expr:
-        fmt, (word, byte) = self.side.format, divmod(index * self.side.item_bytes, 4)
+        fmt, (word, byte) = self.matrix.format, divmod(index * self.matrix.item_bytes, 4)
         if fmt is None:
             value = T.reinterpret("float32", words[word])
         else:
             value = decode((words[word] >> byte * 8).astype(fmt.storage), fmt)
-        if folds_scale(self.side):
+        if folds_scale(self.matrix):
             value = value * self.scale(*run.position(index))
         # Code 0 is not zero in every format.
         return bind(T.Select(self.exists(*run.position(index)), value, T.float32(0)))
 
 
-def operands_of(plan: Plan, product: Product, batch: Any) -> tuple[Operand, Operand]:
-    a, b = plan.sides
-    return Operand(plan, a, product.a, batch, is_b=False), Operand(plan, b, product.b, batch, is_b=True)
+def operands_of(plan: Plan, tensors: Tensors, batch: Any) -> tuple[Operand, Operand]:
+    a = Operand(plan, tensors, plan.gemm.a, tensors.m, batch, is_b=False)
+    return a, Operand(plan, tensors, plan.gemm.b, plan.gemm.n, batch, is_b=True)

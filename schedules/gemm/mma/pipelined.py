@@ -1,4 +1,4 @@
-"""The register, shared and native paths: one loop over a ring of tiles that cp.async fills ahead."""
+"""The register, shared and native paths: one loop over a pipeline of tiles that cp.async fills ahead."""
 
 import itertools
 from collections.abc import Callable
@@ -13,11 +13,10 @@ from ....compat.script_parser import script
 from ....intrinsics.layouts import PAIRS
 from ....intrinsics.mma import DEPTH, ROWS
 from ....intrinsics.ptx import WARP, assign, bind, emit, register, when
-from ....ops.linear import FLOAT_DTYPES
-from ...core.tensors import offset
-from ...core.variant import ceil_div, tile_position
-from ..problem import Product
-from .accumulator import RowOf, Sums
+from ...core import raster
+from ...core.tensors import Tensors, ceil_div, offset
+from ..problem import Gemm
+from .accumulator import Accumulator, RowOf
 from .operand import operands_of
 from .plan import TILE_K, Plan
 from .shared import SharedTiles
@@ -42,9 +41,9 @@ class Config:
         return self.warps_m * self.warps_n * WARP
 
     def stage_bytes(self, plan: Plan) -> int:
-        sides = zip(plan.sides, (self.tile_m, self.tile_n), strict=True)
+        tiles = zip(plan.matrices, (self.tile_m, self.tile_n), strict=True)
         return sum(
-            rows * self.tile_k * plan.terms(side) * plan.shared_item_bytes(side) for side, rows in sides
+            rows * self.tile_k * plan.terms(matrix) * plan.shared_item_bytes(matrix) for matrix, rows in tiles
         )
 
     def stages(self, plan: Plan) -> int:
@@ -52,48 +51,56 @@ class Config:
 
 
 def _store(
-    product: Product, sums: ir.Var, batch: Any, rows_of: tuple[RowOf, RowOf], lane: ir.Expr, apart: int
+    gemm: Gemm,
+    tensors: Tensors,
+    sums: ir.Var,
+    batch: Any,
+    rows_of: tuple[RowOf, RowOf],
+    lane: ir.Expr,
+    apart: int,
 ) -> None:
     """A lane's sums `apart` from each other lie side by side in the output."""
-    m, n, dtype = product.a.rows, product.b.rows, product.out.dtype
-    lanes = 2 if n % 2 == 0 and str(dtype) in FLOAT_DTYPES else 1
+    m, n, out = tensors.m, gemm.n, tensors["out"]
+    lanes = 2 if n % 2 == 0 and gemm.epilogue.stores_floats else 1
     with T.unroll(sums.shape[0]) as i, T.unroll(sums.shape[1]) as j, T.unroll(8 // lanes) as nth:
         index = nth if lanes == 1 else nth // apart * (2 * apart) + nth % apart
         down, right = PAIRS.position(lane, index)
         row, column = rows_of[0](i, down), rows_of[1](j, right)
         # With no branch around the epilogue, the compiler loads each scale once, and early.
         inside = T.min(row, m - 1), T.min(column, n - lanes)
-        values = T.alloc_local((lanes,), dtype)
+        values = T.alloc_local((lanes,), out.dtype)
         for each in range(lanes):
             assign(
                 values[each],
-                product.finish(batch, inside[0], inside[1] + each, sums[i, j, index + each * apart]),
+                gemm.epilogue.evaluate(
+                    tensors, batch, inside[0], inside[1] + each, sums[i, j, index + each * apart]
+                ),
             )
         at = offset(offset(batch, m, row), n, column)
         with when(tirx.all(row < m, column < n)):
             if lanes == 1:
-                assign(product.out[at], values[0])
+                assign(out[at], values[0])
             else:
-                assign(product.out[T.Ramp(at, T.int64(1), lanes)], values[T.Ramp(0, 1, lanes)])
+                assign(out[T.Ramp(at, T.int64(1), lanes)], values[T.Ramp(0, 1, lanes)])
 
 
-def kernel(plan: Plan, config: Config, product: Product) -> tirx.PrimFunc:
+def kernel(plan: Plan, config: Config, tensors: Tensors) -> tirx.PrimFunc:
     stages, tile_k, period = config.stages(plan), config.tile_k, plan.period or config.tile_k
     tiles_m, tiles_n = (
-        ceil_div(product.a.rows, config.tile_m),
-        max(1, ceil_div(plan.problem.n, config.tile_n)),
+        ceil_div(tensors.m, config.tile_m),
+        max(1, ceil_div(plan.gemm.n, config.tile_n)),
     )
     down, across = config.tile_m // config.warps_m // ROWS, config.tile_n // config.warps_n // ROWS
 
     def body(block: ir.Expr, thread: ir.Expr) -> None:
         warp, lane = thread // WARP, thread % WARP
-        batch = T.truncdiv(block, tiles_m * tiles_n) if product.batches != 1 else 0
-        tile_row, tile_column = tile_position(block - batch * (tiles_m * tiles_n), tiles_m, tiles_n)
+        batch = T.truncdiv(block, tiles_m * tiles_n) if plan.gemm.is_batched else 0
+        tile_row, tile_column = raster.grouped(block - batch * (tiles_m * tiles_n), tiles_m, tiles_n)
         top, left = bind(tile_row * config.tile_m), bind(tile_column * config.tile_n)
         warp_top, warp_left = warp // config.warps_n * (down * ROWS), warp % config.warps_n * (across * ROWS)
 
         pool = SMEMPool()
-        a, b = operands_of(plan, product, batch)
+        a, b = operands_of(plan, tensors, batch)
         a_tiles, b_tiles = (
             SharedTiles(a, config.tile_m, tile_k, stages, pool),
             SharedTiles(b, config.tile_n, tile_k, stages, pool),
@@ -140,14 +147,14 @@ def kernel(plan: Plan, config: Config, product: Product) -> tirx.PrimFunc:
             for kept, word in zip(itertools.chain(*deferred), itertools.chain(*words), strict=True):
                 assign(kept, word)
 
-        sums = Sums(plan, down, across)
+        sums = Accumulator(plan, down, across)
         counts = [a_tiles.words] * down + [b_tiles.words] * across if config.defers else []
         deferred = [[register("uint32", T.uint32(0)) for _ in range(count)] for count in counts]
         with T.serial(stages - 1, unroll=False) as k_tile:
             for finish in start_copies(k_tile):
                 finish()
         wait_for_next_tile()
-        with T.serial(ceil_div(plan.problem.k, tile_k), unroll=False) as k_tile:
+        with T.serial(ceil_div(plan.gemm.k, tile_k), unroll=False) as k_tile:
             finishes = start_copies(k_tile + (stages - 1))
             (multiply_one_step_behind if config.defers else multiply_tile)(k_tile)
             # A tile that is not the next one is stored after the barrier, which gives its loads longer.
@@ -156,12 +163,14 @@ def kernel(plan: Plan, config: Config, product: Product) -> tirx.PrimFunc:
         if config.defers:
             multiply(deferred)
         emit("cp.async.wait_group", 0)
-        _store(product, sums.total, batch, rows_of, lane, apart=4 if b_tiles.interleaves_rows else 1)
+        _store(
+            plan.gemm, tensors, sums.total, batch, rows_of, lane, apart=4 if b_tiles.interleaves_rows else 1
+        )
 
     @script
     def pipelined() -> None:
         T.device_entry()
-        block = T.cta_id([product.batches * tiles_m * tiles_n])
+        block = T.cta_id([plan.gemm.batch_count(tensors) * tiles_m * tiles_n])
         thread = T.thread_id([config.threads])
         body(block, thread)
 

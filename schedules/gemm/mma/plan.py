@@ -1,4 +1,4 @@
-"""Decides how a problem's operands reach the tensor cores, exactly, on one path."""
+"""Decides how a GEMM's operands reach the tensor cores, exactly, on one path."""
 
 import functools
 import math
@@ -10,7 +10,8 @@ from ....intrinsics import mma
 from ....lowering.paths import FP8_CAPABILITY, Path, check_path, why_not_for
 from ....numerics import codec
 from ....numerics.formats import BUILT_IN, NATIVE, Format
-from ..problem import Problem, Side
+from ...core.matrix import Matrix
+from ..problem import Gemm
 
 TILE_K = 2 * mma.DEPTH
 # Here an FP8 mma becomes a cast in registers and a 16-bit mma, which the register path does better.
@@ -40,54 +41,56 @@ def _terms_of(fmt: Format | None, dtype: str) -> int:
     return 3 if fmt is None or (_numbers(fmt).view(np.uint32) & 0xFF).any() else 2
 
 
-def folds_scale(side: Side) -> bool:
+def folds_scale(matrix: Matrix) -> bool:
     """Whether the scale changes within one instruction, so that each value must be multiplied by it."""
-    return bool(side.scale_span and side.scale_span % mma.DEPTH)
+    return bool(matrix.scale_span and matrix.scale_span % mma.DEPTH)
 
 
-def is_plain_fp8(side: Side) -> bool:
-    return side.format in NATIVE and not folds_scale(side)
+def is_plain_fp8(matrix: Matrix) -> bool:
+    return matrix.format in NATIVE and not folds_scale(matrix)
 
 
 @dataclass(frozen=True)
 class Plan:
-    problem: Problem
+    gemm: Gemm
     path: Path
     capability: int
     declined: str = ""  # why not a faster path
 
     @property
-    def sides(self) -> tuple[Side, Side]:
-        return self.problem.a, self.problem.b
+    def matrices(self) -> tuple[Matrix, Matrix]:
+        return self.gemm.a, self.gemm.b
 
     @functools.cached_property
     def wide_dtype(self) -> str:
-        fits = all(not folds_scale(side) and holds(BUILT_IN["float16"], side.format) for side in self.sides)
+        fits = all(
+            not folds_scale(matrix) and holds(BUILT_IN["float16"], matrix.format) for matrix in self.matrices
+        )
         return "float16" if fits else "bfloat16"
 
     @property
     def instruction(self) -> str:
         if self.path == "native":
-            return mma.instruction(*(side.format.name for side in self.sides if side.format))
+            return mma.instruction(*(matrix.format.name for matrix in self.matrices if matrix.format))
         return mma.instruction(self.wide_dtype, self.wide_dtype)
 
-    def terms(self, side: Side) -> int:
-        return 3 if folds_scale(side) else _terms_of(side.format, self.wide_dtype)
+    def terms(self, matrix: Matrix) -> int:
+        return 3 if folds_scale(matrix) else _terms_of(matrix.format, self.wide_dtype)
 
-    def is_wide(self, side: Side) -> bool:
+    def is_wide(self, matrix: Matrix) -> bool:
         """Whether it is already what the 16-bit instruction takes."""
-        return side.format == BUILT_IN[self.wide_dtype] and not folds_scale(side)
+        return matrix.format == BUILT_IN[self.wide_dtype] and not folds_scale(matrix)
 
-    def is_decoded(self, side: Side) -> bool:
+    def is_decoded(self, matrix: Matrix) -> bool:
         """Whether it goes through float32."""
-        return not self.is_wide(side) and not is_plain_fp8(side)
+        return not self.is_wide(matrix) and not is_plain_fp8(matrix)
 
-    def shared_item_bytes(self, side: Side) -> int:
-        return 1 if is_plain_fp8(side) and self.path != "shared" else 2
+    def shared_item_bytes(self, matrix: Matrix) -> int:
+        return 1 if is_plain_fp8(matrix) and self.path != "shared" else 2
 
-    def is_copied_as_is(self, side: Side) -> bool:
+    def is_copied_as_is(self, matrix: Matrix) -> bool:
         """Whether shared memory holds the same bits as global memory."""
-        return self.shared_item_bytes(side) == 1 or self.is_wide(side)
+        return self.shared_item_bytes(matrix) == 1 or self.is_wide(matrix)
 
     @property
     def period(self) -> int | None:
@@ -95,34 +98,38 @@ class Plan:
 
         Its additions truncate: a little for 16-bit operands, and to about 14 bits for FP8 on Ada.
         """
-        spans = [side.scale_span for side in self.sides if side.scale_span and not folds_scale(side)]
-        loses_bits = self.path == "native" or any(map(self.is_decoded, self.sides))
+        spans = [
+            matrix.scale_span for matrix in self.matrices if matrix.scale_span and not folds_scale(matrix)
+        ]
+        loses_bits = self.path == "native" or any(map(self.is_decoded, self.matrices))
         return (
-            math.gcd(TILE_K, *spans)
-            if spans or (loses_bits and self.problem.accumulate == "float32")
-            else None
+            math.gcd(TILE_K, *spans) if spans or (loses_bits and self.gemm.accumulate == "float32") else None
         )
 
 
-def _why_not(path: Path, sides: tuple[Side, Side]) -> str:
-    if reason := why_not_for(path, [side.format for side in sides]):
+def _why_not(path: Path, matrices: tuple[Matrix, Matrix]) -> str:
+    if reason := why_not_for(path, [matrix.format for matrix in matrices]):
         return reason
-    if path in ("native", "register") and not (all if path == "native" else any)(map(is_plain_fp8, sides)):
+    if path in ("native", "register") and not (all if path == "native" else any)(map(is_plain_fp8, matrices)):
         return f"the {path} path needs each scale to span a multiple of {mma.DEPTH} along K"
     return ""
 
 
-def plan_for(problem: Problem, capability: int) -> Plan:
+def plan_for(gemm: Gemm, capability: int) -> Plan:
     """The path that was asked for, or else the best for large M."""
-    sides = problem.a, problem.b
-    if problem.cast:
-        check_path(problem.cast, [side.format for side in sides], capability)
-        if reason := _why_not(problem.cast, sides):
+    matrices = gemm.a, gemm.b
+    if gemm.cast:
+        check_path(gemm.cast, [matrix.format for matrix in matrices], capability)
+        if reason := _why_not(gemm.cast, matrices):
             raise ValueError(f"{reason}: use 'shared'")
-        return Plan(problem, problem.cast, capability)
-    if reason := _why_not("register", sides):
-        return Plan(problem, "shared", capability, reason)
+        return Plan(gemm, gemm.cast, capability)
+    if reason := _why_not("register", matrices):
+        return Plan(gemm, "shared", capability, reason)
     lacks_fp8_mma = capability < FP8_CAPABILITY or capability in _CAST_BY_THE_ASSEMBLER
-    if reason := f"sm_{capability} has no FP8 mma of its own" if lacks_fp8_mma else _why_not("native", sides):
-        return Plan(problem, "register", capability, reason)
-    return Plan(problem, "native", capability)
+    if (
+        reason := f"sm_{capability} has no FP8 mma of its own"
+        if lacks_fp8_mma
+        else _why_not("native", matrices)
+    ):
+        return Plan(gemm, "register", capability, reason)
+    return Plan(gemm, "native", capability)

@@ -1,4 +1,4 @@
-"""An operand's ring of tiles in shared memory: copies into it, and fragments out of it."""
+"""An operand's stages in shared memory: copies into it, and fragments out of it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,12 +18,12 @@ class SharedTiles:
     """A tile keeps the operand's orientation: its lines are rows, or positions of K if it is transposed."""
 
     def __init__(self, operand: Operand, rows: int, depth: int, stages: int, pool: SMEMPool) -> None:
-        plan, side = operand.plan, operand.side
-        self._operand, self._transposed = operand, side.transposed
-        self._item, self._terms = plan.shared_item_bytes(side), plan.terms(side)
-        self._is_copied_as_is = plan.is_copied_as_is(side)
+        plan, matrix = operand.plan, operand.matrix
+        self._operand, self._transposed = operand, matrix.transposed
+        self._item, self._terms = plan.shared_item_bytes(matrix), plan.terms(matrix)
+        self._is_copied_as_is = plan.is_copied_as_is(matrix)
         self._gives_quads = plan.path != "shared"
-        self._lines, width = (depth, rows) if side.transposed else (rows, depth)
+        self._lines, width = (depth, rows) if matrix.transposed else (rows, depth)
         self._line_bytes = width * self._item
         tiles = pool.alloc((stages * self._terms * self._lines * self._line_bytes,), "uint8", align=128)
         self._address = bind(T.cuda.cvta_generic_to_shared(tiles.ptr_to([0])))
@@ -56,7 +56,7 @@ class SharedTiles:
                 continue
             for byte, index, exists in operand.accesses(run):
                 into = self._pointer(stage, 0, line, chunk * CHUNK_BYTES + byte)
-                mma.copy_async(into, operand.matrix.buffer.ptr_to([index]), operand.unit(run), exists)
+                mma.copy_async(into, operand.buffer.ptr_to([index]), operand.unit(run), exists)
 
         def finish() -> None:
             for run, words, line, byte in in_registers:

@@ -2,8 +2,10 @@
 
 import codecs
 import functools
+import itertools
 import re
 import shutil
+import types
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +19,8 @@ from tvm import relax
 import tvm_fp8 as fp8
 from tvm_fp8.bench.grids import LLAMA_3_8B, QWEN_2_5_7B
 from tvm_fp8.lowering.targets import resolve_target
-from tvm_fp8.ops.linear import Linear
+from tvm_fp8.ops import Linear
 from tvm_fp8.schedules.core import records
-from tvm_fp8.schedules.core.operator import TunableOperator
 from tvm_fp8.schedules.core.records import Pick, Records, winner
 from tvm_fp8.schedules.core.trials import RECORDS, WORKLOADS, Trial, read_trials
 from tvm_fp8.tuning.database import Database
@@ -27,15 +28,15 @@ from tvm_fp8.tuning.tasks import kernels_in
 
 CPU = resolve_target("llvm")
 VERSION_1 = Path(__file__).with_name("records_version_1")
-LAYER = TunableOperator(Linear(48, 64, encoding(), encoding(), None, "float32"))
+LAYER = Linear(48, 64, encoding(), encoding(), None, "float32")
 TWO, THREE = "cpu_dots tokens=2 rows=3", "cpu_dots tokens=1 rows=3"
 
 
 def store(folder, config, rows=(5, 9), kernel=LAYER, target=CPU, seconds=1.0):
     """Made-up times, in which the default takes 2."""
     with Database(folder, target) as database:
-        database.add(Trial(kernel.name, rows, "default", (2.0,)))
-        database.add(Trial(kernel.name, rows, config, (seconds,)))
+        database.add(Trial(kernel.key, (rows,), "default", (2.0,)))
+        database.add(Trial(kernel.key, (rows,), config, (seconds,)))
     return folder
 
 
@@ -66,15 +67,15 @@ def test_a_users_records_come_before_the_shipped_ones(tmp_path, monkeypatch):
 
 
 def shipped_layer(pick):
-    n, k = map(int, re.findall(r"[NK]=(\d+)", pick.kernel))
-    return TunableOperator(Linear(n, k, encoding(), encoding(), None, "bfloat16"))
+    n, k = map(int, re.findall(r" [nk]=(\d+)", pick.kernel))
+    return Linear(n, k, encoding(), encoding(), None, "bfloat16")
 
 
 def test_shipped_records_name_configs_that_exist_and_suit_one_count_of_sms(monkeypatch):
     target = resolve_target(HOPPER)
     monkeypatch.setattr(records, "sm_count", lambda: 132)
     picks = Records.open(None, target).picks
-    assert picks and all(pick.kernel == shipped_layer(pick).name for pick in picks)
+    assert picks and all(pick.kernel == shipped_layer(pick).key for pick in picks)
     assert len({pick.kernel for pick in picks}) == len(LLAMA_3_8B + QWEN_2_5_7B)
     for pick in (each for each in picks if each.config != "default"):
         assert pick.config in {each.config for each in shipped_layer(pick).candidates(target)}
@@ -87,7 +88,7 @@ def test_shipped_records_name_configs_that_exist_and_suit_one_count_of_sms(monke
 def test_shipped_records_are_used_and_right(layer):
     w = fp8.quantize(torch.randn(layer, device="cuda"))
     for pick in Records.open(None, resolve_target("cuda")).picks:
-        for m in pick.rows if pick.kernel.startswith("linear N={} K={},".format(*layer)) else ():
+        for m in pick.ranges[0] if pick.kernel.startswith("linear n={} k={} ".format(*layer)) else ():
             x = fp8.quantize(torch.randn(m, layer[1], device="cuda"))
             (choice,) = fp8.explain(fp8.linear, x, w, out_dtype="bfloat16")
             assert ("tuned" in choice.schedule) == (pick.config != "default")
@@ -99,10 +100,10 @@ def test_relax_layers_use_records(target, tmp_path):
     weight = relax.const(np.random.default_rng(0).standard_normal((64, 48), np.float32))
     plain = relax_module([variable("x", (7, 64))], lambda x: relax.op.matmul(x, weight))
     mod, resolved = fp8.quantize_module(plain, fp8.Recipe())[0], resolve_target(target)
-    ((kernel, m),) = [each for each in kernels_in(mod, resolved, None) if "linear" in each[0].name]
+    ((kernel, m),) = [each for each in kernels_in(mod, resolved, None) if "linear" in each[0].key]
     store(tmp_path, kernel.candidates(resolved)[1].config, kernel=kernel, target=resolved)
     tuned = fp8.compile(mod, target, records=tmp_path)
-    assert m == 7 and sum("tuned" in choice.schedule for choice in fp8.explain(tuned)) == 1
+    assert m == (7,) and sum("tuned" in choice.schedule for choice in fp8.explain(tuned)) == 1
     if target == "llvm":
         x = np.random.default_rng(1).standard_normal((7, 64), np.float32)
         got, expected = (run_relax(each, target, x) for each in (tuned, fp8.compile(mod, target)))
@@ -113,7 +114,7 @@ def test_a_model_uses_records_even_once_it_is_cached(tmp_path):
     module, x = torch.nn.Linear(64, 48), torch.randn(7, 64)
     model = fp8.compile_model(module, target="llvm", example_inputs=x, progress=False)
     model.save(tmp_path / "model")
-    (kernel,) = [each for each, _ in kernels_in(model._program.graph, CPU, None) if "linear" in each.name]
+    (kernel,) = [each for each, _ in kernels_in(model._program.graph, CPU, None) if "linear" in each.key]
     tuned = fp8.load_model(tmp_path / "model", "llvm", records=store(tmp_path / "work", TWO, kernel=kernel))
     assert ("5 <= M <= 9", "cpu_dots 2x3, tuned") in [(c.rows, c.schedule) for c in fp8.explain(tuned)]
     torch.testing.assert_close(tuned(x), model(x))
@@ -126,7 +127,7 @@ def test_version_1_opens_whole_with_no_xgboost():
         "print(r.Records.open(sys.argv[1], resolve_target({'kind': 'llvm', 'mcpu': 'skylake-avx512'})).picks)"
     )
     target = resolve_target({"kind": "llvm", "mcpu": "skylake-avx512"})
-    kernel = TunableOperator(Linear(1024, 1024, encoding(), encoding(), None, "float32"))
+    kernel = Linear(1024, 1024, encoding(), encoding(), None, "float32")
     trials, opened = read_trials(VERSION_1, target), Records.open(VERSION_1, target)
     assert len(trials) == (VERSION_1 / "llvm-skylake-avx512" / RECORDS).read_text().count("\n")
     assert {trial.config for trial in trials} <= {"default", *(v.config for v in kernel.candidates(target))}
@@ -146,18 +147,22 @@ def test_version_1_opens_whole_with_no_xgboost():
 )
 def test_the_winner(trials, expected):
     trials = [("default", (2, 2)), *((config, tuple(map(float, each))) for config, each in trials)]
-    assert winner([Trial("k", (1, 2), *each) for each in trials]) == expected
+    assert winner([Trial("k", ((1, 2),), *each) for each in trials]) == expected
 
 
-@given(st.lists(st.tuples(st.integers(1, 20), st.integers(0, 9), st.sampled_from(["a", "b", "default"]))))
-def test_each_m_gets_the_first_pick_that_holds_it(drawn):
-    picks = [Pick("k", (low, low + more), config) for low, more, config in drawn]
-    ranges = Records(tuple(picks)).ranges("k")
-    for m in range(1, 32):
-        first = [pick.config for pick in picks if pick.rows[0] <= m <= pick.rows[1]][:1]
-        assert [config for (low, high), config in ranges if low <= m <= high] == [
-            c for c in first if c != "default"
-        ]
+a_range = st.builds(lambda low, more: (low, low + more), st.integers(1, 8), st.integers(0, 4))
+
+
+@given(st.lists(st.tuples(st.tuples(a_range, a_range), st.sampled_from(["a", "b", "default"]))))
+def test_each_pair_of_sizes_gets_the_first_pick_that_holds_it(drawn):
+    op = types.SimpleNamespace(key="k", sizes=("M", "batch"))
+    disjoint = Records(tuple(Pick("k", *each) for each in drawn)).ranges(op)
+
+    def configs_at(sizes, picks):
+        return [c for ranges, c in picks if all(a <= n <= b for n, (a, b) in zip(sizes, ranges, strict=True))]
+
+    for sizes in itertools.product(range(1, 14), repeat=2):
+        assert configs_at(sizes, disjoint) == [c for c in configs_at(sizes, drawn)[:1] if c != "default"]
 
 
 @pytest.mark.parametrize(
@@ -170,7 +175,7 @@ def test_records_that_an_editor_saved_are_read_and_added_to(resave, tmp_path):
     for path in folder.glob("*/*.json"):
         path.write_bytes(resave(path.read_bytes()))
     assert len(read_trials(store(folder, THREE, rows=(1, 1)), CPU)) == 4
-    assert Records.open(folder, CPU).ranges(LAYER.name) == [((1, 1), THREE), ((5, 9), TWO)]
+    assert Records.open(folder, CPU).ranges(LAYER) == [(((1, 1),), THREE), (((5, 9),), TWO)]
 
 
 @pytest.mark.parametrize(
@@ -182,7 +187,7 @@ def test_records_that_an_editor_saved_are_read_and_added_to(resave, tmp_path):
         (RECORDS, lambda text: text.replace(b"5-9", b"9-5"), "record 1 of .* is damaged"),
         (RECORDS, lambda text: text.decode().encode("utf-16"), "not UTF-8"),
         (RECORDS, lambda text: text.replace(b"tvm_fp8.", b"other."), "not written by tvm_fp8"),
-        (RECORDS, lambda text: text.replace(b'\\"1\\"', b'\\"2\\"'), "format version 2: upgrade"),
+        (RECORDS, lambda text: text.replace(b'\\"2\\"', b'\\"3\\"'), "format version 3: upgrade"),
         (RECORDS, lambda text: text.replace(b'\\"llvm-', b'\\"cuda-'), "was measured on cuda-"),
         (WORKLOADS, lambda text: text[:100], "damaged or missing"),
         (WORKLOADS, lambda text: b"", "damaged or missing"),

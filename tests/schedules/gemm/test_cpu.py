@@ -9,17 +9,15 @@ from support import assert_linear, encoding
 import tvm_fp8 as fp8
 from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
-from tvm_fp8.ops.linear import Linear
+from tvm_fp8.ops import Linear
 from tvm_fp8.runtime.linear import plan_linear
-from tvm_fp8.schedules.core import selection
-from tvm_fp8.schedules.core.variant import entry_function
 
 WEIGHT_ONLY = Linear(64, 64, "float32", encoding(), None, "float32")
 
 
 def kernel(op, **target):
     resolved = resolve_target({"kind": "llvm", **target})
-    return build(entry_function(op, selection.variants(op, resolved)), resolved)
+    return build(op.function(op.variants(resolved)), resolved)
 
 
 @pytest.mark.parametrize(

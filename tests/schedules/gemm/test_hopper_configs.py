@@ -8,9 +8,7 @@ import tvm_fp8 as fp8
 from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.runtime.linear import plan_linear
-from tvm_fp8.schedules.core.variant import entry_function
-from tvm_fp8.schedules.gemm.hopper import swapped as hopper_swapped
-from tvm_fp8.schedules.gemm.hopper import wide as hopper_wide
+from tvm_fp8.schedules.gemm.hopper import swapped, wide
 
 pytestmark = [pytest.mark.gpu, needs_hopper]
 
@@ -23,14 +21,14 @@ def check(variant_of, n, k, x_dtype, out_dtype, accumulate="float32", blocks=Fal
         x = torch.randn(m, k, device="cuda") * torch.rand(m, 1, device="cuda")
         x = fp8.quantize(x, scaling=x_as) if x_dtype is None else x.to(x_dtype)
         op, _, inputs = plan_linear(x, w, bias, out_dtype, accumulate)
-        kernel = kernel or build(entry_function(op, [variant_of(op)]), resolve_target("cuda"))
+        kernel = kernel or build(op.function([variant_of(op)]), resolve_target("cuda"))
         out = torch.full((m + 3, n), float("nan"), dtype=out_dtype, device="cuda")
         kernel(*(tensor.value for tensor in inputs.values()), out[:m])
         assert_linear(out[:m], x, w, bias, fast=accumulate == "fast")
         assert out[m:].isnan().all()
 
 
-@pytest.mark.parametrize("tile_n", hopper_wide.WIDTHS)
+@pytest.mark.parametrize("tile_n", wide.WIDTHS)
 @pytest.mark.parametrize(
     ("k", "out_dtype", "accumulate", "blocks"),
     [
@@ -44,8 +42,8 @@ def check(variant_of, n, k, x_dtype, out_dtype, accumulate="float32", blocks=Fal
 )
 def test_wide(tile_n, k, out_dtype, accumulate, blocks):
     few_sms = 4  # so that each block walks through several tiles
-    config = hopper_wide.Config(tile_n)
-    check(lambda op: hopper_wide.variant(op, config, few_sms), 600, k, None, out_dtype, accumulate, blocks)
+    config = wide.Config(tile_n)
+    check(lambda op: wide.variant(op.gemm, config, few_sms), 600, k, None, out_dtype, accumulate, blocks)
 
 
 @pytest.mark.parametrize(
@@ -56,5 +54,5 @@ def test_wide(tile_n, k, out_dtype, accumulate, blocks):
     [(None, False), (None, True), (torch.float16, False), (torch.bfloat16, True), (torch.float32, False)],
 )
 def test_swapped(config, x_dtype, blocks):
-    config = hopper_swapped.Config(*config)
-    check(lambda op: hopper_swapped.variant(op, config), 203, 2704, x_dtype, torch.float32, blocks=blocks)
+    config = swapped.Config(*config)
+    check(lambda op: swapped.variant(op.gemm, config), 203, 2704, x_dtype, torch.float32, blocks=blocks)

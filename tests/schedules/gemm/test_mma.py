@@ -1,7 +1,6 @@
 """The mma kernels: each path, in each config, at the corners of its pipeline."""
 
 import dataclasses
-import functools
 
 import pytest
 import torch
@@ -11,12 +10,10 @@ from support import assert_linear, encoding, kernels_of, needs_sanitizer, saniti
 import tvm_fp8 as fp8
 from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import compute_capability, resolve_target
-from tvm_fp8.ops.linear import Linear
+from tvm_fp8.ops import Linear
 from tvm_fp8.runtime.linear import plan_linear
 from tvm_fp8.schedules.core import records, selection
-from tvm_fp8.schedules.core.variant import entry_function
 from tvm_fp8.schedules.gemm.mma import heuristics as mma
-from tvm_fp8.schedules.gemm.problem import linear_problem, linear_product
 
 PATHS = ["register", "shared", "direct", "native"]
 ROWWISE = Linear(4096, 4096, encoding(), encoding("e5m2"), "float32", "bfloat16")
@@ -25,10 +22,8 @@ F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 
 def each_kernel(op, target, only=slice(None)):
     """Every variant by itself, so that small shapes reach those for large ones."""
-    variants = mma.variants(
-        linear_problem(op), compute_capability(target), 132, functools.partial(linear_product, op)
-    )
-    return [build(entry_function(op, [variant]), target) for variant in variants[only]]
+    variants = mma.variants(op.gemm, compute_capability(target), 132)
+    return [build(op.function([variant]), target) for variant in variants[only]]
 
 
 @pytest.mark.parametrize("cast", PATHS)

@@ -1,0 +1,117 @@
+"""One operand of a matrix product: how it lies in memory, and the scales that lie inside the sum."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tvm import ir
+
+from ...lowering.casts import decode
+from ...lowering.lanes import convert, splat
+from ...numerics.formats import Format
+from ...numerics.scaling import Encoding
+from .tensors import Tensors, item_bytes, offset, spaced, unravel
+
+
+def scale_value(stored: ir.Expr, encoding: Encoding) -> ir.Expr:
+    return decode(stored, encoding.scale_format) if encoding.scale_format else stored
+
+
+@dataclass(frozen=True)
+class ScaleGrid:
+    """A tensor with one scale for each block of a matrix that has `k` columns."""
+
+    name: str
+    encoding: Encoding
+    k: int
+
+    @property
+    def span(self) -> int:
+        """The neighbours along K whose products may be summed before they are scaled."""
+        return (self.encoding.block[1] if self.encoding.multiplies_unscaled else None) or 1
+
+    def index(self, row: Any, k: Any) -> ir.Expr:
+        down, across = self.encoding.block_of(row, k)
+        return offset(down, self.encoding.grid(1, self.k)[1], across)
+
+    def at(self, tensors: Tensors, batch: Any, row: Any, k: Any) -> ir.Expr:
+        return scale_value(tensors[self.name][self.index(row, k)], self.encoding)
+
+    def along_k(self, tensors: Tensors, row: Any, k: Any, like: ir.Expr) -> ir.Expr:
+        """The scales of a vector of neighbours, which starts at a multiple of its lanes."""
+        width, lanes = self.encoding.block[1], like.ty.dtype.lanes
+        if width is None or width % lanes == 0:
+            return splat(self.at(tensors, 0, row, k), like)
+        blocks = spaced(offset(0, 0, k), lanes) // width
+        return scale_value(tensors[self.name][splat(self.index(row, 0), like) + blocks], self.encoding)
+
+
+@dataclass(frozen=True)
+class ComputedScales:
+    """Any expression that a user's program multiplies the elements by."""
+
+    span: int
+    at: Callable[[Tensors, Any, Any, Any], ir.Expr]  # of a batch, a row and k
+
+
+class BatchAxis(NamedTuple):
+    extent: Any
+    stride: Any
+
+    @property
+    def is_broadcast(self) -> bool:
+        return isinstance(self.stride, int) and self.stride == 0
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """Its rows are those of the output for A, and the output's columns for B."""
+
+    name: str  # of its tensor
+    format: Format | None  # None is float32
+    strides: tuple[Any, Any]  # from one row to the next, and from one k to the next
+    alignment: int  # in bytes, of every line of neighbours in memory
+    scales: ScaleGrid | ComputedScales | None = None
+    batch: tuple[BatchAxis, ...] = ()
+
+    @property
+    def dtype(self) -> str:
+        return self.format.name if self.format else "float32"
+
+    @property
+    def item_bytes(self) -> int:
+        return item_bytes(self.format.storage) if self.format else 4
+
+    @property
+    def transposed(self) -> bool:
+        """Whether its lines run across K. If not, it is K-major."""
+        return not (isinstance(self.strides[1], int) and self.strides[1] == 1)
+
+    @property
+    def scale_span(self) -> int | None:
+        return self.scales.span if self.scales else None
+
+    @property
+    def own_batch_axes(self) -> list[BatchAxis]:
+        return [axis for axis in self.batch if not axis.is_broadcast]
+
+    def coordinates(self, batch: Any) -> list[ir.Expr]:
+        """Of a batch, on each of the matrix's own axes."""
+        every = unravel(batch, [axis.extent for axis in self.batch])
+        return [at for at, axis in zip(every, self.batch, strict=True) if not axis.is_broadcast]
+
+    def index(self, batch: Any, row: Any, k: Any) -> ir.Expr:
+        start = sum(map(offset, self.coordinates(batch), (axis.stride for axis in self.own_batch_axes)))
+        return offset(row, self.strides[0], offset(k, self.strides[1], start))
+
+    def load(self, tensors: Tensors, row: Any, k: Any, lanes: int = 1, along_k: bool = True) -> ir.Expr:
+        """Neighbours in the first batch as float32, with their scales. See `ScaleGrid.along_k`."""
+        stored = tensors[self.name][spaced(self.index(0, row, k), lanes, self.strides[along_k])]
+        if self.format and str(stored.ty.dtype).startswith("uint"):
+            value = decode(stored, self.format)
+        else:
+            value = convert("float32", stored)
+        if self.scales is None:
+            return value
+        assert isinstance(self.scales, ScaleGrid) and along_k
+        return value * self.scales.along_k(tensors, row, k, value)

@@ -1,0 +1,55 @@
+"""Gives a GEMM the fastest family of kernels that takes it on a target, and says why not a faster one."""
+
+from types import ModuleType
+
+from tvm.target import Target
+
+from ...lowering.targets import compute_capability, is_cuda
+from ..core.matrix import ComputedScales
+from ..core.selection import sm_count
+from ..core.variant import Variant
+from ..core.vectors import vectors_of
+from .cpu import panels, strips
+from .hopper import heuristics as hopper
+from .mma import heuristics as mma
+from .problem import Gemm
+
+
+def decline(gemm: Gemm, target: Target) -> str:
+    """Why no kernel of ours takes it. On a GPU, the mma kernels take everything."""
+    if is_cuda(target):
+        return ""
+    if gemm.is_batched:
+        return "the CPU's kernels take no batch"
+    if any(isinstance(matrix.scales, ComputedScales) for matrix in (gemm.a, gemm.b)):
+        return "in a TVM program, the CPU's kernels take one scale for each row or tensor"
+    return ""
+
+
+def _cpu_family(gemm: Gemm, target: Target) -> ModuleType:
+    return strips if gemm.b.transposed and gemm.n >= vectors_of(target).lanes else panels
+
+
+def _without_wgmma(gemm: Gemm, target: Target) -> str:
+    if gemm.cast:
+        return f"cast={gemm.cast!r} was asked for"
+    arch = target.attrs["arch"]
+    return hopper.decline(gemm) if arch == "sm_90a" else f"wgmma needs a Hopper GPU (sm_90), not {arch}"
+
+
+def variants(gemm: Gemm, target: Target) -> list[Variant]:
+    if not is_cuda(target):
+        return _cpu_family(gemm, target).variants(gemm, vectors_of(target))
+    if declined := _without_wgmma(gemm, target):
+        chosen = mma.variants(gemm, compute_capability(target), sm_count())
+        return [variant.after_declining(declined) for variant in chosen]
+    return hopper.variants(gemm, sm_count())
+
+
+def candidates(gemm: Gemm, target: Target) -> list[Variant]:
+    if not is_cuda(target):
+        return _cpu_family(gemm, target).candidates(gemm, vectors_of(target))
+    wgmma = [] if _without_wgmma(gemm, target) else hopper.candidates(gemm, sm_count())
+    if wgmma and gemm.dependent_launch:  # one mma kernel in the function would cost the others that launch
+        return wgmma
+    return wgmma + mma.candidates(gemm, compute_capability(target))

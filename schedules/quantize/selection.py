@@ -1,0 +1,32 @@
+"""Gives a quantization the fastest family of kernels that takes it on a target."""
+
+from tvm.target import Target
+
+from ...lowering.targets import compute_capability, is_cuda
+from ..core.selection import sm_count
+from ..core.variant import Variant
+from ..core.vectors import vectors_of
+from . import cpu, cuda_blocks, cuda_rows
+from .problem import Quantization
+
+
+def in_one_pass(problem: Quantization, target: Target) -> bool:
+    """Whether the kernel that holds a row in registers takes it. Only that one computes a prologue."""
+    return is_cuda(target) and not cuda_rows.decline(problem, compute_capability(target))
+
+
+def variants(problem: Quantization, target: Target) -> list[Variant]:
+    if not is_cuda(target):
+        return [cpu.variant(problem, vectors_of(target))]
+    if declined := cuda_rows.decline(problem, compute_capability(target)):
+        return [cuda_blocks.variant(problem).after_declining(declined)]
+    return cuda_rows.variants(problem, sm_count(), _has_dependent_launch(target))
+
+
+def candidates(problem: Quantization, target: Target) -> list[Variant]:
+    configs = cuda_rows.configs(problem) if in_one_pass(problem, target) else ()
+    return [cuda_rows.variant(problem, config, _has_dependent_launch(target)) for config in configs]
+
+
+def _has_dependent_launch(target: Target) -> bool:
+    return compute_capability(target) >= 90

@@ -1,0 +1,84 @@
+"""Loaders, which bring an operand's tiles to shared memory by TMA. They are made on the host."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tvm import ir
+from tvm.script import tirx as T
+
+from ...intrinsics import tma
+from ...intrinsics.layouts import SWIZZLE_BYTES
+from ..core.matrix import BatchAxis, Matrix
+from ..core.tensors import Tensors, offset
+from .pipeline import Pipeline
+
+
+class TmaLoader:
+    """For a K-major matrix of this `shape`.
+
+    TMA is slow to fill rows past an edge, so the last tile has a tensor map of its own, with a shorter box.
+    The rest of that tile keeps what it held before.
+    """
+
+    def __init__(self, tensors: Tensors, matrix: Matrix, shape: tuple[Any, int], tile_rows: int) -> None:
+        (rows, k), self._matrix, self._tile_rows = shape, matrix, tile_rows
+        self._rows, last_rows, outer = rows, (rows - 1) % tile_rows + 1, self._outer_axes()
+        extents = k, rows, *(axis.extent for axis in outer)
+        strides = [offset(0, 0, each) for each in (matrix.strides[0], *(axis.stride for axis in outer))]
+        boxes = [tile_rows] if isinstance(rows, int) and last_rows == tile_rows else [tile_rows, last_rows]
+        self._maps = [tma.tensor_map(tensors[matrix.name], extents, strides, box) for box in boxes]
+
+    def _outer_axes(self) -> Sequence[BatchAxis]:
+        return ()
+
+    def _coordinates(self, batch: Any, row: ir.Expr, k: Any) -> list[Any]:
+        return [k, row]
+
+    def _map(self, row: ir.Expr) -> ir.Expr:
+        return (
+            self._maps[0]
+            if len(self._maps) == 1
+            else T.Select(row + self._tile_rows <= self._rows, *self._maps)
+        )
+
+    def bytes_at(self, row: ir.Expr) -> ir.Expr:
+        """Of one box, in the tile that starts at this row."""
+        rows = self._tile_rows if len(self._maps) == 1 else T.min(self._tile_rows, self._rows - row)
+        return rows * SWIZZLE_BYTES
+
+    def prefetch_map(self, row: ir.Expr) -> None:
+        tma.prefetch_map(self._map(row))
+
+    def prefetch_to_l2(self, batch: Any, row: ir.Expr, k: Any) -> None:
+        tma.prefetch_to_l2(self._map(row), self._coordinates(batch, row, k))
+
+    def load(self, into: ir.Expr, batch: Any, row: ir.Expr, k: Any, barrier: ir.Expr) -> None:
+        tma.load(into, self._map(row), self._coordinates(batch, row, k), barrier)
+
+
+class BatchedTmaLoader(TmaLoader):
+    """The batch's axes are further axes of the tensor map, so no tile reaches into the next matrix."""
+
+    MOST_AXES = tma.MOST_AXES - 2
+
+    def _outer_axes(self) -> Sequence[BatchAxis]:
+        return self._matrix.own_batch_axes[::-1]
+
+    def _coordinates(self, batch: Any, row: ir.Expr, k: Any) -> list[Any]:
+        return [k, row, *reversed(self._matrix.coordinates(batch))]
+
+
+class Box(NamedTuple):
+    """One copy of a stage: 128 bytes of each of a tile's rows."""
+
+    loader: TmaLoader
+    into: ir.Expr
+    row: ir.Expr
+    k: Any
+
+
+def load_stage(pipeline: Pipeline, batch: Any, boxes: Sequence[Box]) -> None:
+    """One lane of the producer fills the stage that it has acquired."""
+    pipeline.producer_expect(sum(box.loader.bytes_at(box.row) for box in boxes))
+    for box in boxes:
+        box.loader.load(box.into, batch, box.row, box.k, pipeline.barrier)

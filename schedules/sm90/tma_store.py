@@ -1,0 +1,201 @@
+"""The epilogue of a persistent kernel. Each warp's rows leave by TMA, in subtiles 128 bytes wide.
+
+A producer warp fetches a tile's row and column vectors while the tile is multiplied.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+from tvm import ir, tirx
+from tvm.backend.cuda.lang.alloc_pool import SMEMPool
+from tvm.script import tirx as T
+
+from ...intrinsics import floats, tma
+from ...intrinsics.layouts import SWIZZLE_BYTES, accumulator_position, swizzled
+from ...intrinsics.mma import ROWS as WARP_ROWS
+from ...intrinsics.mma import ldmatrix_source, store_words
+from ...intrinsics.ptx import WARP, assign, bind, emit, register, when
+from ..core.epilogue import Epilogue, Load
+from ..core.tensors import ceil_div, item_bytes, offset
+from .epilogue import Output
+from .pipeline import Pipeline
+from .scheduler import WorkTile
+
+_BATCHED_LOADS_IN_FLIGHT = 4
+_SLOTS = 2  # a warp's subtiles that shared memory holds
+_SUBTILE_WORDS = WARP_ROWS * SWIZZLE_BYTES // 4 // WARP  # in each thread
+
+
+def _vector_lengths(epilogue: Epilogue, tile: tuple[int, int]) -> dict[Load, int]:
+    return {each: tile[each.kind == "column"] for each in epilogue.loads if each.kind != "auxiliary"}
+
+
+class TmaStoreEpilogue:
+    """Made on the host. The last `deferred` subtiles wait in registers, and leave during the next tile."""
+
+    def __init__(self, output: Output, tile: tuple[int, int], deferred: int) -> None:
+        self._output, self._tile, self._is_batched = output, tile, output.batches is not None
+        self._width = SWIZZLE_BYTES // item_bytes(output.epilogue.dtype)
+        # Where subtiles do not divide the tile, the last overlaps the one before.
+        self._columns = [min(column, tile[1] - self._width) for column in range(0, tile[1], self._width)]
+        self.deferred = self._columns[max(0, len(self._columns) - deferred) :]
+        rank = 2 + self._is_batched
+        extents, strides = (
+            (output.n, output.m, output.batches),
+            (output.index(0, 1, 0), offset(output.m, output.n)),
+        )
+        self._map = tma.tensor_map(output.tensors["out"], extents[:rank], strides[: rank - 1], WARP_ROWS)
+
+    @staticmethod
+    def shared_bytes(epilogue: Epilogue, tile: tuple[int, int]) -> int:
+        return _SLOTS * tile[0] * SWIZZLE_BYTES + 4 * sum(_vector_lengths(epilogue, tile).values())
+
+    def allocate(self, pool: SMEMPool, thread: ir.Expr, warp: ir.Expr) -> None:
+        self._thread, self._warp, self._lane = thread, warp, thread % WARP
+        slots = self._tile[0] // WARP_ROWS * _SLOTS
+        self._staging = pool.alloc((slots, WARP_ROWS, SWIZZLE_BYTES), "uint8", align=1024)
+        self._vectors = {
+            each: pool.alloc((length,), "float32", align=16)
+            for each, length in _vector_lengths(self._output.epilogue, self._tile).items()
+        }
+        self._position = pool.alloc((2 + self._is_batched,), "int32", align=8)
+        self._pipeline = Pipeline(pool, 1)
+
+    def initialize(self, consumers: int) -> None:
+        self._pipeline.initialize(producers=WARP, consumers=consumers)
+
+    def prefetch_map(self) -> None:
+        tma.prefetch_map(self._map)
+
+    def _fields(self, tile: WorkTile) -> list[ir.Expr]:
+        return [tile.row, tile.column, tile.batch][: 2 + self._is_batched]
+
+    def produce(self, tile: WorkTile) -> None:
+        """One warp calls this for each tile."""
+        self._pipeline.producer_acquire()
+        for vector, buffer in self._vectors.items():
+            self._stage_vector(vector, buffer, tile)
+        with when(self._lane == 0):  # which saves the consumers the scheduler's divisions
+            for nth, value in enumerate(self._fields(tile)):
+                assign(self._position[nth], value)
+        self._pipeline.producer_commit()
+        self._pipeline.advance()
+        for each in self._output.epilogue.of_kind("auxiliary"):
+            self._prefetch(each, tile)
+
+    def _stage_vector(self, vector: Load, buffer: ir.Var, tile: WorkTile) -> None:
+        first, length = tile.row if vector.kind == "row" else tile.column, int(buffer.shape[0])
+        # A batch's addresses take more registers, of which a producer has few.
+        in_flight = min(length // WARP, _BATCHED_LOADS_IN_FLIGHT) if self._is_batched else length // WARP
+        with T.serial(ceil_div(length, in_flight * WARP), unroll=False) as turn, T.unroll(in_flight) as step:
+            at = T.min((turn * in_flight + step) * WARP, length - WARP) + self._lane
+            assign(buffer[at], self._output.load_vector(vector, tile.batch, first + at))
+
+    def _prefetch(self, load: Load, tile: WorkTile) -> None:
+        output, buffer = self._output, self._output.tensors[load.name]
+        column = tile.column + self._lane * (SWIZZLE_BYTES // item_bytes(str(buffer.dtype)))
+        with T.serial(T.min(self._tile[0], output.m - tile.row) if load.by_row else 1, unroll=False) as row:
+            pointer = buffer.ptr_to([load.index(tile.batch, tile.row + row, column)])
+            with when(column < T.min(tile.column + self._tile[1], output.n)):
+                emit("prefetch.global.L2", pointer)
+
+    def begin(self) -> None:
+        """The consumers call this before their first tile, and `end` after their last."""
+        self._slot, row, column = (register("int32", T.int32(start)) for start in (0, -1, 0))
+        self._last = WorkTile(register("int32", T.int32(0)) if self._is_batched else 0, row, column)
+        self._held = {
+            column: [register("uint32", T.uint32(0)) for _ in range(_SUBTILE_WORDS)]
+            for column in self.deferred
+        }
+
+    def store_deferred(self, k_tile: ir.Expr, k_tiles: int) -> None:
+        """For the main loop: one subtile of the tile before leaves at every other K tile."""
+        with when(tirx.all(k_tile < 2 * len(self._held), self._last.row >= 0)):
+            for nth, (column, words) in enumerate(self._held.items()):
+                with when(k_tile == min(2 * nth + 1, k_tiles - 1)):
+                    self._store(words, column)
+
+    def store(self, sums: list[ir.Expr]) -> None:
+        """Finishes the tile whose vectors are next in line."""
+        self._pipeline.consumer_wait()
+        for nth, value in enumerate(self._fields(self._last)):
+            assign(value, self._position[nth])
+        outputs, packed = self._outputs(sums), list[ir.Expr]()
+        for before, column in itertools.pairwise([-self._width, *self._columns]):
+            values = list(itertools.islice(outputs, (column - before) // 2))
+            packed += floats.pack(values, self._output.epilogue.dtype)
+            if column in self._held:
+                for kept, word in zip(self._held[column], packed[-_SUBTILE_WORDS:], strict=True):
+                    assign(kept, word)
+            else:
+                self._store(packed[-_SUBTILE_WORDS:], column)
+        self._pipeline.consumer_release(0)
+        self._pipeline.advance()
+
+    def end(self) -> None:
+        for column, words in self._held.items():
+            self._store(words, column)
+        with when(self._lane == 0):
+            emit("cp.async.bulk.wait_group", 0)
+
+    def _outputs(self, sums: list[ir.Expr]) -> Iterator[ir.Expr]:
+        """In the order of the sums. Each is computed only when it is asked for."""
+        epilogue, tile, thread = self._output.epilogue, self._last, self._thread
+        by_row = [
+            {
+                each: bind(self._vectors[each][accumulator_position(thread, index)[0]])
+                for each in epilogue.of_kind("row")
+            }
+            for index in (0, 2)
+        ]
+        for first in range(0, len(sums), 4):
+            column = accumulator_position(thread, first)[1]
+            by_column: list[dict[Load, ir.Expr]] = [{}, {}]
+            for vector in epilogue.of_kind("column"):
+                pair = register("float32"), register("float32")
+                emit("ld.shared.v2.f32", *pair, self._vectors[vector].ptr_to([column]))
+                by_column[0][vector], by_column[1][vector] = pair
+            for half, index in enumerate((first, first + 2)):
+                row = tile.row + accumulator_position(thread, index)[0]
+                vectors = [by_row[half] | each for each in by_column]
+                values = self._output.finish(
+                    tile.batch, row, self._before_the_edge(first), sums[index : index + 2], vectors
+                )
+                yield from (value.astype("float32") for value in values)
+
+    def _before_the_edge(self, index: int) -> ir.Expr:
+        """The column of a pair of sums or, if that is past N, another.
+
+        Most are a constant away from one of two bases, so that their addresses need no registers.
+        """
+        n, tile_n, left = self._output.n, self._tile[1], self._last.column
+        start, column = (accumulator_position(thread, index)[1] for thread in (0, self._thread))
+        last_width = n % tile_n or tile_n
+        if start + 8 <= last_width:
+            return left + column
+        if start >= last_width and n > tile_n:
+            return T.min(left, n - tile_n) + column
+        return T.min(left + column, n - 2)
+
+    def _store(self, words: list[ir.Expr], first_column: int) -> None:
+        """Sends a warp's subtile by way of shared memory. TMA drops what lies past an edge."""
+        slot, lane, tile = bind(self._warp * _SLOTS + self._slot), self._lane, self._last
+        assign(self._slot, (self._slot + 1) % _SLOTS)
+        with when(lane == 0):
+            emit("cp.async.bulk.wait_group.read", _SLOTS - 1)
+        T.evaluate(T.cuda.warp_sync())
+        if self._output.epilogue.dtype == "float32":
+            for index in range(0, len(words), 2):
+                row, column = accumulator_position(lane, index)
+                pointer = self._staging.ptr_to([slot, row, swizzled(row, column * 4)])
+                store_words("shared", pointer, words[index : index + 2])
+        else:
+            for index in range(0, len(words), 4):
+                row, byte = ldmatrix_source(lane, is_b=False)
+                pointer = self._staging.ptr_to([slot, row, swizzled(row, index * 8 + byte)])
+                emit("stmatrix.sync.aligned.m8n8.x4.shared.b16", pointer, *words[index : index + 4])
+        emit("fence.proxy.async.shared::cta")
+        T.evaluate(T.cuda.warp_sync())
+        with when(lane == 0):
+            at = tile.column + first_column, tile.row + self._warp * WARP_ROWS, tile.batch
+            tma.store(self._staging.ptr_to([slot, 0, 0]), self._map, at[: 2 + self._is_batched])

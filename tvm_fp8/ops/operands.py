@@ -1,0 +1,48 @@
+"""Operands that several operators have: matrices, quantized or not, and the sources of a formula."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..numerics.formats import Format
+from ..numerics.scaling import Encoding, scaling_name
+from ..schedules.core.formula import Formula
+from ..schedules.core.operator import Operand
+from ..schedules.core.tensors import FLOAT_DTYPES
+
+HeldAs = Encoding | str  # quantized, or unscaled in this dtype
+
+
+def matrix_operands(name: str, held_as: HeldAs, rows: Any, columns: int) -> dict[str, Operand]:
+    if isinstance(held_as, str):
+        return {name: Operand((rows, columns), held_as)}
+    scale = Operand(held_as.grid(rows, columns), held_as.scale_dtype)
+    return {name: Operand((rows, columns), held_as.data_dtype), f"{name}_scale": scale}
+
+
+def source_operands(formula: Formula | None, m: Any) -> dict[str, Operand]:
+    return {
+        source.name: Operand((1 if source.is_shared else m, source.width), source.dtype)
+        for source in (formula.sources if formula else ())
+    }
+
+
+def formats_of(encodings: Mapping[str, Encoding]) -> dict[str, Format]:
+    scales = {f"{name}_scale": each.scale_format for name, each in encodings.items() if each.scale_format}
+    return {name: each.format for name, each in encodings.items()} | scales
+
+
+def held_key(held_as: HeldAs) -> str:
+    """As an operator's key spells it."""
+    return held_as if isinstance(held_as, str) else f"{held_as.format.name}/{scaling_name(held_as.scaling)}"
+
+
+def static_columns(operand: Operand) -> int:
+    if not operand.shape or not isinstance(operand.shape[-1], int):
+        raise ValueError("needs the last dimension of its input to be known")
+    return operand.shape[-1]
+
+
+def float_dtype(operand: Operand) -> str:
+    if operand.dtype not in FLOAT_DTYPES:
+        raise ValueError(f"cannot take {operand.dtype}")
+    return operand.dtype

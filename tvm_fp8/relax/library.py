@@ -1,0 +1,52 @@
+"""The one way from Relax to a kernel, which both our own pipeline and BYOC's code generator take."""
+
+from collections.abc import Mapping, Sequence
+
+from tvm import ir, relax, tirx
+from tvm.runtime import Module
+from tvm.target import Target
+
+from ..lowering.paths import Path
+from ..lowering.pipeline import build
+from ..ops import GraphOperator
+from ..schedules.core import records
+from ..schedules.core.selection import Choice, choices_among
+from ..schedules.core.tensors import parameter
+from ..schedules.core.variant import dispatch
+
+
+def types_of(value: ir.Expr) -> list[ir.Type]:
+    return list(value.ty.fields) if isinstance(value.ty, ir.TupleType) else [value.ty]
+
+
+def _parameter(ty: ir.Type, name: str) -> ir.Var:
+    if not isinstance(ty, relax.TensorType):  # the symbolic sizes, which the tensors give too
+        return tirx.Var(name, "handle")
+    sizes = [size if isinstance(size, tirx.IntImm) else tirx.Var("size", "int64") for size in ty.shape.values]
+    return parameter(sizes, str(ty.dtype), name)
+
+
+class Library:
+    """Kernels that are compiled together."""
+
+    def __init__(self, target: Target, cast: Path | None) -> None:
+        self.target, self._cast = target, cast
+        self.kernels: dict[str, tirx.PrimFunc] = {}
+        self.choices: list[Choice] = []
+
+    def add(
+        self, symbol: str, op: GraphOperator, types: Sequence[ir.Type], places: Mapping[str, int]
+    ) -> None:
+        """A kernel whose arguments have these types. `places` says which of them each operand is."""
+        op, signature = (
+            op.with_cast(self._cast),
+            [_parameter(ty, f"arg{nth}") for nth, ty in enumerate(types)],
+        )
+        tensors = op.tensors({name: signature[place] for name, place in places.items()})
+        variants = records.variants(op, self.target, tensors.static_sizes)
+        func = dispatch(variants, tensors, signature, op.has_output(tensors))
+        self.kernels[symbol] = func.with_attr("global_symbol", symbol)
+        self.choices += choices_among(str(op), op, variants, tensors.static_sizes)
+
+    def build(self) -> Module:
+        return build(ir.IRModule(self.kernels), self.target).mod
