@@ -7,7 +7,6 @@ import sys
 
 import torch
 import tvm
-import tvm_ffi
 from tvm import relax, te
 
 import tvm_fp8 as fp8
@@ -64,8 +63,7 @@ def call_te(index):
 
 
 def call_relax(index):
-    with tvm_ffi.use_torch_stream():
-        return torch.from_dlpack(main(*map(tvm.runtime.from_dlpack, inputs[index])))
+    return main(*inputs[index])
 
 
 calls = {
@@ -73,11 +71,10 @@ calls = {
     "TE": call_te,
     "Relax": call_relax,
 }
-for call in (call_te, call_relax):
-    for got, a, b in zip(
-        call(0), x[0].dequantize().chunk(batch), w[0].dequantize().chunk(batch), strict=True
-    ):
+for result in (call_te(0), torch.from_dlpack(call_relax(0))):
+    for got, a, b in zip(result, x[0].dequantize().chunk(batch), w[0].dequantize().chunk(batch), strict=True):
         check(got, a, b)
+del result, got  # so that the virtual machine's pool has a buffer for the CUDA graph
 times = race(calls, sets)
 choices = (
     fp8.explain(fp8.linear, x[0], one_w[0], out_dtype="bfloat16"),

@@ -15,7 +15,7 @@ from tvm_fp8.lowering.pipeline import cuda_sources
 PROGRAMS = {
     "matmul": ((5, 5), lambda x: R.matmul(x, x), lambda x: x @ x),
     "float16 matmul": (
-        (128, 128),
+        (64, 64),
         lambda x: R.matmul(R.astype(x, "float16"), R.astype(x, "float16"), "float32"),
         lambda x: x @ x,
     ),

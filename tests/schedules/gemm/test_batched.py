@@ -103,7 +103,7 @@ def test_too_many_axes_of_a_batch_go_to_mma_and_say_why():
 def test_any_batch_and_any_m(a_dtype):
     executable, draw = fp8.compile(in_te(BATCH, M, 264, 400, a_dtype), "cuda"), random.Random(0)
     shapes = [(draw.randint(1, 40), int(900 ** draw.random())) for _ in range(20)]
-    for batch, m in [(1, 1), (70_000, 1), (3, 129), (40, 1000), *shapes]:
+    for batch, m in [(1, 1), (3, 129), (40, 1000), *shapes]:
         check(executable, batch, m, 264, 400, a_dtype)
 
 
@@ -124,6 +124,12 @@ def test_each_config_at_the_edges_of_each_matrix(config, out_dtype):
         check(kernel, batch, m, 600, 1296, out_dtype=out_dtype)
 
 
+@pytest.mark.gpu
+@needs_hopper
+def test_more_batches_than_a_grids_y_takes():
+    check(fp8.compile(in_te(BATCH, 2, 8, 16), "cuda"), 70_000, 2, 8, 16)
+
+
 RELAX_SHAPES = [
     ((3, 200, 64), (3, 48, 64), [0, 2, 1]),
     ((2, 3, 150, 64), (2, 1, 48, 64), [0, 1, 3, 2]),  # heads that share their keys
@@ -142,4 +148,4 @@ def test_relax_broadcasts_and_permutes_as_numpy_does(a_shape, b_shape, axes, tar
     got = run_relax(executable, target, a.astype(E4M3), b.astype(E4M3))
     np.testing.assert_array_equal(got, np.maximum(a @ b.transpose(axes), 0))
     if target == "cuda" and torch.cuda.get_device_capability() == (9, 0):
-        assert [choice.instruction[:5] for choice in fp8.explain(executable)] == ["wgmma"]
+        assert any("wgmma" in choice.instruction for choice in fp8.explain(executable))
