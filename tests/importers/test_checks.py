@@ -27,7 +27,7 @@ def folder(tmp_path_factory):
     with builder.function("main", [x, i, d]):
         with builder.dataflow():
             checks = Checks(builder)
-            taken = builder.emit(R.take(x, checks.index(i, rows, "the lookup"), 0))
+            taken = builder.emit(R.take(x, checks.index(i, rows, "the lookup"), 0, mode="clip"))
             ratio = R.floor_divide(taken, checks.divisor(taken, d, "the ratio"))
             results = builder.emit_output(checks.results([taken, ratio, x]))
         builder.emit_func_output(results)

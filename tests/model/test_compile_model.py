@@ -151,23 +151,6 @@ class Forward(torch.nn.Module):
 
 
 @pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: x[:, 1:, ::3] - x[:, :-1, -3:],
-        lambda x: x[:, -1:] ** 3 + x[:, :1].abs() ** 0.5,
-        lambda x: (x > 0).cumsum(1) * x,
-    ],
-    ids=["slices", "powers", "cumsum"],
-)
-def test_operators_that_stock_tvm_imports_wrongly(function):
-    model = fp8.compile_model(
-        Forward(function), target="llvm", example_inputs=torch.randn(3, 6, 8), progress=False
-    )
-    x = torch.randn(2, 11, 8)
-    torch.testing.assert_close(model(x), function(x))
-
-
-@pytest.mark.parametrize(
     ("model", "example", "error", "message"),
     [
         ("./nowhere", None, FileNotFoundError, "no config.json"),

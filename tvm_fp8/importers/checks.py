@@ -25,6 +25,7 @@ class Checks:
 
     def __init__(self, builder: relax.BlockBuilder) -> None:
         self.builder = builder
+        self.when: ir.Expr | None = None  # within a branch, the scalar that says whether it is taken
         self._failed: dict[Check, ir.Expr] = {}
 
     @property
@@ -36,7 +37,7 @@ class Checks:
         is_bad = self.builder.normalize(is_bad)
         if 0 in [size for size in shape_of(is_bad) or () if isinstance(size, int)]:
             return
-        failed = R.astype(is_bad, "int32")
+        failed = R.astype(is_bad if self.when is None else R.logical_and(is_bad, self.when), "int32")
         failed = R.max(failed) if is_bad.ty.ndim else failed
         earlier = self._failed.get(check)
         self._failed[check] = self.builder.emit(failed if earlier is None else R.maximum(earlier, failed))
@@ -51,14 +52,20 @@ class Checks:
             values = known.numpy().astype("int64")
             if ((-int(size) * wraps <= values) & (values < int(size))).all():
                 return relax.const(values % int(size), "int64")
-        zero, end = relax.const(0, "int64"), emit(size_as_tensor(size))
+        zero, end = relax.const(0, "int64"), size_as_tensor(size)
+        if is_fixed:
+            least, last = size_as_tensor(-int(size)), size_as_tensor(int(size) - 1)
+        else:
+            end = emit(end)
+            least, last = R.negative(end), R.subtract(end, size_as_tensor(1))
         indices = indices if dtype_of(indices) == "int64" else emit(R.astype(indices, "int64"))
-        if wraps:
-            indices = emit(R.where(R.less(indices, zero), R.add(indices, end), indices))
-        is_bad = emit(R.logical_or(R.less(indices, zero), R.greater_equal(indices, end)))
+        # The check and the safe indices share no step, so that each fuses into the kernel that reads it.
+        is_bad = R.logical_or(R.less(indices, least if wraps else zero), R.greater_equal(indices, end))
         limit = f" for a size of {int(size)}" if is_fixed else ""
         self.forbid(is_bad, Check("IndexError", f"an index is out of range{limit}, in {where}"))
-        return emit(R.where(is_bad, zero, indices))
+        if wraps:
+            indices = R.where(R.less(indices, zero), R.add(indices, end), indices)
+        return emit(R.minimum(R.maximum(indices, zero), last))
 
     def divisor(self, dividend: ir.Expr, divisor: ir.Expr, where: str) -> ir.Expr:
         """An integer divisor that cannot trap. The least integer over -1 wraps around to itself."""

@@ -20,7 +20,7 @@ _INFIX: Mapping[str, Callable[[Any, Any], Any]] = {
 }  # fmt: skip
 _FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "min": min, "max": max, "abs": abs, "not": operator.not_, "floor": math.floor, "ceil": math.ceil,
-    "trunc": math.trunc, "round": round, "sqrt": math.sqrt,
+    "trunc": math.trunc, "round": round, "sqrt": math.sqrt, "pow": math.pow,
 }  # fmt: skip
 
 

@@ -1,0 +1,143 @@
+"""Operators that are written in terms of others: by torch where it has a way, and otherwise here."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import get_decompositions
+
+from .converters import CONVERTERS
+
+aten = torch.ops.aten
+
+# torch has these, but leaves them out of its default set.
+_FROM_TORCH = (
+    "_batch_norm_no_update", "_native_batch_norm_legit", "_native_batch_norm_legit_functional",
+    "_native_batch_norm_legit_no_training", "_upsample_nearest_exact1d", "_upsample_nearest_exact2d",
+    "_upsample_nearest_exact3d", "addmv", "dist", "elu", "grid_sampler_2d", "hardtanh", "leaky_relu",
+    "linalg_vector_norm", "narrow_copy", "native_batch_norm", "native_group_norm", "permute_copy",
+    "unbind_copy", "upsample_bicubic2d", "upsample_bilinear2d", "upsample_linear1d", "upsample_nearest1d",
+    "upsample_nearest2d", "upsample_nearest3d", "upsample_trilinear3d", "view_copy",
+)  # fmt: skip
+_OURS: dict[Any, Callable[..., Any]] = {}
+
+
+def _decomposes(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        _OURS.update(dict.fromkeys(operators, function))
+        return function
+
+    return register
+
+
+def _float_type(*operands: Any) -> torch.dtype:
+    dtype = torch.result_type(operands[0], operands[-1])
+    return dtype if dtype.is_floating_point else torch.get_default_dtype()
+
+
+@_decomposes(aten.exp2.default)
+def _exp2(x: Tensor) -> Tensor:
+    return torch.pow(2.0, x)
+
+
+@_decomposes(aten.ldexp.Tensor)
+def _ldexp(x: Tensor, exponent: Tensor) -> Tensor:
+    return (x.double() * torch.pow(2.0, exponent.double())).to(_float_type(x, exponent))
+
+
+@_decomposes(aten.erfc.default)
+def _erfc(x: Tensor) -> Tensor:
+    """The tail is a continued fraction, since 1 - erf(x) has no digits left there."""
+    wide = fraction = x.double()
+    for term in range(8, 0, -1):
+        fraction = wide + term / 2 / fraction
+    tail = torch.exp(-wide * wide) / math.sqrt(math.pi) / fraction
+    return torch.where(wide > 4, tail, 1 - wide.erf()).to(_float_type(x))
+
+
+@_decomposes(aten.hypot.default)
+def _hypot(x: Tensor, y: Tensor) -> Tensor:
+    length = (x.double() ** 2 + y.double() ** 2).sqrt()
+    return torch.where(x.isinf() | y.isinf(), math.inf, length).to(_float_type(x, y))
+
+
+@_decomposes(aten.copysign.Tensor, aten.copysign.Scalar)
+def _copysign(x: Tensor, sign: Any) -> Tensor:
+    size = x.to(_float_type(x, sign)).abs()
+    if not isinstance(sign, Tensor):
+        return size * math.copysign(1, sign)
+    return torch.where(sign.signbit(), -size, size)
+
+
+@_decomposes(aten.fmax.default)
+def _fmax(x: Tensor, y: Tensor) -> Tensor:
+    return torch.where((x > y) | y.isnan(), x, y)
+
+
+@_decomposes(aten.fmin.default)
+def _fmin(x: Tensor, y: Tensor) -> Tensor:
+    return torch.where((x < y) | y.isnan(), x, y)
+
+
+@_decomposes(aten._cdist_forward.default)
+def _cdist(x: Tensor, y: Tensor, p: float, compute_mode: int | None) -> Tensor:
+    return torch.linalg.vector_norm(x[..., None, :] - y[..., None, :, :], p, -1)
+
+
+@_decomposes(aten.addbmm.default)
+def _addbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@_decomposes(aten.kthvalue.default)
+def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
+    results = x.sort(dim=dim, stable=True)
+    if not x.ndim:
+        return tuple(results)
+    return tuple(each.narrow(dim, k - 1, 1) if keepdim else each.select(dim, k - 1) for each in results)
+
+
+@_decomposes(aten.median.dim)
+def _median_along(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, ...]:
+    middle = _kthvalue(x, (x.shape[dim] + 1) // 2 if x.ndim else 1, dim, keepdim)
+    largest = x.max(dim, keepdim)  # which is the first NaN, if there is one
+    return tuple(torch.where(largest[0].isnan(), *pair) for pair in zip(largest, middle, strict=True))
+
+
+@_decomposes(aten.median.default)
+def _median(x: Tensor) -> Tensor:
+    return _median_along(x.flatten(), 0)[0]
+
+
+@_decomposes(aten.diagonal_scatter.default)
+def _diagonal_scatter(x: Tensor, values: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    places = torch.arange(x.numel()).view(x.shape).diagonal(offset, dim1, dim2)
+    return x.flatten().index_put([places], values.to(x.dtype)).view(x.shape)
+
+
+@_decomposes(aten.masked_select.default)
+def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.flatten()[mask.flatten().nonzero()[:, 0]]
+
+
+@_decomposes(aten.masked_scatter.default)
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    places = (mask.flatten().cumsum(0) - 1).clamp(min=0).view(x.shape)
+    return torch.where(mask, source.flatten()[places], x)
+
+
+@functools.cache
+def _table() -> dict[Any, Callable[..., Any]]:
+    table = dict(torch.export.default_decompositions().items())
+    table |= get_decompositions([getattr(aten, name) for name in _FROM_TORCH]) | _OURS
+    return {op: function for op, function in table.items() if str(op) not in CONVERTERS}
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """A copy, since torch changes the table that it is given."""
+    return dict(_table())

@@ -1,0 +1,167 @@
+"""Which sizes of its inputs a trace holds for."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from tvm import ir, tirx
+
+from ..agreement import difference, resized, sizes_of
+from ..guards import Guard, evaluate, holds, sizes_in
+from ..signature import Input, Signature
+from .converters.table import name_of
+from .original import Source, TorchOriginal, as_array
+from .symbols import SYMBOLIC, renamed, term_of
+from .weights import held_tensors
+
+_KEEPS_VALUES = ("view.default", "clone.default", "_to_copy.default", "alias.default", "unsqueeze.default")
+_SMALL = range(1, 9)
+
+
+def free_axes(source: Source, name: str) -> tuple[str, ...]:
+    """The batch, and the length of token ids or of a sequence of vectors."""
+    example = source.examples[name]
+    has_length = example.ndim == (3 if example.is_floating_point() else 2)
+    return source.axes.get(name, ("batch", "length")[: 2 if has_length else min(example.ndim, 1)])
+
+
+def _embedding_rows(graph: fx.Graph) -> dict[fx.Node, int]:
+    """For each input that indexes an embedding table, the rows of that table."""
+    rows: dict[fx.Node, int] = {}
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.embedding.default):
+        table, indices = node.args[:2]
+        while indices.op == "call_function" and indices.target.__name__ in _KEEPS_VALUES:
+            indices = indices.args[0]
+        if isinstance(size := table.meta["val"].shape[0], int):
+            rows[indices] = min(size, rows.get(indices, size))
+    return rows
+
+
+class FreeSizes:
+    """Names torch's symbols, and reads what it assumed of them."""
+
+    def __init__(self, source: Source, exported: ExportedProgram) -> None:
+        self.source, self.exported = source, exported
+        placeholders = exported.graph.find_nodes(op="placeholder")
+        self.nodes = dict(
+            zip(source.examples, placeholders[len(placeholders) - len(source.examples) :], strict=True)
+        )
+        self.labels: dict[Any, str] = {}  # by symbol, or by the term of a size that torch derived from others
+        self._sizes: list[torch.SymInt] = []
+        for name, node in self.nodes.items():
+            for size, label in zip(node.meta["val"].shape, free_axes(source, name), strict=False):
+                if not isinstance(term := term_of(size), int) and term not in self.labels:
+                    # A source that names its axes knows which are equal, though torch may not have proved it.
+                    is_taken = label in self.labels.values() and name not in source.axes
+                    self.labels[term] = f"{label} of {name}" if is_taken else label
+                    self._sizes.append(size)
+
+    def variables(self) -> dict[str, ir.Var]:
+        """By symbol. Their names go into generated code, so they are not the user's."""
+        by_label = {label: tirx.Var(f"size{nth}", "int64") for nth, label in enumerate(self.labels.values())}
+        return {symbol: by_label[label] for symbol, label in self.labels.items() if isinstance(symbol, str)}
+
+    def signature(self, more: Iterable[Guard]) -> Signature:
+        """As torch has it, which takes every free size to be at least 2."""
+        rows, inputs = _embedding_rows(self.exported.graph), []
+        for name, node in self.nodes.items():
+            shape = tuple(self.labels.get(term, term) for term in map(term_of, node.meta["val"].shape))
+            dtype = name_of(node.meta["val"].dtype)
+            inputs.append(Input(name, dtype, shape, rows.get(node), self.source.defaults.get(name)))
+        guards = [renamed(each, self.labels) for each in (*self._guards(), *more)]
+        guards += [
+            ("==", label, renamed(term, self.labels))
+            for term, label in self.labels.items()
+            if isinstance(term, tuple)
+        ]
+        return Signature(
+            tuple(inputs), self._bounds(), guards=tuple(dict.fromkeys(guards)), ignored=self.source.ignored
+        )
+
+    def _bounds(self) -> dict[str, tuple[int, int | None]]:
+        bounds: dict[str, tuple[int, int | None]] = {}
+        for size, label in zip(self._sizes, self.labels.values(), strict=True):
+            limits = size.node.shape_env.bound_sympy(size.node.expr)
+            least, most = bounds.get(label, (2, self.source.max_length if "length" in label else None))
+            uppers = [each for each in (most, limits.upper.is_Integer and int(limits.upper)) if each]
+            bounds[label] = max(least, int(limits.lower)), min(uppers, default=None)
+        return bounds
+
+    def _guards(self) -> Iterable[Guard]:
+        """Those that the bounds do not imply."""
+        for env in {size.node.shape_env for size in self._sizes}:
+            for guard in (*env.guards, *env.deferred_runtime_asserts.get(None, ())):
+                expr = env.replace(guard.expr)
+                if env._maybe_evaluate_static(expr, axioms=()) is None and isinstance(
+                    term := term_of(expr), tuple
+                ):
+                    yield term
+
+    def with_small_sizes(self, signature: Signature, original: TorchOriginal) -> Signature:
+        """Admits the small sizes that torch leaves out, wherever the trace is seen to be right for them.
+
+        torch rules out a size of 1 unasked, and often a few more only to know that a tensor is contiguous.
+        """
+        examples = original.examples()
+        usual, bounds, guards = sizes_of(signature, examples), dict(signature.bounds), list(signature.guards)
+
+        def is_right(**sizes: int) -> bool:
+            return self._is_right(original, resized(signature, examples, usual | sizes), usual | sizes)
+
+        admitted: list[tuple[str, int]] = []
+        for label, (least, most) in signature.bounds.items():
+            own = [guard for guard in guards if sizes_in(guard) == {label}]
+            left_out = [n for n in _SMALL if n < least or not all(holds(each, {label: n}) for each in own)]
+            right = [n for n in left_out if n <= (most or n) and is_right(**{label: n})]
+            bounds[label], admitted = (min([least, *right]), most), admitted + [(label, n) for n in right]
+            guards = [guard for guard in guards if guard not in own]
+            if bounds[label][0] < least and set(range(bounds[label][0], least)) - set(right):
+                own.append((">=", label, least))
+            for guard in own:
+                exceptions = [("==", label, n) for n in right if not holds(guard, {label: n})]
+                guards.append(("or", guard, *exceptions) if exceptions else guard)
+        for (a, m), (b, n) in itertools.combinations(admitted, 2):
+            if a != b and not is_right(**{a: m, b: n}):
+                guards.append(("or", ("!=", a, m), ("!=", b, n)))
+        return dataclasses.replace(signature, bounds=bounds, guards=tuple(guards))
+
+    def _is_right(
+        self, original: TorchOriginal, inputs: Mapping[str, np.ndarray], sizes: Mapping[str, int]
+    ) -> bool:
+        held = [tensor for _, tensor in held_tensors(self.exported).values()]
+        replay = _Replay(
+            self.exported.graph_module, {symbol: sizes[label] for symbol, label in self.labels.items()}
+        )
+        try:
+            with torch.no_grad():
+                expected = original.outputs(inputs).values()
+                got = replay.run(*held, *map(torch.tensor, inputs.values()))
+        except Exception:  # the model may refuse a size in any way
+            return False
+        return len(got) == len(expected) and not any(map(difference, map(as_array, got), expected))
+
+
+class _Replay(fx.Interpreter):
+    """Runs a trace in torch, and fails if any size is not what the trace says, or has become 0."""
+
+    def __init__(self, module: fx.GraphModule, sizes: Mapping[str, int]) -> None:
+        super().__init__(module)
+        self.sizes, self.extra_traceback = sizes, False
+
+    def run_node(self, node: fx.Node) -> Any:
+        result, fake = super().run_node(node), node.meta.get("val")
+        if isinstance(fake, torch.Tensor):
+            pairs = list(zip(fake.shape, result.shape, strict=True))
+            if any(got == 0 and isinstance(size, torch.SymInt) for size, got in pairs):
+                raise ValueError(f"{node} is empty")
+        else:
+            pairs = [(fake, result)] if isinstance(fake, (*SYMBOLIC, int)) else []
+        for term, got in ((term_of(size), got) for size, got in pairs):
+            if sizes_in(term) <= self.sizes.keys() and evaluate(term, self.sizes) != got:
+                raise ValueError(f"{node} has another size than in the trace")
+        return result

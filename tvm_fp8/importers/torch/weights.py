@@ -1,0 +1,86 @@
+"""The parameters, buffers and constants of an exported module, as weights of a Relax function."""
+
+import re
+
+import torch
+import tvm
+from torch import fx
+from torch.export import ExportedProgram
+from tvm import ir, relax
+
+from ...quantization.weights import Prequantized
+from ...relax.matmuls import Naming
+from ...runtime.quantized import QuantizedTensor
+from ...runtime.tensors import wrap
+from ...torch.layer import Linear
+from ...torch.modules import heads_of, linear_layers
+from .converters.table import name_of
+from .walk import DTYPES
+
+_MOST_IN_THE_GRAPH = 1024  # integers of a buffer, which the graph's own file may hold
+
+
+def held_tensors(exported: ExportedProgram) -> dict[str, tuple[str, torch.Tensor]]:
+    """For each placeholder that is no input: its path in the user's module, and its value."""
+    values = {**exported.state_dict, **exported.constants}
+    return {
+        spec.arg.name: (spec.target.removeprefix("inner."), values[spec.target])
+        for spec in exported.graph_signature.input_specs
+        if spec.target is not None
+    }
+
+
+def _prequantized(layer: Linear) -> Prequantized:
+    data, scale = (wrap(each, "weight").numpy() for each in (layer.weight_data, layer.weight_scale))
+    weight = QuantizedTensor._unchecked(layer._scheme.weights, data, scale)
+    return Prequantized(
+        layer._scheme, weight, None if layer.input_scale is None else float(layer.input_scale)
+    )
+
+
+class Weights:
+    """Tied weights get one parameter, and 16-bit matrices are stored as the user's module has them."""
+
+    def __init__(
+        self, module: torch.nn.Module, exported: ExportedProgram, builder: relax.BlockBuilder
+    ) -> None:
+        self.module, self.builder, self.held = module, builder, held_tensors(exported)
+        self.originals = dict(module.named_parameters(remove_duplicate=False))
+        self.values: dict[ir.Var, tvm.runtime.Tensor] = {}
+        self._stored: dict[int, ir.Expr] = {}
+        self._paths: dict[str, tuple[str, int]] = {}
+
+    def value(self, node: fx.Node) -> ir.Expr:
+        """Widens at each use, so that an embedding widens only the rows that it takes."""
+        path, traced = self.held[node.name]
+        if name_of(traced.dtype) not in DTYPES:
+            raise NotImplementedError(f"it reads {path}, which is {name_of(traced.dtype)}")
+        original = self.originals.get(path, traced)
+        if id(original) not in self._stored:
+            is_narrow = original.ndim == 2 and original.itemsize == 2
+            array = tvm.runtime.tensor(wrap(original if is_narrow else traced, "a weight").numpy())
+            is_small = traced.numel() <= (1 if traced.is_floating_point() else _MOST_IN_THE_GRAPH)
+            if is_small and (path not in self.originals or not traced.ndim):
+                self._stored[id(original)] = relax.const(array)
+            else:
+                name = "w_" + re.sub(r"\W", "_", path, flags=re.ASCII)
+                name += f"_{len(self._paths)}" * (name in self._paths)
+                var = relax.Var(name, relax.TensorType(array.shape, str(array.dtype)))
+                self._stored[id(original)], self.values[var], self._paths[name] = (
+                    var,
+                    array,
+                    (path, id(original)),
+                )
+        stored, dtype = self._stored[id(original)], name_of(traced.dtype)
+        return stored if str(stored.ty.dtype) == dtype else self.builder.emit(relax.op.astype(stored, dtype))
+
+    def naming(self) -> Naming:
+        layers = linear_layers(self.module)
+        owners = {
+            id(each.weight): name for name, each in reversed(layers.items()) if not isinstance(each, Linear)
+        }
+        names = {
+            name: owners.get(key, path.removesuffix(".weight")) for name, (path, key) in self._paths.items()
+        }
+        given = {name: _prequantized(layer) for name, layer in layers.items() if isinstance(layer, Linear)}
+        return Naming(names, heads=heads_of(self.module), given=given or None)
