@@ -1,4 +1,4 @@
-"""Runs PyTorch's own operator samples through the importer. `python tests/opinfo.py [NAME ...]` counts them."""
+"""PyTorch's own operator samples, through the importer. `python tests/opinfo.py [NAME ...]` counts them."""
 
 import collections
 import contextlib
@@ -41,7 +41,9 @@ _NOT_INFERENCE = re.compile(
     |(_batch_norm_with_update|.*triton.*)""",
     re.VERBOSE,
 )
-_USED_ANYWAY = re.compile(r"masked_(fill|scatter|select)|linalg\.(vector_norm|cross|vecdot|diagonal|multi_dot)")
+_USED_ANYWAY = re.compile(
+    r"masked_(fill|scatter|select)|linalg\.(vector_norm|cross|vecdot|diagonal|multi_dot)"
+)
 _UNINITIALIZED = re.compile(r"(new_)?empty.*")
 # Which of several equal values these pick is left open, so only the values are compared.
 _PICKS_ANY = ("sort", "topk", "kthvalue", "median")
@@ -77,7 +79,9 @@ class Sample(torch.nn.Module):
         results = list(filter(torch.is_tensor, pytree.tree_leaves(result)))
         if self.name in _PICKS_ANY and len(results) == 2 and first.ndim:
             dim = kwargs.get("dim", (*args[self.name in ("topk", "kthvalue") :], -1)[0])
-            results[1] = first.gather(dim, results[1].unsqueeze(dim) if results[1].ndim < first.ndim else results[1])
+            results[1] = first.gather(
+                dim, results[1].unsqueeze(dim) if results[1].ndim < first.ndim else results[1]
+            )
         return results
 
 
@@ -123,7 +127,9 @@ def _drop(traced, nth):
 
 def import_batch(samples, is_free=False):
     """The imported samples, and the verdicts of those that were left out."""
-    examples = {f"s{n}_{k}": each for n, sample in enumerate(samples) for k, each in enumerate(sample.tensors)}
+    examples = {
+        f"s{n}_{k}": each for n, sample in enumerate(samples) for k, each in enumerate(sample.tensors)
+    }
     source = Source(Batch(samples), examples, axes={} if is_free else dict.fromkeys(examples, ()))
     module, verdicts = MainOutput(source), {}
     traced = trace(source, module, tuple(each.contiguous().clone() for each in examples.values()))
@@ -168,7 +174,9 @@ def _mismatch(name, got, expected):
     # A float32 sum is off by a few roundings of its terms, which may be as large as the largest result.
     largest = np.abs(expected[np.isfinite(expected)]).max(initial=1) if is_float else 0
     rtol = 2**-7 if is_narrow else 1e-4
-    is_close = np.isclose(got, expected, rtol, 1e-5 * min(largest, 1e3), True) if is_float else got == expected
+    is_close = (
+        np.isclose(got, expected, rtol, 1e-5 * min(largest, 1e3), True) if is_float else got == expected
+    )
     return "" if is_close.all() else f"{got[~is_close][:4]}, not {expected[~is_close][:4]}"
 
 
@@ -188,8 +196,8 @@ def _judge_together(samples, target, is_free):
             returned, expected = main(*arrays, *weights), imported.original.outputs(inputs)
             try:
                 outputs = signature.named_outputs(returned)
-            except ValueError as error:  # one of the limits that a call names
-                if len(samples) > 1:
+            except ValueError as error:
+                if len(samples) > 1 or not re.match("no element is selected|a power overflows", str(error)):
                     raise
                 return [Verdict(REFUSED, str(error))]
             for name, got in outputs.items():

@@ -9,6 +9,7 @@ from tvm.target import Target
 
 from ..compat.grid_axes import fold_grids
 from ..compat.memory_planner import finalize_passes
+from ..compat.relu_nan import KEEPS_NAN
 from ..lowering.paths import Path
 from ..lowering.targets import is_cuda
 from ..schedules.core.selection import Choice
@@ -38,7 +39,7 @@ class _Pipeline:
             self.run_codegen,
             # TVM turns the other operators into loops and fuses them, and the rules schedule those.
             self.dispatch_libraries,
-            relax.transform.LegalizeOps(),
+            relax.transform.LegalizeOps(KEEPS_NAN),
             relax.transform.AnnotateTIROpPattern(),
             relax.transform.FuseOps(),
             relax.transform.FuseTIR(),

@@ -17,10 +17,11 @@ aten = torch.ops.aten
 _FROM_TORCH = (
     "_batch_norm_no_update", "_native_batch_norm_legit", "_native_batch_norm_legit_functional",
     "_native_batch_norm_legit_no_training", "_upsample_nearest_exact1d", "_upsample_nearest_exact2d",
-    "_upsample_nearest_exact3d", "addmv", "dist", "elu", "grid_sampler_2d", "hardtanh", "leaky_relu",
-    "linalg_vector_norm", "narrow_copy", "native_batch_norm", "native_group_norm", "permute_copy",
-    "unbind_copy", "upsample_bicubic2d", "upsample_bilinear2d", "upsample_linear1d", "upsample_nearest1d",
-    "upsample_nearest2d", "upsample_nearest3d", "upsample_trilinear3d", "view_copy",
+    "_upsample_nearest_exact3d", "addmv", "as_strided_copy", "dist", "elu", "grid_sampler_2d", "hardtanh",
+    "leaky_relu", "linalg_vector_norm", "narrow_copy", "native_batch_norm", "native_group_norm",
+    "new_empty_strided", "permute_copy", "unbind_copy", "upsample_bicubic2d", "upsample_bilinear2d",
+    "upsample_linear1d", "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d",
+    "upsample_trilinear3d", "view_copy",
 )  # fmt: skip
 _OURS: dict[Any, Callable[..., Any]] = {}
 
@@ -92,6 +93,41 @@ def _addbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -
     return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
 
 
+@_decomposes(aten.bilinear.default)
+def _bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    pairs = (x[..., :, None] * y[..., None, :]).flatten(-2)
+    return torch.nn.functional.linear(pairs, weight.flatten(1), bias)
+
+
+_ENDS = ("default", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
+
+
+def _evenly(start: Any, end: Any, steps: int, dtype: torch.dtype | None) -> Tensor:
+    """torch's kernels round the ends to the dtype first, and its own decompositions do not."""
+    ends = (
+        each if isinstance(each, Tensor) else torch.full((), each, dtype=torch.float64)
+        for each in (start, end)
+    )
+    start, end = (each.to(dtype or torch.float32).double() for each in ends)
+    places = torch.arange(steps, dtype=torch.float64)
+    step = (end - start) / torch.sym_max(steps - 1, 1)
+    return torch.where(
+        places < torch.sym_max(steps // 2, 1), start + step * places, end - step * (steps - 1 - places)
+    )
+
+
+@_decomposes(*(getattr(aten.linspace, each) for each in _ENDS))
+def _linspace(start: Any, end: Any, steps: int, *, dtype: Any = None, **placement: Any) -> Tensor:
+    return _evenly(start, end, steps, dtype).to(dtype or torch.float32)
+
+
+@_decomposes(*(getattr(aten.logspace, each) for each in _ENDS))
+def _logspace(
+    start: Any, end: Any, steps: int, base: float = 10, *, dtype: Any = None, **placement: Any
+) -> Tensor:
+    return torch.pow(base, _evenly(start, end, steps, dtype)).to(dtype or torch.float32)
+
+
 @_decomposes(aten.kthvalue.default)
 def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
     results = x.sort(dim=dim, stable=True)
@@ -112,16 +148,25 @@ def _median(x: Tensor) -> Tensor:
     return _median_along(x.flatten(), 0)[0]
 
 
+def _running(x: Tensor, dim: int, is_max: bool) -> tuple[Tensor, Tensor]:
+    """Compares every pair of places, so its work grows with the square of the length."""
+    rows = torch.atleast_1d(x).movedim(dim, -1)
+    if not x.numel():
+        return x.clone(), torch.zeros_like(x, dtype=torch.int64)
+    places = torch.arange(rows.shape[-1])
+    earlier = (places[:, None] - places).clamp(min=0)  # latest first, since the last of equals wins
+    values, steps = (torch.max if is_max else torch.min)(rows[..., earlier], -1)
+    return values.movedim(-1, dim).reshape(x.shape), (places - steps).movedim(-1, dim).reshape(x.shape)
+
+
+_decomposes(aten.cummax.default)(functools.partial(_running, is_max=True))
+_decomposes(aten.cummin.default)(functools.partial(_running, is_max=False))
+
+
 @_decomposes(aten.diagonal_scatter.default)
 def _diagonal_scatter(x: Tensor, values: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     places = torch.arange(x.numel()).view(x.shape).diagonal(offset, dim1, dim2)
     return x.flatten().index_put([places], values.to(x.dtype)).view(x.shape)
-
-
-@_decomposes(aten.masked_select.default)
-def _masked_select(x: Tensor, mask: Tensor) -> Tensor:
-    x, mask = torch.broadcast_tensors(x, mask)
-    return x.flatten()[mask.flatten().nonzero()[:, 0]]
 
 
 @_decomposes(aten.masked_scatter.default)
@@ -129,6 +174,36 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
     places = (mask.flatten().cumsum(0) - 1).clamp(min=0).view(x.shape)
     return torch.where(mask, source.flatten()[places], x)
+
+
+@_decomposes(aten.index_reduce.default)
+def _index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, **options: Any) -> Tensor:
+    along = [-1 if axis == dim % max(x.ndim, 1) else 1 for axis in range(source.ndim)]
+    return x.scatter_reduce(dim, index.long().view(along).expand(source.shape), source, reduce, **options)
+
+
+@_decomposes(aten.put.default)
+def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return x.flatten().index_put([index.flatten()], source.flatten(), accumulate).view(x.shape)
+
+
+@_decomposes(aten.logcumsumexp.default)
+def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    rows = torch.atleast_1d(x).movedim(dim, -1)
+    places = torch.arange(rows.shape[-1])
+    earlier = torch.where(places <= places[:, None], rows[..., None, :], -math.inf)
+    return earlier.logsumexp(-1).movedim(-1, dim).reshape(x.shape)
+
+
+@_decomposes(aten.nonzero_static.default)
+def _nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
+    if not (x.ndim and x.numel()):
+        return torch.full((size, x.ndim), fill_value)
+    is_set = x.flatten() != 0
+    ranks = torch.where(is_set, is_set.cumsum(0) - 1, size).clamp(max=size)
+    places = torch.full((size + 1,), -1).scatter(0, ranks, torch.arange(x.numel()))[:size, None]
+    columns = [places // math.prod(x.shape[axis + 1 :]) % x.shape[axis] for axis in range(x.ndim)]
+    return torch.where(places < 0, fill_value, torch.cat(columns, 1))
 
 
 @functools.cache

@@ -70,7 +70,7 @@ class FreeSizes:
         """As torch has it, which takes every free size to be at least 2."""
         rows, inputs = _embedding_rows(self.exported.graph), []
         for name, node in self.nodes.items():
-            shape = tuple(self.labels.get(term, term) for term in map(term_of, node.meta["val"].shape))
+            shape: Any = tuple(self.labels.get(term, term) for term in map(term_of, node.meta["val"].shape))
             dtype = name_of(node.meta["val"].dtype)
             inputs.append(Input(name, dtype, shape, rows.get(node), self.source.defaults.get(name)))
         guards = [renamed(each, self.labels) for each in (*self._guards(), *more)]
@@ -125,8 +125,13 @@ class FreeSizes:
             for guard in own:
                 exceptions = [("==", label, n) for n in right if not holds(guard, {label: n})]
                 guards.append(("or", guard, *exceptions) if exceptions else guard)
-        for (a, m), (b, n) in itertools.combinations(admitted, 2):
-            if a != b and not is_right(**{a: m, b: n}):
+        # A condition such as batch * length > 3 fails only where another size is small too.
+        smallest = [
+            (label, least + more) for label, (least, _) in signature.bounds.items() for more in (0, 1)
+        ]
+        for (a, m), (b, n) in (*itertools.combinations(admitted, 2), *itertools.product(admitted, smallest)):
+            is_taken = a != b and all(holds(guard, usual | {a: m, b: n}) for guard in guards)
+            if is_taken and not is_right(**{a: m, b: n}):
                 guards.append(("or", ("!=", a, m), ("!=", b, n)))
         return dataclasses.replace(signature, bounds=bounds, guards=tuple(guards))
 

@@ -53,7 +53,9 @@ def open_source(model: Any, examples: Any, revision: str | None = None) -> Sourc
         frames = 2 * model.config.max_source_positions
         features = torch.randn(2, model.config.num_mel_bins, frames, generator=random)
         ignored = (*source.ignored, "attention_mask")  # which it reads only in training
-        source = dataclasses.replace(source, examples={kind: features}, axes={kind: ("batch",)}, ignored=ignored)
+        source = dataclasses.replace(
+            source, examples={kind: features}, axes={kind: ("batch",)}, ignored=ignored
+        )
     else:
         raise ValueError(
             f"{type(model).__name__} is not a Hugging Face model of text or images, or Whisper, "
@@ -72,7 +74,9 @@ def _image_size(processor: Mapping[str, Any], config: Any) -> list[int] | None:
     size = crops or (processor.get("do_resize", True) and processor.get("size"))
     if isinstance(size, Mapping):
         is_square = "crop_pct" in processor  # ConvNeXt's processor crops to its shortest edge
-        size = [size["height"], size["width"]] if "height" in size else is_square and size.get("shortest_edge")
+        size = (
+            [size["height"], size["width"]] if "height" in size else is_square and size.get("shortest_edge")
+        )
     size = size or getattr(config, "image_size", None)
     return torch.tensor(size).expand(2).tolist() if size else None
 
@@ -85,19 +89,21 @@ def _with_text(source: Source, random: torch.Generator) -> Source:
     shape = (_BATCH, min(_LENGTH, longest or _LENGTH))
     ids = torch.randint(model.get_input_embeddings().num_embeddings, shape, generator=random)
     examples = {"input_ids": ids} | {name: torch.full(shape, value) for name, value in defaults.items()}
-    examples["attention_mask"][1, max(shape[1] - 2, 1) :] = 0  # so that the check of the import sees a mask at work
+    examples["attention_mask"][1, max(shape[1] - 2, 1) :] = 0  # so that the import check sees padding
     axes = dict.fromkeys(examples, _TOKENS)
     return dataclasses.replace(source, examples=examples, defaults=defaults, max_length=longest, axes=axes)
 
 
 def _with_decoder(source: Source, random: torch.Generator) -> Source:
-    """By default the decoder takes its first step. BART's kind makes its decoder's input from the encoder's."""
+    """By default the decoder takes its first step. BART's kind makes its input from the encoder's."""
     model, name = source.module, "decoder_input_ids"
     if "shift_tokens_right" in vars(inspect.getmodule(model)) and model.main_input_name == "input_ids":
         return source
     start = getattr(model.config, "decoder_start_token_id", None)
     batch = len(next(iter(source.examples.values())))
-    ids = torch.randint(model.config.get_text_config(decoder=True).vocab_size, (batch, _DECODER_LENGTH), generator=random)
+    ids = torch.randint(
+        model.config.get_text_config(decoder=True).vocab_size, (batch, _DECODER_LENGTH), generator=random
+    )
     return dataclasses.replace(
         source,
         examples={**source.examples, name: ids},

@@ -119,6 +119,10 @@ class Walk:
             if name_of(each.dtype) not in DTYPES or each.layout != torch.strided:
                 kind = name_of(each.dtype) if each.layout == torch.strided else "sparse"
                 raise NotImplementedError(f"its result is a {kind} tensor")
+        known = self._counts(*(each.meta.get("val") for each in node.all_input_nodes))
+        if self._counts(result) - known - set(map(str, node.meta.get("unbacked_bindings", ()))):
+            # TVM might move such an operator ahead of the one that finds the size.
+            raise NotImplementedError("its size depends on the values in another tensor")
         if node.target is torch.ops.higher_order.cond:
             return self._both_branches(c, *node.args)
         if (converter := CONVERTERS.get(str(node.target))) is None:
@@ -135,6 +139,11 @@ class Walk:
         if isinstance(result, list | tuple):
             return [self._conformed(c, *pair) for pair in zip(value, result, strict=True)]
         return self._conformed(c, value, result) if isinstance(result, torch.Tensor) else value
+
+    def _counts(self, *values: Any) -> set[str]:
+        """The symbols in these tensors' sizes that stand for how many elements a mask selects."""
+        terms = (term_of(size) for value in values for each in _tensors(value) for size in each.shape)
+        return set().union(*map(sizes_in, terms)) - self._free
 
     def _conformed(self, c: Context, value: ir.Expr, fake: torch.Tensor) -> ir.Expr:
         """Checks a result against torch's, and spells its sizes as torch does, so that TVM can match them."""

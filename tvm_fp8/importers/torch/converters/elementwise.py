@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from tvm.relax import op as R
 
-from ....relax.graph import dtype_of
+from ....relax.graph import constant_value, dtype_of
 from ...signature import Check
 from ..symbols import SYMBOLIC
-from .table import Context, Converter, Tensor, converts, is_float, name_of, working
+from .table import Context, Converter, Tensor, converts, is_float, name_of, sizes, working
 
 _FUNCTIONS = (
     "abs", "sqrt", "rsqrt", "exp", "log", "erf", "sigmoid", "sin", "cos", "tan", "asin", "acos", "atan",
-    "sinh", "cosh", "tanh", "asinh", "acosh", "atanh",
+    "sinh", "cosh", "tanh", "asinh", "acosh",
 )  # fmt: skip
 _COMPARISONS = {"eq": R.equal, "lt": R.less, "le": R.less_equal, "gt": R.greater, "ge": R.greater_equal}
 _POWER_BITS = 7
@@ -51,7 +51,7 @@ def _register_logic(name: str) -> None:
 
 
 def _register_comparison(name: str, op: Callable[..., Tensor]) -> None:
-    converts(*_overloads(name))(lambda c, x, y: c.op(op, *_compared(c, x, y)))
+    converts(*_overloads(name))(lambda c, x, y: _compare(c, op, x, y))
 
 
 for _name in _FUNCTIONS:
@@ -69,10 +69,29 @@ def _double(c: Context, x: Tensor) -> Tensor:
     return c.cast(x, "float64")
 
 
-def _compared(c: Context, x: Any, y: Any) -> list[Tensor]:
+def _compare(c: Context, op: Callable[..., Tensor], x: Any, y: Any) -> Tensor:
     kinds = dict(zip(SYMBOLIC, (1, 1.0, True), strict=True))
     dtype = name_of(torch.result_type(*(kinds.get(type(each), each) for each in (c.fake(0), c.fake(1)))))
-    return c.operands(c.cast(x, dtype), c.cast(y, dtype), dtype=dtype)
+    x, y = c.operands(c.cast(x, dtype), c.cast(y, dtype), dtype=dtype)
+    if is_float(x) and constant_value(y) is None:  # TVM takes any value to be equal to itself
+        return c.op(R.logical_and, c.op(op, x, y), negation(c, c.is_nan(x)))
+    return c.op(op, x, y)
+
+
+def _product(c: Context, op: Callable[..., Tensor], x: Tensor, y: Any) -> Tensor:
+    """TVM takes `x * 0` and `0 / x` for 0, even if x is NaN. It cannot see a zero that is in memory."""
+    x, y = (c.cast(each, dtype_of(x)) for each in (x, y))
+    for nth, each in enumerate((x, y)):
+        if (
+            is_float(x)
+            and not each.ty.ndim
+            and (known := constant_value(each)) is not None
+            and not known.numpy()
+        ):
+            operands, shape = [x, y], sizes((y, x)[nth])
+            operands[nth] = c.reshape(each, [1])
+            return c.reshape(c.op(op, *operands), shape)
+    return c.op(op, x, y)
 
 
 def negation(c: Context, condition: Tensor) -> Tensor:
@@ -89,7 +108,7 @@ def extreme(c: Context, a: Tensor, b: Any, is_larger: bool) -> Tensor:
 
 
 def _scaled(c: Context, x: Tensor, factor: Any) -> Tensor:
-    return x if isinstance(factor, int | float) and factor == 1 else c.op(R.multiply, x, factor)
+    return x if isinstance(factor, int | float) and factor == 1 else _product(c, R.multiply, x, factor)
 
 
 @promoted(*_overloads("add"), operands=2)
@@ -99,12 +118,13 @@ def add(c: Context, x: Tensor, y: Tensor, alpha: Any = 1) -> Tensor:
 
 @promoted(*_overloads("sub"), operands=2)
 def sub(c: Context, x: Tensor, y: Tensor, alpha: Any = 1) -> Tensor:
-    return c.op(R.subtract, x, _scaled(c, y, alpha))
+    y = _scaled(c, y, alpha)
+    return c.op(R.abs, _product(c, R.multiply, x, 0)) if x.same_as(y) else c.op(R.subtract, x, y)
 
 
 @promoted(*_overloads("mul"), operands=2)
 def mul(c: Context, x: Tensor, y: Tensor) -> Tensor:
-    return c.op(R.multiply, x, y)
+    return _product(c, R.multiply, x, y)
 
 
 def _has_other_sign(c: Context, rest: Tensor, divisor: Tensor) -> Tensor:
@@ -117,7 +137,7 @@ def div(c: Context, x: Tensor, y: Tensor, *, rounding_mode: str | None = None) -
     if not is_float(x):
         op = R.floor_divide if rounding_mode == "floor" else R.divide
         return c.op(op, x, c.checks.divisor(x, y, c.where))
-    ratio = c.op(R.divide, x, y)
+    ratio = _product(c, R.divide, x, y)
     if rounding_mode != "floor":
         return c.op(R.trunc, ratio) if rounding_mode else ratio
     # As in Python: the ratio may round up to a whole number, but the remainder is exact.
@@ -245,6 +265,11 @@ def log1p(c: Context, x: Tensor) -> Tensor:
     return _unless_tiny(c, _double(c, x), c.op(R.log, c.op(R.add, _double(c, x), 1)))
 
 
+@promoted("atanh")
+def atanh(c: Context, x: Tensor) -> Tensor:
+    return _unless_tiny(c, _double(c, x), c.op(R.atanh, _double(c, x)))
+
+
 @promoted("expm1")
 def expm1(c: Context, x: Tensor) -> Tensor:
     return _unless_tiny(c, _double(c, x), c.op(R.subtract, c.op(R.exp, _double(c, x)), 1))
@@ -262,7 +287,7 @@ def gelu(c: Context, x: Tensor, *, approximate: str = "none") -> Tensor:
 
 @converts(*_overloads("ne"))
 def ne(c: Context, x: Any, y: Any) -> Tensor:
-    return negation(c, c.op(R.equal, *_compared(c, x, y)))
+    return negation(c, _compare(c, R.equal, x, y))
 
 
 @converts("logical_not")

@@ -9,8 +9,7 @@ from tvm.relax import op as R
 
 from ....relax.graph import dtype_of
 from ...signature import Check
-from .reductions import largest
-from .table import Context, Tensor, are_same, axis_of, converts, is_empty, sizes, working
+from .table import Context, Tensor, are_same, axis_of, converts, is_empty, is_known, sizes, working
 
 _REDUCTIONS = {
     "sum": "add",
@@ -52,7 +51,7 @@ class _Indexed:
     def __init__(self, c: Context, x: Tensor, indices: Sequence[Tensor | None], is_checked: bool) -> None:
         given = {axis: each for axis, each in enumerate(indices) if each is not None}
         if any(dtype_of(each) in ("bool", "uint8") for each in given.values()):
-            raise NotImplementedError("it has a boolean mask, so a size depends on the values in a tensor")
+            raise NotImplementedError("it has a mask among other indices, or a mask of uint8")
         shape, axes = sizes(x), list(given)
         self.axis = axes[0] if axes[-1] - axes[0] < len(axes) else 0  # NumPy's rule
         others = [axis for axis in range(len(shape)) if axis not in given]
@@ -74,8 +73,20 @@ class _Indexed:
             self.positions: Tensor = each
 
 
+def _masked(c: Context, x: Tensor, indices: Sequence[Tensor | None]) -> tuple[Tensor, int, Tensor] | None:
+    """If the only index is a mask: x with the mask's axes merged, that axis, and the flat mask."""
+    (axis, mask), *others = ((axis, each) for axis, each in enumerate(indices) if each is not None)
+    if others or dtype_of(mask) != "bool":
+        return None
+    shape, count = sizes(x), math.prod(sizes(mask))
+    return c.reshape(x, [*shape[:axis], count, *shape[axis + mask.ty.ndim :]]), axis, c.reshape(mask, [count])
+
+
 @converts("index.Tensor")
 def index(c: Context, x: Tensor, indices: list[Tensor | None], is_checked: bool = True) -> Tensor:
+    if masked := _masked(c, x, indices):
+        flat_x, axis, mask = masked
+        return c.take(flat_x, _selected(c, mask), axis)
     indexed = _Indexed(c, x, indices, is_checked)
     return c.take(indexed.tensor, indexed.positions, indexed.axis)
 
@@ -107,11 +118,19 @@ def index_put(
     given, values = [each for each in indices if each is not None], c.cast(values, c.dtype)
     if any(is_empty(sizes(each)) for each in given):
         return x
-    if len(given) == 1 and dtype_of(given[0]) == "bool" and are_same([math.prod(sizes(values))], [1]):
-        trailing = x.ty.ndim - given[0].ty.ndim - [each is None for each in indices].index(False)
-        value = c.reshape(values, [])
-        value = c.cast(c.op(R.add, *c.operands(x, value)), c.dtype) if accumulate else value
-        return c.select(c.reshape(given[0], [*sizes(given[0]), *[1] * trailing]), value, x)
+    if masked := _masked(c, x, indices):
+        flat_x, axis, mask = masked
+        after = flat_x.ty.ndim - axis - 1
+        values = c.reshape(values, ([1] * flat_x.ty.ndim + sizes(values))[-flat_x.ty.ndim :])
+        if not is_known(count := sizes(values)[axis], 1):
+            ranks = _ranks(c, mask)
+            problem = Check(
+                "ValueError", f"a mask does not select as many places as there are values, in {c.where}"
+            )
+            c.checks.forbid(c.op(R.not_equal, c.emit(R.max(ranks)), count), problem)
+            values = c.take(values, c.op(R.subtract, ranks, 1), axis)
+        values = c.cast(c.op(R.add, *c.operands(flat_x, values)), c.dtype) if accumulate else values
+        return c.reshape(c.select(c.reshape(mask, [*sizes(mask), *[1] * after]), values, flat_x), c.shape)
     indexed = _Indexed(c, x, indices, is_checked=True)
     before, middle, after = indexed.before, sizes(indexed.positions), indexed.after
     whole, flat = [*before, *middle, *after], [*before, math.prod(middle), *after]
@@ -169,24 +188,44 @@ def scatter_add(c: Context, x: Tensor, dim: int, indices: Tensor, source: Tensor
     return scatter_reduce(c, x, dim, indices, source, "sum")
 
 
+def _ranks(c: Context, mask: Tensor) -> Tensor:
+    """For each element of a flat mask, how many are set up to it."""
+    return c.emit(R.cumsum(c.cast(mask, "int64"), 0))
+
+
+def _selected(c: Context, mask: Tensor) -> Tensor:
+    """The flat positions that a mask selects. A GPU cannot launch on nothing, so none is an error."""
+    symbols = [str(each) for each in c.node.meta.get("unbacked_bindings", ())]
+    if is_empty(sizes(mask)) or len(symbols) != 1:
+        raise NotImplementedError("its mask is empty, or is not its only index")
+    count = math.prod(sizes(mask))
+    mask = c.reshape(c.cast(mask, "bool"), [count])
+    ranks = _ranks(c, mask)
+    found = c.emit(R.max(ranks, 0, keepdims=True))
+    c.checks.forbid(c.op(R.equal, found, 0), Check("ValueError", f"no element is selected, in {c.where}"))
+    size = c.symbols.sizes[symbols[0]] = tirx.Var(f"selected{len(c.symbols.sizes)}", "int64")
+    c.symbols.numbers[symbols[0]] = c.reshape(found, [])
+    places = c.select(mask, c.op(R.subtract, ranks, 1), count)
+    packed = _scattered(c, c.full([count + 1], 0, "int64"), 0, places, c.iota(count), "update")
+    start, step = (relax.const([each], "int64") for each in (0, 1))
+    kept = c.emit(R.dynamic_strided_slice(packed, start, c.op(R.maximum, found, 1), step))
+    return c.symbols.builder.match_cast(kept, relax.TensorType([size], "int64"))
+
+
+@converts("masked_select")
+def masked_select(c: Context, x: Tensor, mask: Tensor) -> Tensor:
+    shape = sizes(c.emit(R.where(mask, x, x)))
+    return c.take(
+        c.reshape(c.broadcast(x, shape), [math.prod(shape)]), _selected(c, c.broadcast(mask, shape)), 0
+    )
+
+
 @converts("nonzero")
 def nonzero(c: Context, x: Tensor) -> Tensor:
-    """The one operator whose size depends on values. A GPU cannot launch on nothing, so that is an error."""
-    if is_empty(sizes(x)) or not x.ty.ndim:
-        raise NotImplementedError("its operand is empty or has no axis")
-    count = math.prod(sizes(x))
-    is_set = c.reshape(c.cast(x, "bool"), [count])
-    ranks = c.emit(R.cumsum(c.cast(is_set, "int64"), 0))
-    found = largest(c, ranks, [0], keepdim=True)
-    c.checks.forbid(c.op(R.equal, found, 0), Check("ValueError", f"no element is selected, in {c.where}"))
-    size = c.symbols.sizes[str(c.result.shape[0])] = tirx.Var(f"selected{len(c.symbols.sizes)}", "int64")
-    c.symbols.builder.match_cast(R.tensor_to_shape(c.op(R.maximum, found, 1)), relax.ShapeType([size]))
-    places = c.select(is_set, c.op(R.subtract, ranks, 1), count)
-    packed = _scattered(c, c.full([count + 1], 0, "int64"), 0, places, c.iota(count), "update")
-    positions, columns = c.reshape(c.narrow(packed, 0, 0, size), [size, 1]), []
-    for each in reversed(sizes(x)):
-        columns.insert(0, c.op(R.floor_mod, positions, each))
-        positions = c.op(R.floor_divide, positions, each)
+    positions, columns = c.emit(R.expand_dims(_selected(c, x), 1)), list[Tensor]()
+    for size in reversed(sizes(x)):
+        columns.insert(0, c.op(R.floor_mod, positions, size))
+        positions = c.op(R.floor_divide, positions, size)
     return c.concat(columns, 1)
 
 

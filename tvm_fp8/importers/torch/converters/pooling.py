@@ -40,7 +40,9 @@ class _Windows(NamedTuple):
     def pooled(self, c: Context, x: Tensor, outside: float, combine: Callable, reduce: Callable) -> Tensor:
         if isinstance(self.width, int) and self.width <= _MOST_UNROLLED:
             parts = (self.read(c, x, c.cast(tap, "int64"), outside) for tap in range(self.width))
-            return c.emit(R.squeeze(functools.reduce(functools.partial(c.op, combine), parts), [self.axis + 1]))
+            return c.emit(
+                R.squeeze(functools.reduce(functools.partial(c.op, combine), parts), [self.axis + 1])
+            )
         return c.emit(reduce(self.read(c, x, c.iota(self.width), outside), [self.axis + 1]))
 
 

@@ -5,7 +5,7 @@ which it has no parameter is refused. It refuses anything else by raising NotImp
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from ...checks import Checks, size_as_tensor
 from ..symbols import SYMBOLIC, Symbols, term_of
 from .folding import folded
 
-Tensor = ir.Expr
+Tensor: TypeAlias = ir.Expr
 Converter = Callable[..., Any]
 
 CONVERTERS: dict[str, Converter] = {}  # by names such as "aten.add.Tensor"
