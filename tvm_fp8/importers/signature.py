@@ -77,8 +77,8 @@ class Signature:
     def by_name(self, args: tuple, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """The inputs of a call, in order, without those that are ignored."""
         names = [spec.name for spec in self.inputs]
-        if len(args) == 1 and isinstance(args[0], Mapping):
-            args, kwargs = (), {**args[0], **kwargs}
+        if len(args) == 1 and isinstance(batch := next(iter(args)), Mapping):
+            args, kwargs = (), {**batch, **kwargs}
         allowed = {*names[len(args) :], *({*self.ignored, *_BOOKKEEPING} - set(names))}
         if len(args) > len(names) or not set(kwargs) <= allowed:
             raise TypeError(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..importers.torch.export import MainOutput, Source, example_inputs
+from ..importers.torch.original import MainOutput, Source, example_inputs
 from ..quantization.quality import compare
 from ..support.timing import median_seconds
 from ..torch.outputs import named_outputs

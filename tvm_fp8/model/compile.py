@@ -11,7 +11,7 @@ from .importing import Data, import_program
 from .model import Model
 
 if TYPE_CHECKING:
-    from ..importers.torch.export import Source
+    from ..importers.torch.original import Source
 
 
 def compile_model(

@@ -23,7 +23,7 @@ from .model import Model
 from .program import Program, split_weights
 
 if TYPE_CHECKING:
-    from ..importers.torch.export import Source
+    from ..importers.torch.original import Source
 
 
 class Data(NamedTuple):

@@ -1,6 +1,7 @@
 """Works out small constants at import, such as the positions of a window, which spares TVM their kernels."""
 
 import math
+from typing import Any
 
 import numpy as np
 from tvm import ir, relax
@@ -9,7 +10,7 @@ from ....relax.graph import constant_value, dtype_of, op_name, static_shape_of
 
 _MOST_VALUES = 4096
 # NumPy rounds these as a kernel would.
-_EXACT = {
+_EXACT: dict[str, Any] = {
     "add": np.add, "subtract": np.subtract, "multiply": np.multiply, "equal": np.equal, "less": np.less,
     "less_equal": np.less_equal, "greater": np.greater, "greater_equal": np.greater_equal, "abs": np.abs,
     "logical_and": np.logical_and, "logical_or": np.logical_or, "logical_xor": np.logical_xor,
