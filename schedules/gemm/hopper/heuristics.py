@@ -107,8 +107,9 @@ def _swapped(gemm: Gemm, tokens: int, rows: int, sm_count: int) -> Iterator[swap
     tiles = _likely_batches(gemm) * ceil_div(gemm.n, rows)
     for split in (1, 2, 4):
         if split == 1 or tiles * split <= _sms_in_reach(split, sm_count):
-            # Both a second team and a second block hide the wait for wgmma. Only a block can overlap the kernel before.
-            # With half the SMs idle the next kernel starts on those, and a block may take more stages.
+            # Both a second team and a second block hide the wait for wgmma, but only a block can overlap the
+            # kernel before. With half the SMs idle the next kernel starts on those, and a block may take
+            # more stages.
             shares_sm = tokens == 16 or (tokens <= 64 and split == 1 and 2 * tiles > sm_count)
             ranked = [(2, 2), (2, 1), (1, 2)] if tiles > sm_count else [(2, 2), (1, 2), (2, 1)]
             for blocks, teams in [*ranked, (1, 1)]:
