@@ -9,6 +9,7 @@ from tvm.target import Target
 from ...compat.dlight_arch import for_dlight
 from ...compat.grid_axes import fold_grids
 from ...compat.inlining import limit_inlining
+from ...compat.unit_reductions import without_unit_reductions
 from ...lowering.datatypes import format_of
 from ...lowering.paths import Path
 from ...lowering.pipeline import uses_small_floats
@@ -69,6 +70,7 @@ def apply_rules(
             return schedule_matmul(func, target, cast, name)
         except NotAMatmul as reason:
             declined.append(f"no FP8 matmul kernel fits: {reason}")
+    func = without_unit_reductions(func)
     for rule_name, rule in _rules(func, target).items():
         try:
             schedule = rule.apply(func, for_dlight(target), False)

@@ -10,6 +10,7 @@ from tvm.target import Target
 from ..compat.grid_axes import fold_grids
 from ..compat.memory_planner import finalize_passes
 from ..compat.relu_nan import KEEPS_NAN
+from ..compat.sizes_from_tensors import define_sizes_first, keep_size_names
 from ..lowering.paths import Path
 from ..lowering.targets import is_cuda
 from ..schedules.core.selection import Choice
@@ -32,6 +33,7 @@ class _Pipeline:
         return [
             # Operators on small floats compute in float32, and every pure call joins a dataflow block.
             widen_operators,
+            keep_size_names,
             relax.transform.DecomposeOpsForInference(),
             relax.transform.ConvertToDataflow(min_size=1),
             # Our operators, with the neighbours that they take in, become calls to kernels.
@@ -43,6 +45,7 @@ class _Pipeline:
             relax.transform.AnnotateTIROpPattern(),
             relax.transform.FuseOps(),
             relax.transform.FuseTIR(),
+            define_sizes_first,
             self.schedule_functions,
             # What is left becomes code for the virtual machine.
             retype_as_codes,
