@@ -19,11 +19,15 @@ class Probe(NamedTuple):
     value: np.ndarray
 
 
+class Unchecked(Exception):
+    """Why there are no inputs to check an import on."""
+
+
 class Original(Protocol):
     """The model as its own library runs it. An import is checked against that."""
 
     def examples(self) -> Mapping[str, np.ndarray]:
-        """Inputs that the signature accepts."""
+        """Inputs that the signature accepts. Raises `Unchecked` if it has none."""
 
     def outputs(self, inputs: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         """Raises if the original does not take these inputs."""
@@ -39,3 +43,5 @@ class Imported:
     naming: Naming
     tokenizer: str | None = None  # the text of a tokenizer.json
     original: Original | None = None
+    # What is checked, where `module` leaves some rounding to the layers that are still to be quantized.
+    as_written: ir.IRModule | None = None

@@ -1,6 +1,8 @@
 """Runs an imported model beside its original, before quantization can hide a mistake."""
 
+import dataclasses
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,7 +13,7 @@ from tvm import ir, relax
 from ..compat.thread_pool import use_all_cores
 from ..importers.agreement import TOLERANCE, difference, resized, sizes_of
 from ..importers.guards import holds
-from ..importers.imported import Imported, Original
+from ..importers.imported import Imported, Original, Unchecked
 from ..importers.signature import Signature
 from ..lowering.pipeline import build
 from ..lowering.targets import resolve_target
@@ -27,14 +29,26 @@ _TOLERANCES = {"float16": 2e-2, "bfloat16": 1e-1, "float8": 0.5, "float4": 1.0}
 
 def check_import(imported: Imported) -> None:
     """Compares every output, on the CPU, at the example's sizes and at others."""
-    original, signature, main = imported.original, imported.signature, imported.module["main"]
-    if original is None:
+    if imported.original is None:
         return
+    try:
+        _compare(
+            dataclasses.replace(imported, module=imported.as_written or imported.module), imported.original
+        )
+    except Unchecked as reason:
+        warnings.warn(f"the import could not be checked against the original: {reason}", stacklevel=2)
+
+
+def _compare(imported: Imported, original: Original) -> None:
+    signature, main = imported.signature, imported.module["main"]
+    cases = list(_cases(signature, original))
     run, tolerance = _compiled(main, signature), _tolerance(main)
-    for inputs, expected in _cases(signature, original):
+    for inputs, expected in cases:
         try:
             got = signature.named_outputs(run(inputs))
-        except (IndexError, ZeroDivisionError) as error:
+        except (IndexError, ZeroDivisionError, ValueError) as error:
+            if getattr(original, "invents_examples", False):
+                raise Unchecked(f"it refuses made-up inputs ({error})") from None
             raise _mismatch(
                 imported, original, inputs, f"it fails where the original does not ({error})"
             ) from None
@@ -76,6 +90,8 @@ def _tolerance(main: relax.Function) -> float:
         if computed & set(relax.analysis.free_vars(value)):
             computed.add(var)
     dtypes = {graph.dtype_of(var).partition("_")[0] for var in computed & bindings.keys()}
+    if any(graph.op_name(bindings[var]) == "round" for var in computed & bindings.keys()):
+        dtypes.add("float8")  # as in a model that is quantized to integers
     return max((_TOLERANCES.get(dtype, TOLERANCE) for dtype in dtypes), default=TOLERANCE)
 
 

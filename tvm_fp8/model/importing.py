@@ -71,7 +71,8 @@ def _from_onnx(model: Any, recipe: Recipe | None, data: Data, progress: bool) ->
     if data.budget is not None or data.examples is not None:
         raise ValueError("an ONNX model takes neither a budget nor example_inputs")
     with step("Importing", progress):
-        from ..importers.onnx.importer import import_onnx, load_onnx
+        from ..importers.onnx.files import load_onnx
+        from ..importers.onnx.importer import import_onnx
         from .compare_onnx import judge
 
         imported = import_onnx(original := load_onnx(model))

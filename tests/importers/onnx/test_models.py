@@ -1,4 +1,4 @@
-"""ONNX models, against ONNX's reference evaluator."""
+"""Quantizing ONNX models, and reading those that hold FP8 layers, against ONNX's reference evaluator."""
 
 import numpy as np
 import onnx
@@ -154,21 +154,13 @@ GOOD = {"codes": draw(K, N, dtype=E4M3), "scale": np.float32(1), "zero": np.zero
 @pytest.mark.parametrize(
     ("nodes", "constants", "error", "message"),
     [
-        ([node("Det", "x", "y")], {}, NotImplementedError, "Det"),
         (
-            [node("Attention", "x", "y", domain="com.microsoft")],
-            {},
-            NotImplementedError,
-            "com.microsoft.Attention",
+            WEIGHT,
+            GOOD | {"scale": scales(5)},
+            ValueError,
+            r"'/w' .* for each of \(48\) .* not the shape \(5\)",
         ),
-        (
-            through_fp8("x", "y", saturate=0)[:1] + through_fp8("x", "y")[1:],
-            {"y_scale": np.float32(1), "y_zero": GOOD["zero"]},
-            NotImplementedError,
-            "'/y_codes'.*saturate=0",
-        ),
-        (WEIGHT, GOOD | {"scale": scales(5)}, ValueError, r"gives 'w' has a scale of the shape \(5,\)"),
-        (WEIGHT, GOOD | {"zero": np.ones((), E4M3)}, ValueError, "must be 0 for FP8"),
+        (WEIGHT, GOOD | {"zero": np.ones((), E4M3)}, ValueError, "zero point of 0 for FP8"),
         (WEIGHT, GOOD | {"codes": np.full((K, N), np.nan, E4M3)}, ValueError, "codes .* holds NaN"),
         (WEIGHT[1:], {"w": np.full((K, N), np.nan, "float32")}, ValueError, "weight of /y holds NaN"),
     ],

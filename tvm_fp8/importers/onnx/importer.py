@@ -1,165 +1,109 @@
 """From an ONNX model to Relax."""
 
-import collections
-import contextlib
-import io
-import os
-import re
-from pathlib import Path
-from typing import Any
+import dataclasses
+from collections.abc import Sequence
 
+import numpy as np
 import onnx
-import tvm
-from google.protobuf.message import DecodeError
-from onnx import helper
-from tvm import ir, relax, tirx
-from tvm.relax import op as R
-from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
-from ...relax import graph
 from ...relax.matmuls import Naming
+from ..guards import Guard
 from ..imported import Imported
 from ..signature import Input, Signature
-from .converters import CONVERTERS
-from .qdq import Folded
+from .builder import Builder, invalid, unsupported
+from .nodes import Scope, Walker, opset_of
+from .reference import Reference
+from .schemas import Value, dtype_name
+from .tensors import Tensor, wrap
 
 _DEFAULTS = {"attention_mask": 1, "token_type_ids": 0}
+# A tokenizer gives these whether or not the exporter has kept them.
+_FROM_TOKENIZERS = ("token_type_ids",)
 
 
-def load_onnx(model: Any) -> onnx.ModelProto:
-    if isinstance(model, onnx.ModelProto):
-        return model
-    try:
-        loaded = onnx.load(Path(model).expanduser())
-    except (DecodeError, onnx.checker.ValidationError, ValueError) as error:
-        raise ValueError(f"{os.fspath(model)} is damaged, or is no ONNX model: {error}") from error
-    if not (loaded.graph.output and loaded.opset_import):
-        raise ValueError(f"{os.fspath(model)} is cut short, or is no ONNX model")
-    return loaded
+def _input(value: onnx.ValueInfoProto) -> Input:
+    kind = value.type.tensor_type
+    if not kind.HasField("shape"):
+        raise unsupported("it is no tensor, or has no shape")
+    if (dtype := dtype_name(kind.elem_type)).startswith("float4"):
+        raise unsupported(f"no input can be {dtype}")
+    shape = tuple(
+        size.dim_value
+        if size.HasField("dim_value") and size.dim_value >= 0
+        else size.dim_param or f"axis {axis} of {value.name}"
+        for axis, size in enumerate(kind.shape.dim)
+    )
+    return Input(value.name, dtype, shape)
 
 
-def _needed(folded: Folded, output: str) -> tuple[list[onnx.NodeProto], set[str]]:
-    """The nodes that an output comes from, and all the values that they read."""
-    nodes, names = [], {output}
-    for node in reversed(folded.nodes):
-        if names & set(node.output):
-            if any(each.type == onnx.AttributeProto.GRAPH for each in node.attribute):
-                raise NotImplementedError(f"the operator {node.op_type} holds a graph, and is not imported")
-            nodes.append(node)
-            names |= set(node.input)
-    return nodes[::-1], names
+def _output(value: Value) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise unsupported("it is no tensor")
+    dtype_name(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype)))
+    return value.widened() if value.dtype.startswith("float4") else value  # TVM would pack its codes
 
 
-def _inputs(model: onnx.ModelProto, folded: Folded) -> list[Input]:
-    inputs: list[Input] = []
-    for each in (value for value in model.graph.input if value.name not in folded.constants):
-        kind = each.type.tensor_type
-        if not kind.HasField("shape"):
-            raise ValueError(f"the input {each.name} is no tensor, or has no shape")
-        shape = tuple(
-            size.dim_value if size.dim_value > 0 else size.dim_param or f"axis {axis} of {each.name}"
-            for axis, size in enumerate(kind.shape.dim)
-        )
-        tables = [
-            folded.constants[node.input[0]].shape[next((a.i for a in node.attribute if a.name == "axis"), 0)]
-            for node in folded.nodes
-            if node.op_type == "Gather" and node.input[1] == each.name and node.input[0] in folded.constants
-        ]
-        default = _DEFAULTS.get(each.name) if inputs and shape == inputs[0].shape else None
-        dtype = helper.tensor_dtype_to_np_dtype(kind.elem_type).name
-        inputs.append(Input(each.name, dtype, shape, min(tables, default=None), default))
-    return inputs
-
-
-class _Importer(ONNXGraphImporter):
-    """Weights become parameters, and the other constants stay, as shapes are worked out from them.
-
-    The file's own names reach no variable, and so no generated code.
-    """
-
-    def __init__(self, folded: Folded, inputs: list[Input], used: set[str]) -> None:
-        super().__init__({}, {}, keep_params_in_input=True)
-        self.folded, self.specs, self.used, self.layers = folded, inputs, used, dict[str, str]()
-
-    def _parse_graph_initializers(self, _: onnx.GraphProto) -> None:
-        # Exporters give a weight a number, and its matmul the layer's name.
-        layers = {
-            node.input[1]: node.name for node in self.folded.nodes if node.op_type in ("MatMul", "Gemm")
-        }
-        for name in (each for each in self.folded.constants if each in self.used):
-            array = self.folded.constants[name]
-            if array.ndim < 2 or "float" not in array.dtype.name:
-                self._nodes[name] = relax.const(tvm.runtime.tensor(array))
-                continue
-            safe = f"w{len(self.layers)}_{re.sub(r'[^A-Za-z0-9]', '_', name)[-40:]}"
-            self._nodes[name], self.layers[safe] = self._new_var(safe, array.shape, array.dtype.name), name
-            if not {name, layers.get(name)} & self.folded.given.keys():  # two nodes may have one name
-                self.layers[safe] = layers.get(name) or name
-            self._params[safe] = self._nodes[name], tvm.runtime.tensor(array)
-
-    def _parse_graph_input(self, _: onnx.GraphProto) -> None:
-        sizes: dict[str, ir.Var] = {}
-        for index, spec in enumerate(self.specs):
-            shape = [
-                sizes.setdefault(size, tirx.Var(f"size{len(sizes)}", "int64"))
-                if isinstance(size, str)
-                else size
-                for size in spec.shape
-            ]
-            self._nodes[spec.name] = self._inputs[spec.name] = self._new_var(
-                f"input{index}", shape, spec.dtype
-            )
-
-    def _convert_operator(self, op_name: str, inputs: list, attrs: dict, opset: int) -> ir.Expr:
-        try:
-            ours = CONVERTERS[op_name](self.bb, inputs, attrs) if op_name in CONVERTERS else None
-            return (
-                super()._convert_operator(op_name, inputs, attrs, opset)
-                if ours is None
-                else self.bb.normalize(ours)
-            )
-        except Exception as error:
-            reason = (str(error).strip().splitlines() or [repr(error)])[-1]
-            raise NotImplementedError(
-                f"the {op_name} node {attrs['tvm_custom']['name']!r}: {reason}"
-            ) from error
-
-
-def _with_float32_output(func: relax.Function) -> relax.Function:
-    builder = relax.BlockBuilder()
-    result = func.body.body
-    if graph.dtype_of(result) != "float32":
-        result = R.astype(result, "float32")
-    body = builder.normalize(relax.SeqExpr(func.body.blocks, result))
-    attrs = {"global_symbol": "main", "params": list(func.attrs.get("params", []))}
-    return relax.Function(func.params, body).with_attr(attrs)
-
-
-def _bounds(func: relax.Function, inputs: list[Input]) -> dict[str, tuple[int, int | None]]:
-    """TVM takes a slice up to a free size, such as that of a table of positions, to be within its tensor."""
-    ends: dict[str, list[int]] = collections.defaultdict(list)
-    for call in graph.bindings_of(func).values():
-        if graph.op_name(call) == "strided_slice" and (shape := graph.static_shape_of(call.args[0])):
-            for axis, end in zip(call.args[1].fields, call.args[3].fields, strict=True):
-                ends[str(end)].append(shape[int(axis)])
-    return {
-        label: (1, min(ends[str(size)], default=None))
-        for spec, param in zip(inputs, func.params, strict=False)
-        for label, size in zip(spec.shape, param.ty.shape.values, strict=True)
-        if isinstance(label, str)
-    }
+def _unified(specs: Sequence[Input], guards: Sequence[Guard]) -> list[Input]:
+    """Exporters often give one size several names, or a name to a size that the weights fix."""
+    for name, *sides in guards:
+        if name == "==" and all(isinstance(side, int | str) for side in sides):
+            order = [size for spec in specs for size in spec.shape if isinstance(size, str)]
+            if all(isinstance(side, int) or side in order for side in sides):
+                kept, gone = sorted(sides, key=lambda side: order.index(side) if side in order else -1)
+                specs = [
+                    dataclasses.replace(
+                        spec, shape=tuple(kept if size == gone else size for size in spec.shape)
+                    )
+                    for spec in specs
+                ]
+    return list(specs)
 
 
 def import_onnx(model: onnx.ModelProto) -> Imported:
-    folded, output = Folded(model.graph), model.graph.output[0]
-    inputs, (nodes, used) = _inputs(model, folded), _needed(folded, output.name)
-    opset = next(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
-    importer = _Importer(folded, inputs, used)
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):  # where TVM prints a failed node's inputs in full
-            mod = importer.from_onnx(helper.make_graph(nodes, "main", [], [output]), opset)
-    except (NotImplementedError, tvm.error.OpNotImplemented, KeyError) as error:
-        raise NotImplementedError(f"TVM cannot import the model: {error}") from error
-    mod["main"] = _with_float32_output(mod["main"])
-    naming = Naming(importer.layers, given=folded.given if folded.has_fp8 else None)
-    return Imported(mod, Signature(tuple(inputs), _bounds(mod["main"], inputs)), naming)
+    initializers, opset = {each.name for each in model.graph.initializer}, opset_of(model.opset_import) or 1
+    with Builder().in_use() as builder:
+        if not model.graph.output:
+            raise invalid("it has no output")
+        if opset > onnx.defs.onnx_opset_version():
+            raise unsupported(f"its opset, {opset}, is newer than the installed onnx {onnx.__version__}")
+        specs = []
+        for value in (each for each in model.graph.input if each.name not in initializers):
+            builder.node = f"the input {value.name!r}"
+            specs.append(_input(value))
+    while True:
+        imported = _import(model, specs, opset)
+        if (fewer := _unified(specs, imported.signature.guards)) == specs:
+            return imported
+        specs = fewer
+
+
+def _import(model: onnx.ModelProto, specs: Sequence[Input], opset: int) -> Imported:
+    graph, names = model.graph, [each.name for each in model.graph.output]
+    with Builder().in_use() as builder:
+        scope: Scope = {spec.name: wrap(builder.add_input(spec.shape, spec.dtype)) for spec in specs}
+        walker = Walker(model)
+        outputs = {}
+        for name, result in zip(names, walker.graph(graph, scope, opset), strict=True):
+            builder.node = f"the output {name!r}"
+            outputs[name] = _output(result).expr
+        results = builder.checks.results(list(outputs.values()))
+
+    inputs = tuple(
+        dataclasses.replace(
+            spec,
+            rows=builder.rows.get(var),
+            default=_DEFAULTS.get(spec.name) if index and spec.shape == specs[0].shape else None,
+        )
+        for index, (spec, var) in enumerate(zip(specs, builder.inputs, strict=True))
+    )
+    ignored = tuple(name for name in _FROM_TOKENIZERS if "input_ids" in scope and name not in scope)
+    signature = Signature(
+        inputs, builder.bounds, tuple(outputs), tuple(builder.guards), builder.checks.made, ignored
+    )
+    return Imported(
+        builder.module(results, takes_shortcuts=True),
+        signature,
+        Naming(builder.layers, given=builder.given),
+        original=Reference(model, signature, walker.variables(scope)),
+        as_written=builder.module(results, takes_shortcuts=False),
+    )
