@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
-from emulation import emulated
+from emulation import emulated, kl_divergence
 from tiny_models import tiny
 
 import tvm_fp8 as fp8
@@ -82,3 +82,21 @@ def test_a_rerankers_layers_stay_wide_in_a_format_of_three_values():
     report = fp8.torch.quantize_(model, recipe, calibration=batch, budget=0.001)
     assert sum("kept as it is" in layer.note for layer in report.layers) >= 30
     assert (model(**batch).logits - before).square().mean() / before.var(correction=0) / 2 <= 0.001
+
+
+@pytest.mark.slow
+def test_a_decoder_is_judged_on_the_encoders_real_tokens():
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 99, "d_model": 64, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 4}
+    model = transformers.T5ForConditionalGeneration(
+        transformers.T5Config(decoder_start_token_id=0, **sizes)
+    ).eval()
+    options = {"calibration": BATCH, "progress": False, "check": False}
+    compiled = fp8.compile_model(model, "weight-only", "llvm", **options).report.quality
+    real, before = BATCH["attention_mask"].bool(), model(**BATCH, labels=IDS).logits.detach()
+    swapped = fp8.torch.quantize_(model, "weight-only", calibration=BATCH).quality
+    expected = kl_divergence(before[real], model(**BATCH, labels=IDS).logits.detach()[real])
+    assert swapped["predictions"] == real.sum() and swapped["kl_divergence"] == pytest.approx(
+        expected, rel=1e-3
+    )
+    assert compiled == pytest.approx(swapped, rel=0.01) and "encoder_last_hidden_state.cosine_min" in compiled

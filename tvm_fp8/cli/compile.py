@@ -92,7 +92,7 @@ def compile_command(
     if figures:
         show(_SPEED.format(**figures))
     elif compiled._runs_here:
-        show("The model has no tokenizer, so it was not compared on text.")
+        show("The model takes no text or has no tokenizer, so its quality was not measured.")
     else:
         show("This machine lacks that GPU: the CUDA compiler has checked the model, but it has not run.")
     size = sum(path.stat().st_size for path in output.iterdir() if path.is_file())

@@ -32,7 +32,7 @@ class Data(NamedTuple):
     examples: Any = None
     calibration: Any = None
     budget: float | None = None
-    # To judge by, if the model has a tokenizer. It stands in for `calibration`, except for static scales.
+    # To judge by, if the model takes text. It stands in for `calibration`, except for static scales.
     text: str | None = None
     revision: str | None = None
     check: bool = True
@@ -106,7 +106,8 @@ def _onnx_batches(imported: Imported, calibration: Any) -> list[dict[str, np.nda
 def _from_torch(model: Any, recipe: Recipe | None, data: Data, progress: bool) -> Quantized:
     require_extra("compiling a model", "torch", "torch", "transformers")
     with step("Loading the model", progress):
-        from ..importers.torch.export import MainOutput, import_torch
+        from ..importers.torch.export import import_torch
+        from ..importers.torch.original import MainOutput
         from ..importers.torch.sources import open_source
         from ..torch.modules import is_quantized, layer_specs
         from ..torch.samples import batches_of
@@ -123,7 +124,10 @@ def _from_torch(model: Any, recipe: Recipe | None, data: Data, progress: bool) -
     studied = source.module if any(each.is_cuda for each in source.module.parameters()) else original.inner
     given, text = (
         None if each is None else batches_of(each, studied, source.tokenizer)
-        for each in (data.calibration, data.text if source.tokenizer else None)
+        for each in (
+            data.calibration,
+            data.text if source.tokenizer and "input_ids" in source.examples else None,
+        )
     )
     batches = given or (None if recipe.static else text)
     check_data(recipe, layer_specs(studied), bool(batches), data.budget)
@@ -139,4 +143,7 @@ def _from_torch(model: Any, recipe: Recipe | None, data: Data, progress: bool) -
     with step("Quantizing", progress):
         module, report = layers.quantized(plan)
         program = _program(dataclasses.replace(imported, module=module), report)
-    return Quantized(program, functools.partial(judge, original, source, text or given), source)
+    assert imported.original
+    return Quantized(
+        program, functools.partial(judge, imported.original, source, text or given or []), source
+    )

@@ -64,6 +64,8 @@ def max_length(model: Module, tokenizer: Any) -> int | None:
 def _from_text(text: str, model: Module, tokenizer: Any) -> list[Batch]:
     if tokenizer is None:
         raise ValueError("text needs the model's tokenizer, and there is none: pass tensors of token ids")
+    if (main := getattr(model, "main_input_name", "input_ids")) != "input_ids":
+        raise ValueError(f"the model takes {main}, not text: calibrate it on tensors, from Python")
     longest = min(_WINDOW, max_length(model, tokenizer) or _WINDOW)
     if not text.strip():
         raise ValueError("the text is empty")
@@ -111,7 +113,23 @@ def batches_of(data: Any, model: Module, tokenizer: Any) -> list[Batch]:
                 batch[name] = tensor.to(like.device, like.dtype if tensor.is_floating_point() else None)
         if "input_ids" in batch:
             _check_ids(batch["input_ids"], model)
+        batch |= _decoder_inputs(batch, model)
     return batches
+
+
+def _decoder_inputs(batch: Batch, model: Module) -> Batch:
+    """For a batch that has none. The decoder reads the encoder's text, or else takes only its first step."""
+    config: Any = getattr(model, "config", None)
+    start = getattr(config, "decoder_start_token_id", None)
+    is_needed = "decoder_input_ids" in inspect.signature(model.forward).parameters
+    if start is None or not is_needed or batch.keys() & {"decoder_input_ids", "labels"}:
+        return {}
+    ids, first = batch.get("input_ids"), next(iter(batch.values()))
+    starts = torch.full((len(first), 1), start, device=first.device)
+    if ids is None or ids.max() >= config.get_text_config(decoder=True).vocab_size:
+        return {"decoder_input_ids": starts}
+    mask = {"decoder_attention_mask": batch["attention_mask"]} if "attention_mask" in batch else {}
+    return {"decoder_input_ids": torch.cat([starts, ids[:, :-1]], 1)} | mask
 
 
 def _check_ids(ids: torch.Tensor, model: Module) -> None:
