@@ -6,8 +6,10 @@ import math
 import numpy as np
 import pytest
 import torch
+from onnx import numpy_helper, parser
 from torch.nn import functional as F
 
+import tvm_fp8 as fp8
 from tvm_fp8.quantization import measures
 from tvm_fp8.quantization.quality import Task, compare, error_of, measures_for, sentences
 
@@ -138,3 +140,23 @@ def test_the_name_and_the_shape_choose_the_measure(name, shape, kind):
 def test_an_output_that_changes_its_shape_is_named(quality):
     with pytest.raises(ValueError, match=r"'boxes' cannot be judged: its shape is \(2, 3\)"):
         quality(boxes=(torch.ones(6, 3), torch.ones(6, 4)))
+
+
+def test_each_output_of_an_onnx_model_is_judged():
+    proto = parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21]>
+        heads (float[n, 16] x) => (float[n, 1] score, float[n, 5] logits, int64[n, 1] best) {
+            score = MatMul(x, v)
+            logits = MatMul(x, w)
+            best = ArgMax<axis = 1>(logits)
+        }""")
+    x, v, w = (pair(*shape)[0] for shape in ((64, 16), (16, 1), (16, 5)))
+    proto.graph.initializer.extend(
+        numpy_helper.from_array(*each) for each in ((v.numpy(), "v"), (w.numpy(), "w"))
+    )
+    model = fp8.compile_model(proto, "weight-only", "llvm", calibration=[x[:9], x[9:]], progress=False)
+    got, quality = model.run(x), model.report.quality
+    expected = (got["score"] - x @ v).square().mean().sqrt() / (x @ v).std(correction=0)
+    assert 0 < quality["error_over_spread"] == pytest.approx(float(expected), rel=1e-3)
+    assert 0 < quality["logits.kl_divergence"] == pytest.approx(divergence(x @ w, got["logits"]), rel=1e-3)
+    assert quality["best.label_agreement"] == float((got["best"][:, 0] == (x @ w).argmax(1)).double().mean())

@@ -11,16 +11,17 @@ import numpy as np
 from ..importers.imported import Imported
 from ..lowering.targets import TargetLike
 from ..quantization.plan import check_data, check_patterns, make_plan
+from ..quantization.quality import Task
 from ..quantization.recipe import Recipe
 from ..quantization.report import Report
 from ..relax.calibration import JUDGED_BATCHES, as_batches
 from ..relax.quantize import ModuleLayers
-from ..runtime.tensors import wrap
 from ..support.extras import require_extra
 from ..support.progress import step
 from .check import check_import
 from .model import Model
 from .program import Program, split_weights
+from .quality import inputs_in, quality_of
 
 if TYPE_CHECKING:
     from ..importers.torch.original import Source
@@ -73,9 +74,8 @@ def _from_onnx(model: Any, recipe: Recipe | None, data: Data, progress: bool) ->
     with step("Importing", progress):
         from ..importers.onnx.files import load_onnx
         from ..importers.onnx.importer import import_onnx
-        from .compare_onnx import judge
 
-        imported = import_onnx(original := load_onnx(model))
+        imported = import_onnx(load_onnx(model))
     if imported.naming.given is not None and recipe:
         raise ValueError("the model is quantized already, and takes no recipe")
     recipe, batches = recipe or Recipe(), _onnx_batches(imported, data.calibration)
@@ -87,20 +87,18 @@ def _from_onnx(model: Any, recipe: Recipe | None, data: Data, progress: bool) ->
         study = layers.study([tuple(each.values()) for each in batches], data.target) if batches else None
         module, report = layers.quantized(make_plan(recipe, layers.specs, study))
         program = _program(dataclasses.replace(imported, module=module), report)
-    return Quantized(program, functools.partial(judge, original, batches[:JUDGED_BATCHES]))
+    assert imported.original
+    return Quantized(
+        program, functools.partial(quality_of, imported.original, batches[:JUDGED_BATCHES], Task())
+    )
 
 
 def _onnx_batches(imported: Imported, calibration: Any) -> list[dict[str, np.ndarray]]:
     if calibration is None:
         return []
-    names, batches = [each.name for each in imported.signature.inputs], []
-    for batch in as_batches(calibration, names):
-        given = imported.signature.by_name((), batch)
-        arrays = imported.signature.checked_inputs(
-            {name: wrap(each, name).numpy() for name, each in given.items()}
-        )
-        batches.append(dict(zip(names, arrays, strict=True)))
-    return batches
+    signature = imported.signature
+    batches = as_batches(calibration, [each.name for each in signature.inputs])
+    return [inputs_in(signature.by_name((), batch), signature) for batch in batches]
 
 
 def _from_torch(model: Any, recipe: Recipe | None, data: Data, progress: bool) -> Quantized:
