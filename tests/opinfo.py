@@ -47,6 +47,7 @@ _USED_ANYWAY = re.compile(
 _UNINITIALIZED = re.compile(r"(new_)?empty.*")
 # Which of several equal values these pick is left open, so only the values are compared.
 _PICKS_ANY = ("sort", "topk", "kthvalue", "median")
+WITHOUT_SAMPLES = ()
 _BATCH = 16
 
 
@@ -111,7 +112,7 @@ def samples_of(name, dtype):
 
 class Verdict(NamedTuple):
     kind: str
-    reason: str = ""
+    reason: str  # for a sample that is right, the operators that it was converted from
 
 
 def _drop(traced, nth):
@@ -204,7 +205,11 @@ def _judge_together(samples, target, is_free):
                 nth = int(name[1:].partition(".")[0])
                 if problem := _mismatch(samples[nth].name, got.numpy(), expected[name]):
                     verdicts[nth] = Verdict("wrong", problem)
-    return [verdicts.get(nth, Verdict(RIGHT)) for nth in range(len(samples))]
+    used = collections.defaultdict(set)
+    for node in imported.original.values if imported else ():
+        used[dict(enumerate(modules_of(node))).get(1, ("",))[0]].add(str(node.target))
+    rights = (Verdict(RIGHT, " ".join(sorted(used[f"samples.{nth}"]))) for nth in range(len(samples)))
+    return [verdicts.get(nth, right) for nth, right in enumerate(rights)]
 
 
 def _in_a_child(function):
@@ -265,8 +270,11 @@ def seeded_part(count, seed):
 
 
 def sweep(names):
-    """Counts the verdicts, by whether inference uses the operator and by dtype. Also lists the failures."""
-    counts, failed = collections.defaultdict(collections.Counter), []
+    """Counts the verdicts, by dtype and by whether inference uses the operator.
+
+    Also gives the failures, and the operators whose converters were seen to be right.
+    """
+    counts, failed, tested = collections.defaultdict(collections.Counter), [], set()
     judge(samples_of("add", torch.float32)[:2])  # the children inherit what torch and TVM load on first use
     for name in names:
         for dtype in DTYPES:
@@ -274,11 +282,12 @@ def sweep(names):
             verdicts = judge_apart(samples)
             counts[is_for_inference(name), dtype].update(each.kind for each in verdicts)
             failed += failures(samples, verdicts)
-    return counts, failed
+            tested.update(*(each.reason.split() for each in verdicts if each.kind == RIGHT))
+    return counts, failed, tested
 
 
 if __name__ == "__main__":
-    counts, failed = sweep(sys.argv[1:] or OPERATORS)
+    counts, failed, _ = sweep(sys.argv[1:] or OPERATORS)
     print(*failed, sep="\n")
     for (is_used, dtype), count in counts.items():
         print("inference" if is_used else "others", dtype, dict(count))

@@ -14,7 +14,7 @@ from .converters import CONVERTERS
 aten = torch.ops.aten
 
 # torch has these, but leaves them out of its default set.
-_FROM_TORCH = (
+FROM_TORCH = (
     "_batch_norm_no_update", "_native_batch_norm_legit", "_native_batch_norm_legit_functional",
     "_native_batch_norm_legit_no_training", "_upsample_nearest_exact1d", "_upsample_nearest_exact2d",
     "_upsample_nearest_exact3d", "addmv", "as_strided_copy", "dist", "elu", "grid_sampler_2d", "hardtanh",
@@ -23,12 +23,12 @@ _FROM_TORCH = (
     "upsample_linear1d", "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d",
     "upsample_trilinear3d", "view_copy",
 )  # fmt: skip
-_OURS: dict[Any, Callable[..., Any]] = {}
+OURS: dict[Any, Callable[..., Any]] = {}
 
 
 def _decomposes(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        _OURS.update(dict.fromkeys(operators, function))
+        OURS.update(dict.fromkeys(operators, function))
         return function
 
     return register
@@ -209,7 +209,7 @@ def _nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
 @functools.cache
 def _table() -> dict[Any, Callable[..., Any]]:
     table = dict(torch.export.default_decompositions().items())
-    table |= get_decompositions([getattr(aten, name) for name in _FROM_TORCH]) | _OURS
+    table |= get_decompositions([getattr(aten, name) for name in FROM_TORCH]) | OURS
     return {op: function for op, function in table.items() if str(op) not in CONVERTERS}
 
 
