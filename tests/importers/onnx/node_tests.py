@@ -1,4 +1,4 @@
-"""Runs ONNX's own node tests, and prints each outcome as JSON: right, closer, refused, wrong, error or crash.
+"""Runs ONNX's own node tests, and prints the outcome of each as JSON.
 
 python tests/importers/onnx/node_tests.py all          # or "quick", "few", or a regular expression
 """
@@ -28,6 +28,7 @@ from tvm_fp8.model import saved
 REQUIRED = re.compile(r"test_(gemm|(cast|castlike|quantizelinear|dequantizelinear)_.*(FLOAT8|e4m3|e5m2))")
 _REFUSAL = re.compile(r"cannot import the (\S+ node|input|output) |the \S+ node .* is invalid: ")
 _SETTING = re.compile("^(axes|scales|roi)$|threshold")
+_CPU_ONLY = "NonMaxSuppression", "Unique"
 _SECONDS_FOR_A_CASE = 300
 
 
@@ -95,15 +96,22 @@ def all_cases():
 
 
 def chosen(cases, which):
-    """The quick part has what is required, and for each operator a case as it is and one with free sizes."""
+    """The quick part has what is required, and a case of each operator, in a form that exporters write."""
     if which not in ("quick", "few"):
         return [case for case in cases if which == "all" or re.search(which, f"{case.name} {case.form}")]
     cases = [case for case in cases if "expanded" not in case.name and case.op in TABLE]
-    random.Random(0).shuffle(cases)
     required = [case for case in cases if REQUIRED.match(case.name) and case.form == "given"]
-    by_operator = {(case.op, case.form == "free sizes"): case for case in cases if case.form != "constants"}
-    picked = required + [case for case in by_operator.values() if not any(case is each for each in required)]
-    return picked if which == "quick" else random.Random(0).sample(picked, 40)
+    rng, drawn = random.Random(0), {}
+    for case in cases:  # a later form takes the place of the one before
+        if case.form in ("given", "initializers") or (case.form == "free sizes" and rng.random() < 0.25):
+            drawn[case.name] = case
+    drawn = list(drawn.values())
+    rng.shuffle(drawn)
+    by_operator = {case.op: case for case in drawn if not REQUIRED.match(case.name)}
+    picked = required + list(by_operator.values())
+    return (
+        picked if which == "quick" else rng.sample([case for case in picked if case.op not in _CPU_ONLY], 24)
+    )
 
 
 def _difference(case, got):
@@ -126,6 +134,14 @@ def _difference(case, got):
             return f"{name} has {array[~is_close][:4]}, not {expected[~is_close][:4]}"
     assert list(got) == [each.name for each in case.model.graph.output]
     return ""
+
+
+def _is_as_written(case, got):
+    """An expanded test expects its operator's result, which even ONNX's evaluator may not get from it."""
+    if "expanded" not in case.name:
+        return False
+    evaluated = dataclasses.replace(case, outputs=ReferenceEvaluator(case.model).run(None, case.inputs))
+    return not _difference(evaluated, got)
 
 
 def _is_closer(case, got):
@@ -153,6 +169,8 @@ def verdict(case, target, check):
         if not model._runs_here:
             return "compiled", ""
         problem = _difference(case, got := model.run(**case.inputs))
+        if problem and _is_as_written(case, got):
+            return "as written", problem
         if problem and _is_closer(case, got):
             return "closer", problem
     except Exception as error:

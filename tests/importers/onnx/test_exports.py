@@ -9,7 +9,9 @@ import tvm_fp8 as fp8
 
 pytestmark = [
     pytest.mark.filterwarnings("error:the import could not be checked"),
-    pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning"),
+    pytest.mark.filterwarnings(
+        "ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore:Exporting aten"
+    ),
 ]
 
 SMALL = {"vocab_size": 50, "hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
@@ -63,8 +65,8 @@ def resnet():
     ("make", "draw", "outputs", "opset", "layers"),
     [
         (bert, tokens, ["start_logits", "end_logits"], 17, 7),
-        (llama, tokens, ["logits"], 18, 8),
-        (resnet, images, ["logits"], 13, 1),
+        pytest.param(llama, tokens, ["logits"], 18, 8, marks=pytest.mark.slow),
+        pytest.param(resnet, images, ["logits"], 13, 1, marks=pytest.mark.slow),
         pytest.param(gpt2, tokens, ["logits"], 14, 5, marks=pytest.mark.slow),
         pytest.param(bert, tokens, ["start_logits", "end_logits"], 14, 7, marks=pytest.mark.slow),
     ],

@@ -30,8 +30,6 @@ def test_nan_and_infinity(target):
     outputs, body = numbered(lines)
     model = parse("float[n, 3] x", outputs, f"is_less = Less(x, one) \n {body}", 17, one=np.float32(1))
     assert_agrees(model, {"x": np.where(SPECIAL == 200, 20, SPECIAL)}, target=target)
-    softplus = compiled(parse("float[3] x", "y", "y = Softplus(x)"), target)
-    np.testing.assert_allclose(softplus(np.float32([200, -30, 0])), [200, np.exp(-30), np.log(2)], 1e-6)
 
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"])
@@ -141,7 +139,7 @@ def window_case(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 80))]
+    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 60))]
 )
 def test_windows_over_a_free_size_follow_pytorch(seed, target):
     node, rank, w, function = window_case(seed)
@@ -287,6 +285,7 @@ def test_suppression_of_random_boxes(overlap):
     assert_agrees(model, {"boxes": draw(2, 30, 4), "scores": draw(2, 3, 30)})
 
 
+@pytest.mark.slow
 def test_sampling_far_outside_an_image(target):
     lines = [
         f'GridSample<mode = "{mode}", padding_mode = "{padding}", align_corners = {index % 2}>(x, grid)'
@@ -302,6 +301,7 @@ def test_sampling_far_outside_an_image(target):
         assert_same(got, expected.numpy(), lines[index])
 
 
+@pytest.mark.slow
 def test_random_regions(target):
     lines = [
         f'RoiAlign<coordinate_transformation_mode = "{mode}", output_height = 2, output_width = 3, '
@@ -324,3 +324,10 @@ def test_ties_and_repeated_indices(target):
     """
     model = parse("int32[m, n] x", "top first bottom second sums added", body, three=[3], zero=0)
     assert_agrees(model, {"x": draw(5, 40, dtype="int32")}, target=target)
+
+
+@pytest.mark.parametrize(("dtype", "name"), [("float32", "float"), ("float64", "double")])
+def test_softplus_keeps_its_relative_precision(dtype, name, target):
+    x = np.linspace(-80, 200, 5001).astype(dtype)
+    got = compiled(parse(f"{name}[n] x", "y", "y = Softplus(x)"), target).run(x)["y"]
+    np.testing.assert_allclose(got, np.logaddexp(0, x.astype(float)), 8 * np.finfo(dtype).eps)

@@ -70,10 +70,10 @@ def inferred_types(
         return {}
     if node.op_type.startswith(("Sequence", "Optional")) or schema.deprecated:
         return {}
-    data = {
+    data = {  # it would read some int32 inputs as int64
         name: numpy_helper.from_array(value.constant)
         for name, value in tensors.items()
-        if value.constant is not None and value.constant.size <= _MOST_SHAPE_DATA
+        if value.constant is not None and value.constant.size <= _MOST_SHAPE_DATA and value.dtype != "int32"
     }
     types = {name: _type_of(value) for name, value in tensors.items()}
     try:

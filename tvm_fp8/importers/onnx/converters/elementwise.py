@@ -205,10 +205,12 @@ def _gelu(x: Tensor, *, approximate: Literal["none", "tanh"]) -> Tensor:
 
 @converter("Log1p", widens=True)
 def log1p(x: Tensor) -> Tensor:
-    """The rounding error of 1 + x cancels in the quotient."""
-    rounded = x + 1
-    is_exact = equal(rounded, 1) | equal(x, np.inf)
-    return where(is_exact, x, log(rounded) * (x / where(is_exact, 1, rounded - 1)))
+    """Near 0, where 1 + x would round, it is the series of 2 atanh(x / (2 + x))."""
+    ratio = x / (x + 2)
+    square, series = ratio * ratio, constant(0, x.dtype)
+    for term in range(9 if x.dtype == "float64" else 4, 0, -1):
+        series = (series + 1 / (2 * term + 1)) * square
+    return where(absolute(x) < 0.25, x / (x * 0.5 + 1) * (series + 1), log(x + 1))
 
 
 @converter("Softplus", widens=True)

@@ -330,8 +330,11 @@ def _depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = 
 
 @converter("SpaceToDepth")
 def _space_to_depth(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
-    batch, depth, height, width = x.shape
-    height, width = _divided(height, blocksize), _divided(width, blocksize)
-    order = [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4]
-    moved = x.reshape([batch, depth, height, blocksize, width, blocksize]).transpose(order)
-    return moved.reshape([batch, depth * blocksize**2, height, width])
+    """By reshapes, as ONNX defines it, LLVM would take minutes over the indices of free sizes."""
+    rows, columns = (arange(_divided(size, blocksize)) * blocksize for size in x.shape[2:])
+    offsets = range(blocksize)
+    moved = concat([x.take(rows + i, 2).take(columns + j, 3) for i in offsets for j in offsets], 1)
+    if mode == "DCR":
+        return moved
+    channels = arange(moved.shape[1])
+    return moved.take(channels % blocksize**2 * of_size(x.shape[1]) + channels / blocksize**2, 1)
