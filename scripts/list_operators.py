@@ -5,6 +5,10 @@ import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 
+import onnx
+
+from tvm_fp8.importers.onnx.converters import TABLE
+from tvm_fp8.importers.onnx.table import NEWEST_OPSET
 from tvm_fp8.importers.torch.converters import CONVERTERS
 from tvm_fp8.importers.torch.decompositions import FROM_TORCH, OURS
 from tvm_fp8.importers.torch.walk import DTYPES
@@ -40,18 +44,38 @@ def torch_section() -> list[str]:
     return [
         "## PyTorch",
         paragraph(f"""
-            These are ATen's names. Any operator that `torch.export`'s default decompositions reduce to them is
-            imported too, such as `linear`, `silu`, `einsum`, `lstm` or `scaled_dot_product_attention`, and so is
-            `torch.cond` if its branches give the same shapes. Tensors may be {listed(DTYPES)}."""),
+            These are ATen's names. Any operator that `torch.export`'s default decompositions reduce to
+            them is imported too, such as `linear`, `silu`, `einsum`, `lstm` or
+            `scaled_dot_product_attention`, and so is `torch.cond` if its branches give the same shapes.
+            Tensors may be {listed(DTYPES)}."""),
         "\n".join(["| Kind | Operators |", "| --- | --- |", *rows]),
+    ]
+
+
+def onnx_section() -> list[str]:
+    schemas = [each for each in onnx.defs.get_all_schemas_with_history() if not each.domain]
+    by_limits = collections.defaultdict(list)
+    for name, entry in sorted(TABLE.items()):
+        is_cut = any(each.name == name and each.since_version < entry.since for each in schemas)
+        limits = entry.limits or ("" if entry.convert else "Those of the operators that ONNX defines it by.")
+        by_limits[limits].append(f"`{name}`" + f" (from opset {entry.since})" * is_cut)
+    rows = [f"| {', '.join(names)} | {limits or 'None'} |" for limits, names in sorted(by_limits.items())]
+    return [
+        "## ONNX",
+        paragraph(f"""
+            These are imported in every opset up to {NEWEST_OPSET}, unless a first one is given. An
+            input that is not said to be a constant may be an input of the model. [ONNX models](onnx.md)
+            has the dtypes."""),
+        "\n".join(["| Operators | Limits |", "| --- | --- |", *rows]),
     ]
 
 
 def page() -> str:
     introduction = paragraph("""
-        `compile_model` imports these operators, and refuses any other by name. [Compiled models](models.md#how-an-import-is-checked)
-        says how they are tested, and where their limits are. `python scripts/list_operators.py` writes this page.""")
-    return "\n\n".join(["# Supported operators", introduction, *torch_section()]) + "\n"
+        `compile_model` imports these operators, and refuses any other by name. [Compiled
+        models](models.md#how-an-import-is-checked) says how they are tested, and where their limits
+        are. `python scripts/list_operators.py` writes this page.""")
+    return "\n\n".join(["# Supported operators", introduction, *torch_section(), *onnx_section()]) + "\n"
 
 
 if __name__ == "__main__":

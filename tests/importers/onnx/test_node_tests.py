@@ -57,6 +57,6 @@ def test_a_few_on_the_gpu():
 def test_all():
     right, _ = sweep("all")
     # test_operators.py has the others, of which ONNX has no test that can run here.
-    untested = {"ConcatFromSequence", "MaxRoiPool", "Optional", "SequenceAt", "SequenceConstruct"}
+    untested = {"If", "ConcatFromSequence", "MaxRoiPool", "Optional", "SequenceAt", "SequenceConstruct"}
     untested |= {"SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceLength", "SplitToSequence"}
     assert TABLE.keys() - {each["op"] for each in right} <= untested

@@ -73,5 +73,5 @@ def converter(
     return register
 
 
-def function_bodies(*names: str) -> None:
-    TABLE.update(dict.fromkeys(names, Entry(1, widens=True)))
+def function_bodies(*names: str, since: int = 1) -> None:
+    TABLE.update(dict.fromkeys(names, Entry(since, widens=True)))

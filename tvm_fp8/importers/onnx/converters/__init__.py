@@ -17,9 +17,10 @@ from . import (  # noqa: F401
 
 function_bodies(
     *("AffineGrid", "Attention", "BlackmanWindow", "CausalConvWithState", "Celu", "CenterCropPad"),
-    *("DynamicQuantizeLinear", "Elu", "GeGLU", "HammingWindow", "HannWindow", "HardSwish", "LeakyRelu"),
-    *("MeanVarianceNormalization", "Mish", "NegativeLogLikelihoodLoss", "RotaryEmbedding", "Selu", "Shrink"),
-    *("SoftmaxCrossEntropyLoss", "Softsign", "SwiGLU", "Swish", "ThresholdedRelu"),
+    *("DynamicQuantizeLinear", "GeGLU", "HammingWindow", "HannWindow", "HardSwish", "Mish", "Shrink"),
+    *("MeanVarianceNormalization", "NegativeLogLikelihoodLoss", "RotaryEmbedding", "Softsign", "SwiGLU"),
+    *("SoftmaxCrossEntropyLoss", "Swish", "ThresholdedRelu"),
 )
+function_bodies("Elu", "Selu", since=6)
 # The walker takes the branch itself.
 TABLE["If"] = Entry(1, limits="The condition follows from constants and fixed sizes.")

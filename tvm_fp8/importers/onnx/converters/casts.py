@@ -87,7 +87,7 @@ def _take_fp8(zero: Tensor | None) -> None:
         check(equal(zero.widened(), 0), "a zero point of 0 for FP8")
 
 
-@converter("QuantizeLinear", limits="The zero point of FP8 is 0.")
+@converter("QuantizeLinear", limits="The zero point of FP8 is 0. It gives no integers of 2 or 4 bits.")
 def _quantize(
     x: Tensor,
     scale: Tensor,

@@ -188,6 +188,11 @@ def _relu(x: Tensor) -> Tensor:
     return unary(R.nn.relu, None, x) if x.is_float else maximum(x, 0)
 
 
+@converter("LeakyRelu", 6, widens=True)
+def _leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
+    return where(x < 0, x * alpha, x)
+
+
 @converter("PRelu", 7)
 def _prelu(x: Tensor, slope: Tensor) -> Tensor:
     return where(x < 0, x * slope, x).fit(x.shape)

@@ -36,6 +36,8 @@ from .shapes import axes_in, chosen_axes, count_of, lengths_in
 
 Reduction = Literal["none", "add", "mul", "max", "min"]
 
+_NO_MEAN = "The reduction is not `mean`."
+
 
 def clamped(indices: Tensor, size: Size) -> Tensor:
     return minimum(maximum(indices, 0), of_size(size - 1))
@@ -132,14 +134,14 @@ def scatter(rows: Tensor, offsets: Tensor, updates: Tensor, reduction: Reduction
 
 
 @converter("Scatter", widens=True)
-@converter("ScatterElements", widens=True)
+@converter("ScatterElements", widens=True, limits=_NO_MEAN)
 def _scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: Reduction = "none"
 ) -> Tensor:
     return scatter(_flat(x), _element_offsets(x, indices, x.axis(axis)), updates, reduction).reshape(x.shape)
 
 
-@converter("ScatterND", widens=True)
+@converter("ScatterND", widens=True, limits=_NO_MEAN)
 def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none") -> Tensor:
     return scatter(*_rows_and_offsets(x, indices), updates, reduction).reshape(x.shape)
 

@@ -54,7 +54,7 @@ def _regions(x: Tensor, images: Tensor, corners: Tensor) -> Tensor:
     return concat([images.reshape([images.size, 1]), where(is_near, corners, 0).fit([images.size, 4])], 1)
 
 
-@converter("RoiAlign", widens=True, limits="It averages.")
+@converter("RoiAlign", widens=True, limits="The mode is `avg`.")
 def _roi_align(
     x: Tensor,
     rois: Tensor,
