@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from support import HOPPER
 from torch import nn
 from torch.nn import functional as F
 
@@ -81,6 +82,7 @@ def with_free_lengths(x):
         "transposed": F.conv_transpose1d(channels, torch.ones(8, 2, 3), stride=2),
         "causal": F.scaled_dot_product_attention(x, x, x, is_causal=True),
         "top": x.topk(2, 1)[1],
+        "scans": x.cumsum(1) + x.cumprod(1) + x.cumprod(2),
     }
 
 
@@ -90,6 +92,11 @@ def test_sizes_that_are_computed_from_the_length_stay_free(target):
         assert_agrees(model, with_free_lengths, torch.randn(*shape, 8))
     with pytest.raises(ValueError, match="length of 1, but the model takes at least 2"):
         model(torch.randn(2, 1, 8))
+
+
+def test_free_sizes_pass_the_cuda_compiler():
+    model = compiled(lambda x: x.cumsum(1) + x.cumprod(1) + x.cumprod(2), torch.randn(3, 6, 8), target=HOPPER)
+    assert "none" not in {choice.schedule for choice in fp8.explain(model)}
 
 
 @pytest.mark.parametrize(

@@ -196,9 +196,9 @@ def _ranks(c: Context, mask: Tensor) -> Tensor:
 def _selected(c: Context, mask: Tensor) -> Tensor:
     """The flat positions that a mask selects. A GPU cannot launch on nothing, so none is an error."""
     symbols = [str(each) for each in c.node.meta.get("unbacked_bindings", ())]
-    if is_empty(sizes(mask)) or len(symbols) != 1:
-        raise NotImplementedError("its mask is empty, or is not its only index")
     count = math.prod(sizes(mask))
+    if (isinstance(count, int) and count < 2) or len(symbols) != 1:
+        raise NotImplementedError("its mask has fewer than two elements, or is not its only index")
     mask = c.reshape(c.cast(mask, "bool"), [count])
     ranks = _ranks(c, mask)
     found = c.emit(R.max(ranks, 0, keepdims=True))
@@ -214,10 +214,9 @@ def _selected(c: Context, mask: Tensor) -> Tensor:
 
 @converts("masked_select")
 def masked_select(c: Context, x: Tensor, mask: Tensor) -> Tensor:
-    shape = sizes(c.emit(R.where(mask, x, x)))
-    return c.take(
-        c.reshape(c.broadcast(x, shape), [math.prod(shape)]), _selected(c, c.broadcast(mask, shape)), 0
-    )
+    if not are_same(sizes(c.emit(R.where(mask, x, x))), sizes(x)):
+        raise NotImplementedError("its mask is larger than its input, which torch's trace does not allow for")
+    return c.take(c.reshape(x, [math.prod(sizes(x))]), _selected(c, c.broadcast(mask, sizes(x))), 0)
 
 
 @converts("nonzero")

@@ -126,18 +126,29 @@ _register_extremes("max", is_max=True)
 _register_extremes("min", is_max=False)
 
 
-def _scanned(c: Context, op: Callable[..., Tensor], x: Tensor, dim: int) -> Tensor:
-    return c.cast(c.emit(op(c.operands(x)[0], axis_of(x, dim))) if x.ty.ndim else x, c.dtype)
+def _scanned(c: Context, scan: Callable[[Tensor], Tensor], x: Tensor, dim: int) -> Tensor:
+    """On a GPU, TVM can scan a free length only as a sum along the last axis."""
+    if not x.ty.ndim:
+        return c.cast(x, c.dtype)
+    order = list(range(x.ty.ndim))
+    order[dim], order[-1] = order[-1], order[dim]
+    return c.cast(c.permute(scan(c.permute(c.operands(x)[0], order)), order), c.dtype)
 
 
 @converts("cumsum")
 def cumsum(c: Context, x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
-    return _scanned(c, R.cumsum, x, dim)
+    return _scanned(c, lambda rows: c.emit(R.cumsum(rows, rows.ty.ndim - 1)), x, dim)
 
 
 @converts("cumprod")
 def cumprod(c: Context, x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
-    return _scanned(c, R.cumprod, x, dim)
+    def scan(rows: Tensor) -> Tensor:
+        if isinstance(length := sizes(rows)[-1], int):
+            return c.emit(R.cumprod(rows, rows.ty.ndim - 1))
+        is_earlier = c.op(R.less_equal, c.iota(length), c.iota(length, 1))
+        return c.emit(R.prod(c.select(is_earlier, c.emit(R.expand_dims(rows, -2)), 1), -1))
+
+    return _scanned(c, scan, x, dim)
 
 
 @converts("sort", "sort.stable")
