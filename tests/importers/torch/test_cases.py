@@ -82,12 +82,14 @@ def with_free_lengths(x):
         "transposed": F.conv_transpose1d(channels, torch.ones(8, 2, 3), stride=2),
         "causal": F.scaled_dot_product_attention(x, x, x, is_causal=True),
         "top": x.topk(2, 1)[1],
+        "thirds": x[:, : math.ceil(x.shape[1] / 3 + 1)],
         "scans": x.cumsum(1) + x.cumprod(1) + x.cumprod(2),
     }
 
 
-def test_sizes_that_are_computed_from_the_length_stay_free(target):
-    model = compiled(with_free_lengths, torch.randn(3, 6, 8), target=target)
+def test_sizes_that_are_computed_from_the_length_stay_free(target, tmp_path):
+    compiled(with_free_lengths, torch.randn(3, 6, 8), target=target).save(tmp_path)
+    model = fp8.load_model(tmp_path, target)
     for shape in [(3, 6), (1, 2), (2, 11)]:
         assert_agrees(model, with_free_lengths, torch.randn(*shape, 8))
     with pytest.raises(ValueError, match="length of 1, but the model takes at least 2"):

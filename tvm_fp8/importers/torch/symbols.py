@@ -26,10 +26,12 @@ _OPERATORS = {
 }  # fmt: skip
 _TO_INTEGER = ("floor", "ceil", "trunc", "round")
 _ON_FLOATS = ("/", "pow", "sqrt")
+# A saved graph may call nothing but Relax operators, so these use no function of TIR's.
 _IN_TIR: Mapping[str, Callable[..., Any]] = {
     "+": operator.add, "*": operator.mul, "//": tirx.floordiv, "%": tirx.floormod, "/": tirx.div,
-    "min": tirx.min, "max": tirx.max, "abs": tirx.abs, "floor": tirx.floor, "ceil": tirx.ceil,
-    "trunc": tirx.trunc, "round": tirx.nearbyint, "sqrt": tirx.sqrt, "pow": tirx.power,
+    "min": tirx.min, "max": tirx.max, "abs": lambda x: tirx.max(x, -x), "trunc": lambda x: x.astype("int64"),
+    "floor": lambda x: (whole := x.astype("int64")) - (whole.astype("float64") > x).astype("int64"),
+    "ceil": lambda x: (whole := x.astype("int64")) + (whole.astype("float64") < x).astype("int64"),
 }  # fmt: skip
 _IN_RELAX: Mapping[str, Callable[..., Any]] = {
     "+": R.add, "*": R.multiply, "//": R.floor_divide, "%": R.floor_mod, "/": R.divide, "min": R.minimum,
@@ -89,13 +91,14 @@ class Symbols:
             return tirx.const(term, "float64" if isinstance(term, float) else "int64")
         if isinstance(term, str) and term in self.sizes:
             return self.sizes[term]
-        if isinstance(term, str) or term[0] not in _IN_TIR:
+        if isinstance(term, str):
             raise NotImplementedError("a size depends on the values in a tensor")
+        if term[0] not in _IN_TIR:
+            raise NotImplementedError(f"a size is computed with {term[0]}")
         operands = [self._in_tir(each) for each in term[1:]]
         if term[0] in _ON_FLOATS or any(str(each.ty) == "float64" for each in operands):
             operands = [each.astype("float64") for each in operands]
-        result = _applied(_IN_TIR[term[0]], operands)
-        return result.astype("int64") if term[0] in _TO_INTEGER else result
+        return _applied(_IN_TIR[term[0]], operands)
 
     def tensor(self, term: Term) -> ir.Expr:
         """A scalar of bool, int64 or float64."""
