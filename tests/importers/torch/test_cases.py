@@ -194,6 +194,7 @@ def by_values(x, i):
     first = i[0].item()
     return {
         "scaled": x * first,
+        "counted": torch.arange(first) + torch.ones(first, 1),
         "selected": x.masked_select(x > 0),
         "rows": x[x[:, 0] > 0],
         "branch": torch.cond(i[0] < 2, lambda: x[:, i].sum(1), lambda: x.sum(1)),
@@ -201,12 +202,14 @@ def by_values(x, i):
 
 
 def test_branches_and_sizes_that_depend_on_values(target):
-    model = compiled(by_values, torch.rand(3, 4), torch.zeros(2).long(), target=target)
+    model = compiled(by_values, torch.rand(3, 4), torch.ones(2).long(), target=target)
     x = torch.tensor([[1.0, -2, 3, 4], [-1, 2, 0, 5]])
     for first in (1, 100):
         assert_agrees(model, by_values, x, torch.tensor([first, 3]))
     with pytest.raises(ValueError, match="no element is selected"):
-        model(-x.abs(), torch.tensor([0, 0]))
+        model(-x.abs(), torch.tensor([1, 0]))
+    with pytest.raises(ValueError, match="a size is less than 1, in the operator arange"):
+        model(x, torch.tensor([0, 0]))
 
 
 SPECIAL = torch.tensor(
@@ -269,6 +272,9 @@ class Counter(nn.Module):
         (Forward(lambda x: torch.fft.fft(x).abs()), "its result is a complex64 tensor"),
         (Forward(lambda x: x[1:].as_strided([2], [1], 0)), "may read memory that is not its operand's"),
         (Forward(lambda x: torch.searchsorted(x, x, sorter=x.argsort())), "argument 'sorter'"),
+        (Forward(lambda x: x[: (x > 0).sum().item()]), "operator slice"),
+        (Forward(lambda x: x[x > 0].view(2, 3)), "values in a tensor|to be a given one"),
+        (Forward(lambda x: x[x > 0].narrow(0, 2, 3)), "values in a tensor"),
         (Counter(), "changes calls as it runs"),
     ],
 )

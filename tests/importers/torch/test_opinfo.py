@@ -34,7 +34,9 @@ def one_of_each_kind(opinfo):
 def assert_none_wrong(opinfo, samples, **options):
     verdicts = opinfo.judge(samples, **options)
     assert not opinfo.failures(samples, verdicts)
-    assert sum(each.kind == opinfo.RIGHT for each in verdicts) > 0.75 * len(samples)  # the sweep has the share
+    assert sum(each.kind == opinfo.RIGHT for each in verdicts) > 0.75 * len(
+        samples
+    )  # the sweep has the share
 
 
 def test_a_seeded_part(opinfo, target):

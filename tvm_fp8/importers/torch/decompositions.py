@@ -128,6 +128,11 @@ def _logspace(
     return torch.pow(base, _evenly(start, end, steps, dtype)).to(dtype or torch.float32)
 
 
+@_decomposes(aten.native_dropout.default)
+def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
+    return (x.clone(), torch.ones_like(x, dtype=torch.bool)) if train is False else NotImplemented
+
+
 @_decomposes(aten.kthvalue.default)
 def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
     results = x.sort(dim=dim, stable=True)

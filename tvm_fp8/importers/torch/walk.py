@@ -11,8 +11,9 @@ from tvm import ir, relax
 
 from ...relax.graph import dtype_of
 from ..checks import Checks
-from ..guards import Guard, sizes_in
+from ..guards import Guard, holds, sizes_in
 from .converters import CONVERTERS
+from .converters.creation import size_from_number
 from .converters.elementwise import negation
 from .converters.table import Context, are_same, is_empty, name_of, sizes
 from .symbols import SYMBOLIC, Symbols, term_of
@@ -21,6 +22,7 @@ DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat
 # These say where a result lies in memory, and not what it is.
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
 _ASSERTIONS = ("aten._assert_async.default", "aten._assert_async.msg", "aten._assert_scalar.default")
+_MAKES_A_TENSOR = ("aten.arange.", "aten.empty.", "aten.full.")
 
 
 def modules_of(node: fx.Node) -> list[tuple[str, str]]:
@@ -66,6 +68,12 @@ def _tensors(value: Any) -> list[torch.Tensor]:
     ]
 
 
+def _symbols_in(value: Any) -> set[str]:
+    """Those of a number, or of the sizes of tensors."""
+    numbers = [value] if isinstance(value, SYMBOLIC) else [n for each in _tensors(value) for n in each.shape]
+    return set().union(*(sizes_in(term_of(each)) for each in numbers))
+
+
 def needed(graph: fx.Graph) -> list[fx.Node]:
     """The calls that the outputs and the assertions depend on."""
     kept: set[fx.Node] = set()
@@ -87,6 +95,7 @@ class Walk:
     def run(self, graph: fx.Graph) -> list[ir.Expr]:
         for node in needed(graph):
             self.visit(node)
+        self._refuse_assumed_sizes(graph)
         return list(self.value(graph.output_node().args[0]))
 
     def value(self, argument: Any) -> Any:
@@ -119,10 +128,7 @@ class Walk:
             if name_of(each.dtype) not in DTYPES or each.layout != torch.strided:
                 kind = name_of(each.dtype) if each.layout == torch.strided else "sparse"
                 raise NotImplementedError(f"its result is a {kind} tensor")
-        known = self._counts(*(each.meta.get("val") for each in node.all_input_nodes))
-        if self._counts(result) - known - set(map(str, node.meta.get("unbacked_bindings", ()))):
-            # TVM might move such an operator ahead of the one that finds the size.
-            raise NotImplementedError("its size depends on the values in another tensor")
+        self._admit_sizes_from_values(c)
         if node.target is torch.ops.higher_order.cond:
             return self._both_branches(c, *node.args)
         if (converter := CONVERTERS.get(str(node.target))) is None:
@@ -140,10 +146,29 @@ class Walk:
             return [self._conformed(c, *pair) for pair in zip(value, result, strict=True)]
         return self._conformed(c, value, result) if isinstance(result, torch.Tensor) else value
 
-    def _counts(self, *values: Any) -> set[str]:
-        """The symbols in these tensors' sizes that stand for how many elements a mask selects."""
-        terms = (term_of(size) for value in values for each in _tensors(value) for size in each.shape)
-        return set().union(*map(sizes_in, terms)) - self._free
+    def _admit_sizes_from_values(self, c: Context) -> None:
+        """Such a size may shape a new tensor, but not cut an old one, which it might overrun."""
+        node, bound = c.node, set(map(str, c.node.meta.get("unbacked_bindings", ())))
+        result = _symbols_in(node.meta.get("val")) - self._free
+        if not bound <= result:
+            raise NotImplementedError("the model takes a size or a number from a tensor to be a given one")
+        inputs = (each.meta.get("val") for each in node.all_input_nodes)
+        for symbol in sorted(result - bound - set().union(*(_symbols_in(_tensors(each)) for each in inputs))):
+            if not str(node.target).startswith(_MAKES_A_TENSOR):
+                raise NotImplementedError("its size depends on the values in another tensor")
+            if symbol not in self.symbols.sizes:
+                size_from_number(c, symbol)
+
+    def _refuse_assumed_sizes(self, graph: fx.Graph) -> None:
+        """An assertion is reported only after the run, so no read may rely on it."""
+        from_values = self.symbols.sizes.keys() - self._free
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten._assert_scalar.default):
+            term = term_of(self.value(node.args[0])) if node in self.values else True
+            if not (isinstance(term, tuple) and sizes_in(term) & from_values):
+                continue
+            if term[0] == "==" or not holds(term, dict.fromkeys(sizes_in(term), 1)):
+                problem = "it assumes a size that depends on the values in a tensor"
+                raise NotImplementedError(f"cannot import {_where(node)}: {problem}")
 
     def _conformed(self, c: Context, value: ir.Expr, fake: torch.Tensor) -> ir.Expr:
         """Checks a result against torch's, and spells its sizes as torch does, so that TVM can match them."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tvm import relax
+from tvm import relax, tirx
 from tvm.relax import op as R
 
 from ...signature import Check
@@ -64,6 +64,15 @@ def item(c: Context, x: Tensor) -> None:
     """Later nodes name the number by its symbol."""
     for symbol in c.node.meta.get("unbacked_bindings", ()):
         c.symbols.numbers[str(symbol)] = c.cast(c.reshape(x, []), "float64" if is_float(x) else "int64")
+
+
+def size_from_number(c: Context, symbol: str) -> None:
+    """Makes a size of what `item()` read. A GPU cannot launch on nothing, so it must be positive."""
+    number, size = c.reshape(c.symbols.numbers[symbol], [1]), tirx.Var(f"size_{symbol}", "int64")
+    c.checks.forbid(c.op(R.less, number, 1), Check("ValueError", f"a size is less than 1, in {c.where}"))
+    shape = c.emit(R.tensor_to_shape(c.op(R.maximum, number, 1)))
+    c.symbols.builder.match_cast(shape, relax.ShapeType([size]))
+    c.symbols.sizes[symbol] = size
 
 
 @converts("_assert_async", "_assert_async.msg", "_assert_scalar")

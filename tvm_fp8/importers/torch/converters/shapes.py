@@ -4,6 +4,7 @@ import itertools
 import math
 from typing import Any
 
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from tvm import tirx
 from tvm.relax import op as R
 
@@ -91,7 +92,7 @@ def slice_(c: Context, x: Tensor, dim: int, start: Any, end: Any, step: Any) -> 
 @converts("select.int")
 def select(c: Context, x: Tensor, dim: int, index: Any) -> Tensor:
     axis = axis_of(x, dim)
-    if not isinstance(index, int):
+    if not isinstance(index, int) or free_unbacked_symbols(c.fake(0).shape[axis]):
         return c.take(x, c.checks.index(c.cast(index, "int64"), sizes(x)[axis], c.where), axis)
     return c.emit(R.squeeze(c.narrow(x, axis, _position(c, index, sizes(x)[axis]), 1), [axis]))
 
