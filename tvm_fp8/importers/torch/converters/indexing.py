@@ -197,8 +197,10 @@ def _selected(c: Context, mask: Tensor) -> Tensor:
     """The flat positions that a mask selects. A GPU cannot launch on nothing, so none is an error."""
     symbols = [str(each) for each in c.node.meta.get("unbacked_bindings", ())]
     count = math.prod(sizes(mask))
-    if (isinstance(count, int) and count < 2) or len(symbols) != 1:
-        raise NotImplementedError("its mask has fewer than two elements, or is not its only index")
+    if isinstance(count, int) and count < 2:
+        raise NotImplementedError("its mask has fewer than two elements")
+    if len(symbols) != 1:
+        raise NotImplementedError("the model assumes a size that depends on the values in a tensor")
     mask = c.reshape(c.cast(mask, "bool"), [count])
     ranks = _ranks(c, mask)
     found = c.emit(R.max(ranks, 0, keepdims=True))
