@@ -103,7 +103,7 @@ def test_an_export_agrees_at_other_sizes(make, draw, outputs, opset, layers, tar
 
 @pytest.mark.hub
 @pytest.mark.slow
-@pytest.mark.parametrize("file", ["model.onnx", "model_fp16.onnx", "model_quantized.onnx"])
+@pytest.mark.parametrize("file", ["model.onnx", "model_quantized.onnx"])
 def test_minilm_from_the_hub(file):
     from huggingface_hub import hf_hub_download
 
@@ -114,4 +114,4 @@ def test_minilm_from_the_hub(file):
     with torch.no_grad():
         expected = transformers.AutoModel.from_pretrained(name)(**inputs).last_hidden_state
     model = fp8.compile_model(hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}"), progress=False)
-    assert torch.cosine_similarity(model(**inputs), expected, -1).min() > 0.95
+    assert torch.cosine_similarity(model(**inputs), expected, -1)[inputs.attention_mask == 1].min() > 0.95

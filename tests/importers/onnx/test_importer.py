@@ -167,3 +167,18 @@ def test_external_data_that_is_short_missing_or_elsewhere_is_refused(snapshot, t
     (snapshot / "model.data").symlink_to(tmp_path / "private")
     with pytest.raises(ValueError, match="outside the model's folder"):
         compiled(snapshot / "model.onnx")
+
+
+@pytest.mark.filterwarnings("error:the import could not be checked")
+@pytest.mark.parametrize(("node", "opset"), [("Softmax(x)", 11), ("DequantizeLinear(codes, scale)", 13)])
+def test_an_old_opset_is_checked_by_its_own_meaning(node, opset):
+    proto = parse(
+        "float[n, 2, 3] x",
+        "y",
+        f"z = {node} \n y = Add(x, z)",
+        opset,
+        codes=np.int8([1, 2, 3]),
+        scale=np.float32(2),
+    )
+    proto.graph.output[0].type.CopyFrom(proto.graph.input[0].type)
+    assert compiled(proto, check=True)(draw(1, 2, 3)).shape == (1, 2, 3)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
+from onnx import version_converter
 from onnx.reference import ReferenceEvaluator
 
 from ..guards import holds, sizes_in
@@ -17,6 +18,8 @@ Arrays = Mapping[str, np.ndarray]
 # Those that are tried for a free size. The evaluator is slow, so the small ones come first.
 _SIZES = (4, 6, 8, 16, 32, 64, 128, 224, 256, 2, 3, 1)
 _MOST_TRIES = 10_000
+# The evaluator lacks the older versions of these, or gives them the newer meaning.
+_EVALUATED_SINCE = {"DequantizeLinear": 19, "Softmax": 13, "LogSoftmax": 13, "Hardmax": 13}
 
 
 class Result(NamedTuple):
@@ -73,7 +76,14 @@ class Reference:
 
     @functools.cached_property
     def _evaluator(self) -> ReferenceEvaluator:
-        return ReferenceEvaluator(self._model)
+        model = self._model
+        opset = min(
+            (each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=1
+        )
+        needed = max((_EVALUATED_SINCE.get(node.op_type, 0) for node in model.graph.node), default=0)
+        if opset < needed:
+            model = version_converter.convert_version(model, needed)
+        return ReferenceEvaluator(model)
 
     def examples(self) -> Arrays:
         """An ONNX model comes with none, so they are made up, until the evaluator takes them."""
