@@ -47,7 +47,6 @@ _USED_ANYWAY = re.compile(
 _UNINITIALIZED = re.compile(r"(new_)?empty.*")
 # Which of several equal values these pick is left open, so only the values are compared.
 _PICKS_ANY = ("sort", "topk", "kthvalue", "median")
-WITHOUT_SAMPLES = ()
 _BATCH = 16
 
 
@@ -99,13 +98,13 @@ class Batch(torch.nn.Module):
 
 
 def samples_of(name, dtype):
-    """Those that torch itself computes, as tensors."""
+    """Those with dense inputs, from which torch itself computes tensors."""
     op, found = OPERATORS[name], []
     torch.manual_seed(0)
     for each in op.sample_inputs("cpu", dtype, set_seed=False) if op.supports_dtype(dtype, "cpu") else ():
         with contextlib.suppress(Exception):
             sample = Sample(name, each)
-            if sample(*(tensor.clone() for tensor in sample.tensors)):
+            if sample(*(tensor.contiguous().clone() for tensor in sample.tensors)):
                 found.append(sample)
     return found
 

@@ -158,6 +158,7 @@ class Forward(torch.nn.Module):
         (torch.nn.Linear(4, 4), None, ValueError, "pass example_inputs"),
         (torch.nn.Linear(4, 4), [np.ones(4)], TypeError, "must be a torch tensor"),
         (Forward(lambda x: x if x.sum() > 0 else -x), torch.ones(2), ValueError, "torch.export cannot trace"),
+        (torch.nn.Linear(4, 4), torch.eye(4).to_sparse(), TypeError, "example for input is a sparse"),
         (Forward(torch.digamma), torch.ones(2), NotImplementedError, "digamma"),
     ],
 )

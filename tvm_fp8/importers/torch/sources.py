@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from ...checkpoints.hub import Checkpoint, read_json
+from ...runtime.tensors import wrap
 from ...torch.checkpoint_reader import open_model
 from ...torch.samples import max_length
 from .original import Source
@@ -120,4 +121,4 @@ def _named(examples: Any, arguments: list[str]) -> dict[str, torch.Tensor]:
         examples = dict(zip(arguments, positional, strict=False))
     if not examples or not all(isinstance(example, torch.Tensor) for example in examples.values()):
         raise TypeError("example_inputs must be a torch tensor, or a tuple or dict of them")
-    return dict(examples)
+    return {name: wrap(example, f"the example for {name}").value for name, example in examples.items()}

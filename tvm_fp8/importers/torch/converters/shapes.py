@@ -19,7 +19,7 @@ def _position(c: Context, index: Any, size: Any) -> Any:
     return tirx.Select(index < 0, tirx.max(index + size, 0), index)
 
 
-@converts("alias", "clone", "detach", "lift_fresh_copy", "prims.view_of")
+@converts("alias", "clone", "detach", "lift_fresh_copy")
 def same(c: Context, x: Tensor) -> Tensor:
     return x
 
@@ -34,7 +34,7 @@ def unsqueeze(c: Context, x: Tensor, dim: int) -> Tensor:
     return c.emit(R.expand_dims(x, dim))
 
 
-@converts("squeeze.dims", "prims.squeeze")
+@converts("squeeze.dims")
 def squeeze(c: Context, x: Tensor, dims: list[int]) -> Tensor:
     axes = [axis_of(x, dim) for dim in dims if x.ty.ndim and is_known(sizes(x)[dim], 1)]
     return c.emit(R.squeeze(x, axes)) if axes else x
@@ -48,12 +48,6 @@ def permute(c: Context, x: Tensor, dims: list[int]) -> Tensor:
 @converts("expand")
 def expand(c: Context, x: Tensor, size: Any, *, implicit: bool = False) -> Tensor:
     return c.broadcast(x, c.shape)
-
-
-@converts("prims.broadcast_in_dim")
-def broadcast_in_dim(c: Context, x: Tensor, shape: Any, dims: list[int]) -> Tensor:
-    given = dict(zip(dims, sizes(x), strict=True))
-    return c.broadcast(c.reshape(x, [given.get(axis, 1) for axis in range(len(shape))]), c.shape)
 
 
 @converts("repeat")
