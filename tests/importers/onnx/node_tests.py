@@ -27,6 +27,7 @@ from tvm_fp8.model import saved
 # These must all be right.
 REQUIRED = re.compile(r"test_(gemm|(cast|castlike|quantizelinear|dequantizelinear)_.*(FLOAT8|e4m3|e5m2))")
 _REFUSAL = re.compile(r"cannot import the (\S+ node|input|output) |the \S+ node .* is invalid: ")
+_REFUSAL_OF_A_CALL = re.compile("^the Dropout node .* needs training_mode|but the model holds only where")
 _SETTING = re.compile("^(axes|scales|roi)$|threshold")
 _CPU_ONLY = "NonMaxSuppression", "Unique"
 _SECONDS_FOR_A_CASE = 300
@@ -175,7 +176,7 @@ def verdict(case, target, check):
             return "closer", problem
     except Exception as error:
         is_refusal = isinstance(error, NotImplementedError | ValueError) and _REFUSAL.match(str(error))
-        if is_refusal or re.match(r"the Dropout node .* needs training_mode", str(error)):
+        if is_refusal or _REFUSAL_OF_A_CALL.search(str(error)):
             return "refused", str(error)
         return "error", "".join(traceback.format_exception(error, limit=-4))[-1500:]
     return ("wrong", problem) if problem else ("right", "")

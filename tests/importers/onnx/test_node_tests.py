@@ -18,7 +18,7 @@ LIMITS = re.compile(
             "the (input|output) '.*': it is no tensor",
             r"the dtype \w+ is not supported|no input can be float4",
             "must be a constant|must be fixed|must be one constant|only of fixed sizes",
-            "known only while the model runs",
+            "known only while the model runs|the model holds only where",
             "is ambiguous|reduction='mean'|training_mode|mode='max'|MaxPool node .* its output 1",
         ]
     )

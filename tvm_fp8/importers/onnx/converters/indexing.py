@@ -163,7 +163,7 @@ def _end_of_slice(index: Size, size: Size, least: int, most: Size) -> Size:
         if abs(index) >= 2**31 - 1 and (not isinstance(size, int) or size < abs(index)):  # it means "all"
             return most if index > 0 else least
         return larger(smaller(index + size if index < 0 else index, most), least)
-    if proves(index >= 0) and current().is_given_by_inputs(index + size):
+    if proves(index >= 0) and not proves(index > size) and current().is_given_by_inputs(index + size):
         # To cut a table of positions to the length, say. The result's size stays plain if that must fit.
         require(index <= size, f"{describe([index])} to lie within an axis of {describe([size])}")
         return smaller(index, most) if least else index
