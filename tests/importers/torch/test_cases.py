@@ -131,6 +131,23 @@ def test_a_size_that_the_trace_does_not_hold_for_is_refused(function, right, wro
         model(torch.randn(*wrong, 8))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: x.slice_scatter(y, 1, 0, 8),
+        lambda x, y: x.select_scatter(y[:, 0], 1, 2),
+        lambda x, y: x.index_put([x[:, 0].argsort()], y),
+        lambda x, y: x.index_put([y > 0], x[0, 0]),
+    ],
+)
+def test_sizes_that_torch_forgets_to_compare_must_agree(function):
+    model = compiled(function, torch.randn(3, 8), torch.randn(3, 8))
+    x, y = torch.randn(2, 5, 8)
+    torch.testing.assert_close(model(x, y), function(x, y))
+    with pytest.raises(ValueError, match="y has a batch of 2, but an earlier input has 5"):
+        model(x, y[:2])
+
+
 def test_a_recurrent_layer_keeps_its_traced_length():
     lstm = nn.LSTM(8, 4, batch_first=True)
     model, x = compiled(lstm, torch.randn(3, 3, 8), recipe=WIDE), torch.randn(5, 3, 8)

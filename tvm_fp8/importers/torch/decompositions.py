@@ -211,11 +211,44 @@ def _nonzero_static(x: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
     return torch.where(places < 0, fill_value, torch.cat(columns, 1))
 
 
+def _require_shape(tensor: Tensor, shape: Any) -> Any:
+    for got, size in zip(tensor.shape, shape, strict=True):
+        torch._check(got == size)
+    return NotImplemented
+
+
+def _guard_index_put(
+    x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False
+) -> Any:
+    (axis, first), *others = ((axis, each) for axis, each in enumerate(indices) if each is not None)
+    if first.dtype == torch.bool and not others:
+        _require_shape(first, x.shape[axis : axis + first.ndim])
+        count = (
+            values.shape[axis - (x.ndim - first.ndim + 1)] if values.ndim > x.ndim - first.ndim - axis else 1
+        )
+        shape = [*x.shape[:axis], count, *x.shape[axis + first.ndim :]]
+    elif any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in indices):
+        return NotImplemented  # which the converter refuses
+    else:
+        shape = list(aten.index(x, indices).shape)
+    values.expand([*[1] * (values.ndim - len(shape)), *shape])
+    return NotImplemented
+
+
+# torch traces these without comparing their operands' sizes. Comparing them here leaves the guards, and
+# NotImplemented then leaves the operator to its converter.
+_GUARDED: dict[Any, Callable[..., Any]] = {
+    aten.slice_scatter.default: lambda x, part, *where: _require_shape(part, aten.slice(x, *where).shape),
+    aten.select_scatter.default: lambda x, part, dim, index: _require_shape(part, x.select(dim, 0).shape),
+    aten.index_put.default: _guard_index_put,
+}
+
+
 @functools.cache
 def _table() -> dict[Any, Callable[..., Any]]:
     table = dict(torch.export.default_decompositions().items())
     table |= get_decompositions([getattr(aten, name) for name in FROM_TORCH]) | OURS
-    return {op: function for op, function in table.items() if str(op) not in CONVERTERS}
+    return {op: function for op, function in table.items() if str(op) not in CONVERTERS} | _GUARDED
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
