@@ -8,6 +8,7 @@ from tvm.target import Target
 
 from ...compat.dlight_arch import for_dlight
 from ...compat.grid_axes import fold_grids
+from ...compat.host_loops import bind_host_loops, host_stores
 from ...compat.inlining import limit_inlining
 from ...compat.unit_reductions import without_unit_reductions
 from ...lowering.datatypes import format_of
@@ -58,12 +59,24 @@ def _uses_tensor_cores(func: tirx.PrimFunc) -> bool:
     return any("mma" in getattr(call.op, "name", "") for call in find(func.body, ir.Call))
 
 
+def _on_its_device(func: tirx.PrimFunc, target: Target, name: str) -> tirx.PrimFunc:
+    """A function that keeps its own loops must not touch a GPU's memory from the host."""
+    if not is_cuda(target) or not func.attrs.get("s_tir") or func.attrs.get("tirx.is_host_func"):
+        return func
+    func = bind_host_loops(func)
+    if stores := host_stores(func):
+        raise ValueError(
+            f"{name} writes {stores[0].buffer.name} outside any GPU kernel: bind its loops to threads"
+        )
+    return func
+
+
 def apply_rules(
     func: tirx.PrimFunc, target: Target, name: str = "main", cast: Path | None = None
 ) -> tuple[tirx.PrimFunc, list[Choice]]:
     """Schedules `func` by the first rule that takes it. A function that has a schedule keeps it."""
     if _is_scheduled(func):
-        return func, [Choice(name, "any size", "its own", "as written")]
+        return _on_its_device(func, target, name), [Choice(name, "any size", "its own", "as written")]
     func, declined = limit_inlining(func), []
     if uses_small_floats(func) and _reductions(func):
         try:
@@ -82,7 +95,9 @@ def apply_rules(
             instruction = "wmma" if _uses_tensor_cores(scheduled) else "general-purpose"
             return scheduled, [Choice(name, "any size", rule_name, instruction, "; ".join(declined))]
     declined.append("no rule takes a function of this form")
-    return func, [Choice(name, "any size", "none", "as written", "; ".join(declined))]
+    return _on_its_device(func, target, name), [
+        Choice(name, "any size", "none", "as written", "; ".join(declined))
+    ]
 
 
 def schedule_functions(
