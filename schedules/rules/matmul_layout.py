@@ -116,7 +116,9 @@ class Layout:
 
     def _matrix(self, name: str, factor: Factor, own: Sequence[ir.Var]) -> Matrix:
         along, rows = _stride(factor, self.matmul.k), self._size(own)
-        across = _stride(factor, own[-1]) if own else self.k if _is_one(along) else 0
+        across = _stride(factor, own[-1]) if own else 0
+        if _is_one(rows) and _is_one(along):  # a single row may have any stride, but TMA needs a whole line
+            across = self.k
         # Every stride is a multiple of a line's length.
         line = self.k if _is_one(along) else rows if _is_one(across) and isinstance(rows, int) else 1
         alignment = math.gcd(CHUNK_BYTES, line * (item_bytes(factor.format.storage) if factor.format else 4))

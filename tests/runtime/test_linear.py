@@ -92,7 +92,7 @@ def test_a_new_m_builds_nothing_and_writes_only_its_rows(device):
     for m in (1, 133):
         op, _, inputs = plan_linear(unscaled(torch.ones(m, 256), device), w)
         out = torch.full((m + 130, 5120), -1.0, device=device)
-        kernels.run(op, m, inputs | {"out": wrap(out[:m], "out")})
+        kernels.run(op, [m], inputs | {"out": wrap(out[:m], "out")})
         assert (out[:m] == 256).all() and (out[m:] == -1).all()
         builds.append(kernels.compiled.cache_info().misses)
     assert builds[0] == builds[1]

@@ -64,7 +64,8 @@ MATMULS = [
     ("mk,bnk->bmn", SIZES, ("float32", E4M3), None, "hopper_swapped"),
     ("mkb,knb->bmn", ODD, (E4M3, E4M3), None, "mma_register"),
     ("bmk,bkn->bmn", ODD, (E4M3, "float16"), "direct", "mma_direct"),
-    ("bkm,nk->bmn", SIZES | {"m": 1}, (E4M3, E5M2), None, "mma_direct"),
+    ("bkm,nk->bmn", SIZES | {"m": 1}, (E4M3, E5M2), None, "hopper_swapped"),
+    ("km,kn->mn", SIZES | {"m": 1, "n": 1}, (E4M3, E5M2), None, "hopper_swapped"),
     ("mk,bnk->bmn", SIZES | {"m": 9, "k": 1}, (E4M3, E5M2), None, "mma_direct"),
     ("mk,kn->mn", SIZES, ("float4_e2m1fn", "float8_e4m3fnuz"), None, "mma_shared"),
 ]
