@@ -20,6 +20,7 @@ from ..lowering.pipeline import build
 from ..lowering.targets import TargetLike, describe, device_of, is_cuda, runnable_target, why_not_here
 from ..programs import remember_choices
 from ..quantization.report import Report
+from ..relax.graph import constant_results
 from ..relax.lower import lower
 from ..runtime.cache import load_or_build
 from ..runtime.tensors import Tensor, wrap
@@ -58,7 +59,7 @@ class Model:
         with restoring_current_gpu(self._device):
             self._main = relax.VirtualMachine(library, self._device, ALLOCATORS[target.kind.name])["main"]
             self._weights = [self._on_device(weight) for weight in program.weights.values()]
-        self._pool = PoolLimit()
+        self._pool, self._constant_results = PoolLimit(), constant_results(graph["main"])
         self._running = threading.Lock()
 
     @property
@@ -99,11 +100,11 @@ class Model:
             given = [*map(self._on_device, arrays), *self._weights]
             outputs = signature.named_outputs(self._main(*given))
             self._device.sync()
-        # An output may be a view of a weight or an input, which writing to it must not change.
+        # An output may be a view of a weight, an input or a constant, which writing to it must not change.
         shared = {each.data_ptr() for each in given}
         owned = {
-            name: each.copyto(each.device) if each.data_ptr() in shared else each
-            for name, each in outputs.items()
+            name: each.copyto(each.device) if each.data_ptr() in shared or is_constant else each
+            for (name, each), is_constant in zip(outputs.items(), self._constant_results, strict=False)
         }
         return next(iter(tensors.values()), wrap(np.empty(0), "no input")), owned
 

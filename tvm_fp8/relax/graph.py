@@ -24,6 +24,18 @@ def users_of(bindings: Bindings) -> dict[ir.Expr, set[ir.Var]]:
     return users
 
 
+def constant_results(func: relax.Function) -> list[bool]:
+    """For each result of a function, whether it comes from constants alone."""
+    bindings, varying, result = bindings_of(func), set(func.params), func.body.body
+    for var, value in bindings.items():
+        if varying.intersection(relax.analysis.free_vars(value)):
+            varying.add(var)
+    while result in bindings:
+        result = bindings[result]
+    results = result.fields if isinstance(result, relax.Tuple) else [result]
+    return [not varying.intersection(relax.analysis.free_vars(each)) for each in results]
+
+
 def op_name(expr: ir.Expr) -> str:
     is_op = isinstance(expr, ir.Call) and isinstance(expr.op, ir.Op)
     return expr.op.name.removeprefix("relax.") if is_op else ""

@@ -207,6 +207,24 @@ def test_a_bad_index_or_divisor_is_an_error(indexing_model, column, value, error
         indexing_model(x, i)
 
 
+def test_a_comparison_with_nan_stays_false_under_a_not():
+    def function(x):
+        return {
+            "not_less": ~(x < 0),
+            "not_at_least": torch.logical_not(x >= 0),
+            "where": torch.where(~(x > 0), 1, 2),
+        }
+
+    x = torch.tensor([[torch.nan, -1, 1]] * 2)
+    assert_agrees(compiled(function, torch.randn(2, 3)), function, x)
+
+
+def test_writing_to_a_constant_output_changes_no_later_call():
+    model = compiled(lambda x: {"x": x + 1, "fixed": torch.tensor([1, 2, 3])}, torch.randn(2, 3))
+    model.run(torch.randn(2, 3))["fixed"].zero_()
+    assert model.run(torch.randn(2, 3))["fixed"].tolist() == [1, 2, 3]
+
+
 def by_values(x, i):
     first = i[0].item()
     return {

@@ -44,6 +44,15 @@ def _exp2(x: Tensor) -> Tensor:
     return torch.pow(2.0, x)
 
 
+@_decomposes(aten.one_hot.default)
+def _one_hot(x: Tensor, num_classes: int = -1) -> Tensor:
+    """torch 2.11's own has no check, and gives a row of zeros for a class that is out of range."""
+    if num_classes == -1:
+        return NotImplemented
+    aten._assert_async.msg(((x >= 0) & (x < num_classes)).all(), "a class is out of range")
+    return (x.unsqueeze(-1) == torch.arange(num_classes)).long()
+
+
 @_decomposes(aten.ldexp.Tensor)
 def _ldexp(x: Tensor, exponent: Tensor) -> Tensor:
     return (x.double() * torch.pow(2.0, exponent.double())).to(_float_type(x, exponent))
