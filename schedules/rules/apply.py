@@ -10,6 +10,7 @@ from ...compat.dlight_arch import for_dlight
 from ...compat.grid_axes import fold_grids
 from ...compat.host_loops import bind_host_loops, host_stores
 from ...compat.inlining import limit_inlining
+from ...compat.sliced_epilogues import slices_a_reduction
 from ...compat.unit_reductions import without_unit_reductions
 from ...lowering.datatypes import format_of
 from ...lowering.paths import Path
@@ -48,9 +49,8 @@ def _rules(func: tirx.PrimFunc, target: Target) -> dict[str, ScheduleRule]:
         return {"cpu_loops": CpuLoops()}
     gpu = dlight.gpu
     # Where each step rounds, the order decides the result, and only the fallback keeps it.
-    reordering = (
-        [] if _reduces_small_floats(func) else [gpu.Matmul, gpu.GEMV, gpu.Reduction, gpu.GeneralReduction]
-    )
+    needs_fallback = _reduces_small_floats(func) or slices_a_reduction(func)
+    reordering = [] if needs_fallback else [gpu.Matmul, gpu.GEMV, gpu.Reduction, gpu.GeneralReduction]
     stock = {f"dlight {rule.__name__}": rule() for rule in (*reordering, gpu.Fallback)}
     return {"cuda_elementwise": CudaElementwise()} | stock if uses_small_floats(func) else stock
 

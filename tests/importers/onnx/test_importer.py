@@ -36,7 +36,7 @@ def test_a_constant_is_cast_to_float8_as_it_says(saturate, expected, target):
     "node",
     [
         "Gather(x, i)",
-        "GatherElements(x, i)",
+        "GatherElements(x, both)",
         "GatherND(x, i)",
         "ScatterElements(x, i, one)",
         "ScatterND(x, i, row)",
@@ -44,7 +44,13 @@ def test_a_constant_is_cast_to_float8_as_it_says(saturate, expected, target):
 )
 def test_an_index_from_an_input_is_checked(node, target):
     one, row = np.float32([[9]]), np.float32([[9, 9]])
-    proto = parse("float[rows, 2] x, int64[1, 1] i", "y", f"y = {node}", one=one, row=row)
+    proto = parse(
+        "float[rows, 2] x, int64[1, 1] i",
+        "y",
+        f"both = Concat<axis = 1>(i, i) \n y = {node}",
+        one=one,
+        row=row,
+    )
     assert_agrees(proto, *({"x": draw(5, 2), "i": np.int64([[i]])} for i in (4, -5)), target=target)
     model = compiled(proto, target)
     for index in (5, 7, -6, 10**9, -(2**63)):
