@@ -17,6 +17,7 @@ from .numerics.formats import Format, get_format
 from .programs import compile, explain
 from .quantization.recipe import Recipe
 from .relax.quantize import quantize_module
+from .runtime.attention import attention
 from .runtime.linear import linear
 from .runtime.quantize import quantize
 from .runtime.quantized import QuantizedTensor
@@ -31,6 +32,7 @@ __all__ = [
     "Recipe",
     "TuningRule",
     "apply",
+    "attention",
     "compile",
     "compile_model",
     "const",

@@ -89,8 +89,8 @@ def compile(
 def explain(subject: Any, *args: Any, **kwargs: Any) -> list[Choice]:
     """The schedule and instruction of each kernel, and why a faster one was declined.
 
-    `subject` is a result of `compile`, `compile_model` or `load_model`. It may also be `linear`
-    or `quantize`, followed by the arguments of a call, which is not run.
+    `subject` is a result of `compile`, `compile_model` or `load_model`. It may also be `linear`,
+    `quantize` or `attention`, followed by the arguments of a call, which is not run.
     """
     if isinstance(subject, types.FunctionType) and subject in planners:
         records = kwargs.pop("records", None)
@@ -99,5 +99,7 @@ def explain(subject: Any, *args: Any, **kwargs: Any) -> list[Choice]:
         with Records.open(records, target).in_use():
             return choices_of(op, target, *sizes)
     if subject not in _choices:
-        raise TypeError("explain takes what tvm_fp8 compiled, or linear or quantize and its arguments")
+        raise TypeError(
+            "explain takes what tvm_fp8 compiled, or linear, quantize or attention and its arguments"
+        )
     return list(_choices[subject]())

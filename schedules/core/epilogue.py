@@ -62,9 +62,11 @@ class Epilogue:
             each: tensors[each.name][each.index(batch, row, column)].astype("float32") for each in self.loads
         }
         value = self.compute(Element(tensors, batch, row, column, total, loaded, OPERATIONS))
-        if str(value.ty.dtype) != "float32":
-            return value
-        if self.dtype == "bfloat16":  # TVM's rounding carries a NaN's payload over into its sign
-            nan = reinterpret("float32", tirx.const(0x7FC00000, "uint32"))
-            value = tirx.Select(tirx.isnan(value), nan, value)
-        return value.astype(self.dtype)
+        return rounded(value, self.dtype) if str(value.ty.dtype) == "float32" else value
+
+
+def rounded(value: ir.Expr, dtype: str) -> ir.Expr:
+    if dtype == "bfloat16":  # TVM's rounding carries a NaN's payload over into its sign
+        nan = reinterpret("float32", tirx.const(0x7FC00000, "uint32"))
+        value = tirx.Select(tirx.isnan(value), nan, value)
+    return value.astype(dtype)

@@ -30,6 +30,9 @@ class Operator(abc.ABC):
     """
 
     outputs: ClassVar[tuple[str, ...]] = ("out",)
+    scratch: ClassVar[tuple[str, ...]] = ()  # the outputs that a kernel uses only while it runs
+    # How far two right kernels' outputs may differ, beyond one step, as a share of their mean magnitude.
+    noise: ClassVar[float] = 2**-10
     # The inputs that the tuner fills with values of either sign. Others, such as scales, get powers of two.
     signed_inputs: ClassVar[tuple[str, ...]] = ("x", "w")
 
@@ -62,12 +65,16 @@ class Operator(abc.ABC):
         """The default schedules. The last one takes any sizes."""
 
     def candidates(self, target: Target) -> list[Variant]:
-        """What the tuner may put in their place. Each is right for any sizes."""
+        """What the tuner may put in their place. Each is right for any sizes within its limits."""
         return []
 
     def tuning_ranges(self, target: Target) -> list[Sequence[Range]]:
         """For each free size, the ranges that are tuned apart."""
         return [_GPU_ROWS if is_cuda(target) else _CPU_ROWS, *[_OTHER_SIZES] * (len(self.sizes) - 1)]
+
+    def sample_integer(self, name: str, sizes: Sequence[int]) -> int:
+        """What the tuner fills an input of integers with, for these sizes or greater. 1 suits an index."""
+        return 1
 
     def sizes_in(self, shapes: Mapping[str, Sequence[Any]]) -> Sequence[Any]:
         """The free sizes, from the shapes of the operands. Rows may be spread over several axes."""
@@ -89,7 +96,7 @@ class Operator(abc.ABC):
 
     def function(self, variants: Sequence[Variant]) -> tirx.PrimFunc:
         """A function of the operands, for any sizes."""
-        operands = self.operands(*(tirx.Var(name.lower(), "int64") for name in self.sizes))
+        operands = self.operands(*(tirx.Var("size", "int64") for _ in self.sizes))
         params = {name: parameter(shape, dtype, name) for name, (shape, dtype) in operands.items()}
         tensors = self.tensors(params)
         func = dispatch(variants, tensors, list(params.values()), self.has_output(tensors))

@@ -113,7 +113,7 @@ class Records:
         picked, tuned = self.ranges(op), []
         legal = {each.config: each for each in op.candidates(target)} if picked else {}
         for ranges, config in picked:
-            if config in legal:
+            if config in legal and legal[config].takes(ranges):
                 schedule = f"{legal[config].schedule}, tuned"
                 tuned.append(dataclasses.replace(legal[config], schedule=schedule, limits=ranges))
             else:

@@ -40,6 +40,10 @@ class Variant:
         """For no more than this many rows."""
         return replace(self, limits=((1, most),))
 
+    def takes(self, ranges: Ranges) -> bool:
+        pairs = zip(ranges, self.limits, strict=False)
+        return all(least <= low and high <= most for (low, high), (least, most) in pairs)
+
     def after_declining(self, reason: str) -> "Variant":
         return replace(self, declined="; ".join(filter(None, (reason, self.declined))))
 

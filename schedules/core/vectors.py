@@ -55,3 +55,10 @@ def vectors_of(target: Target) -> Vectors:
 def scratch(size: Any, dtype: str = "float32") -> ir.Var:
     """Memory from TVM's workspace pool, which each thread has its own of."""
     return T.alloc_buffer((size,), dtype, layout=None)
+
+
+def variable(value: ir.Expr) -> ir.Expr:
+    """Evaluates once, here. TVM's simplifier would copy a plain binding to each of its uses."""
+    buffer = T.alloc_buffer((1,), str(value.ty.dtype), layout=None, annotations=ON_THE_STACK)
+    T.buffer_store(buffer, value, [0])
+    return buffer[0]

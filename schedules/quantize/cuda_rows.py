@@ -111,8 +111,7 @@ class _Kernel:
         self.row, first = block // segments, block % segments * config.span + self.thread * LANES
         self.columns = [first + nth * config.threads * LANES for nth in range(config.vectors)]
         if dependent_launch:
-            emit("griddepcontrol.launch_dependents")
-            emit("griddepcontrol.wait")
+            ptx.wait_for_kernel_before()
 
         plain = Formula((Step("load", op.x_dtype, source=Source("x", op.x_dtype, op.k)),))
         values, width = self._evaluate(op.prologue or plain), op.encoding.block[1]

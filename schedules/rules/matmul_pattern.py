@@ -11,10 +11,10 @@ from tvm import ir, s_tir, tirx
 from tvm.s_tir.dlight.analysis import get_root_block
 
 from ...lowering.datatypes import format_of
+from ...numerics.exact import holds
 from ...numerics.formats import BUILT_IN, Format
 from ...support.search import find
 from ..core.tensors import FLOAT_DTYPES
-from ..gemm.mma.plan import holds
 
 
 class NotAMatmul(Exception):

@@ -35,10 +35,14 @@ class Accumulator:
 
     One that `promotes` lets them add a single K tile, and adds that to float32 sums itself, times any
     block scales. `thread` counts from the first thread of the warpgroups that share a tile.
+    A 16-bit B may have rows that run across K, in panels that lie `transposed_panel_bytes` apart.
     """
 
-    def __init__(self, columns: int, instruction: str, promotes: bool, thread: ir.Expr) -> None:
+    def __init__(
+        self, columns: int, instruction: str, promotes: bool, thread: ir.Expr, transposed_panel_bytes: int = 0
+    ) -> None:
         self._instruction, self.promotes, self.thread = instruction, promotes, thread
+        self._panel_bytes = transposed_panel_bytes
         self.values = wgmma.registers(columns)
         self._partial = wgmma.registers(instruction_columns(columns, promotes)) if promotes else []
 
@@ -54,8 +58,10 @@ class Accumulator:
     def _issue(self, into: list[ir.Expr], steps: Steps, left: int, keep_sums: Any) -> None:
         emit("wgmma.fence.sync.aligned")
         for index, (a, b_start) in enumerate(steps):
-            b = wgmma.descriptor(b_start, left * SWIZZLE_BYTES)
-            wgmma.multiply(self._instruction, into, a, b, True if index else keep_sums)
+            b = wgmma.descriptor(b_start, left * SWIZZLE_BYTES, self._panel_bytes)
+            wgmma.multiply(
+                self._instruction, into, a, b, True if index else keep_sums, bool(self._panel_bytes)
+            )
         emit("wgmma.commit_group.sync.aligned")
 
     def _scales(self, scales: BlockScales, k_tile: ir.Expr) -> list[tuple[ir.Expr, ...]]:

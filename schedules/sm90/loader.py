@@ -17,15 +17,24 @@ class TmaLoader:
     """For a K-major matrix of this `shape`.
 
     TMA is slow to fill rows past an edge, so the last tile has a tensor map of its own, with a shorter box.
-    The rest of that tile keeps what it held before.
+    The rest of that tile keeps what it held before. One that `fills_edges` takes tiles at any row, even a
+    negative one, and gives zeros outside the matrix.
     """
 
-    def __init__(self, tensors: Tensors, matrix: Matrix, shape: tuple[Any, int], tile_rows: int) -> None:
+    def __init__(
+        self,
+        tensors: Tensors,
+        matrix: Matrix,
+        shape: tuple[Any, int],
+        tile_rows: int,
+        fills_edges: bool = False,
+    ) -> None:
         (rows, k), self._matrix, self._tile_rows = shape, matrix, tile_rows
         self._rows, last_rows, outer = rows, (rows - 1) % tile_rows + 1, self._outer_axes()
         extents = k, rows, *(axis.extent for axis in outer)
         strides = [offset(0, 0, each) for each in (matrix.strides[0], *(axis.stride for axis in outer))]
-        boxes = [tile_rows] if isinstance(rows, int) and last_rows == tile_rows else [tile_rows, last_rows]
+        is_whole = fills_edges or (isinstance(rows, int) and last_rows == tile_rows)
+        boxes = [tile_rows] if is_whole else [tile_rows, last_rows]
         self._maps = [tma.tensor_map(tensors[matrix.name], extents, strides, box) for box in boxes]
 
     def _outer_axes(self) -> Sequence[BatchAxis]:
@@ -77,8 +86,8 @@ class Box(NamedTuple):
     k: Any
 
 
-def load_stage(pipeline: Pipeline, batch: Any, boxes: Sequence[Box]) -> None:
-    """One lane of the producer fills the stage that it has acquired."""
-    pipeline.producer_expect(sum(box.loader.bytes_at(box.row) for box in boxes))
+def load_stage(pipeline: Pipeline, batch: Any, boxes: Sequence[Box], more_bytes: int = 0) -> None:
+    """One lane of the producer fills the stage that it has acquired. It may then copy `more_bytes` itself."""
+    pipeline.producer_expect(sum(box.loader.bytes_at(box.row) for box in boxes) + more_bytes)
     for box in boxes:
         box.loader.load(box.into, batch, box.row, box.k, pipeline.barrier)

@@ -16,7 +16,7 @@ _WORDS = CHUNK_BYTES // 4
 _LOG2_E = 1.4426950216293335  # the nearest float32
 
 
-def _unpack(word: ir.Expr, dtype: str) -> list[ir.Expr]:
+def unpack(word: ir.Expr, dtype: str) -> list[ir.Expr]:
     if dtype == "float32":
         return [T.reinterpret("float32", word)]
     if dtype == "bfloat16":
@@ -33,11 +33,11 @@ def load(buffer: ir.Var, index: Any, count: int = 1) -> list[ir.Expr]:
     if count < per_word:
         half = register("uint16")
         emit("ld.global.b16", half, buffer.ptr_to([index]))
-        return _unpack(half.astype("uint32"), dtype)[:1]
+        return unpack(half.astype("uint32"), dtype)[:1]
     words = [register("uint32") for _ in range(count // per_word)]
     for start in range(0, len(words), _WORDS):
         load_words("global", words[start : start + _WORDS], buffer.ptr_to([index + start * per_word]))
-    return [value for word in words for value in _unpack(word, dtype)]
+    return [value for word in words for value in unpack(word, dtype)]
 
 
 def pack(values: Sequence[ir.Expr], dtype: str) -> list[ir.Expr]:
@@ -59,12 +59,22 @@ def store(buffer: ir.Var, index: Any, values: Sequence[ir.Expr]) -> None:
         store_words("global", buffer.ptr_to([index + start * per_word]), words[start : start + _WORDS])
 
 
-def sigmoid(x: ir.Expr) -> ir.Expr:
-    """In the special-function unit: within 4 + |x| units of float32's last place."""
-    power, result = register("float32"), register("float32")
-    emit("ex2.approx.ftz.f32", power, x * T.float32(-_LOG2_E))
-    emit("rcp.approx.ftz.f32", result, power + T.float32(1))
+def exp2(x: ir.Expr) -> ir.Expr:
+    """In the special-function unit, as `reciprocal` is. Both flush subnormals to zero."""
+    result = register("float32")
+    emit("ex2.approx.ftz.f32", result, x)
     return result
+
+
+def reciprocal(x: ir.Expr) -> ir.Expr:
+    result = register("float32")
+    emit("rcp.approx.ftz.f32", result, x)
+    return result
+
+
+def sigmoid(x: ir.Expr) -> ir.Expr:
+    """Within 4 + |x| units of float32's last place."""
+    return reciprocal(exp2(x * T.float32(-_LOG2_E)) + T.float32(1))
 
 
 def maximum(a: ir.Expr, b: ir.Expr) -> ir.Expr:
@@ -74,7 +84,7 @@ def maximum(a: ir.Expr, b: ir.Expr) -> ir.Expr:
     return result
 
 
-def _fused(a: ir.Expr, b: ir.Expr, c: ir.Expr) -> ir.Expr:
+def fused(a: ir.Expr, b: ir.Expr, c: ir.Expr) -> ir.Expr:
     result = register("float32")
     emit("fma.rn.f32", result, a, b, c)
     return result
@@ -101,6 +111,6 @@ def divide_all(values: Sequence[ir.Expr], divisor: ir.Expr) -> list[ir.Expr]:
     for value in values:
         dividend = bind(value * shift)
         estimate = bind(dividend * reciprocal)
-        excess = _fused(estimate, finite, _negated(dividend))  # this way round, -0 keeps its sign
-        quotients.append(_fused(_negated(excess), reciprocal, estimate))
+        excess = fused(estimate, finite, _negated(dividend))  # this way round, -0 keeps its sign
+        quotients.append(fused(_negated(excess), reciprocal, estimate))
     return quotients

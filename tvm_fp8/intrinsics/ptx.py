@@ -49,6 +49,17 @@ def in_one_lane() -> contextlib.AbstractContextManager[None]:
     return when(T.cuda.elect_sync() != 0)
 
 
+def in_any_lane(condition: ir.Expr) -> ir.Expr:
+    """The whole warp gets the same answer, so a branch on it skips its body."""
+    return T.cuda.any_sync(T.uint32(0xFFFFFFFF), condition) != 0
+
+
+def wait_for_kernel_before() -> None:
+    """For a dependent launch. It also lets the next kernel start."""
+    emit("griddepcontrol.launch_dependents")
+    emit("griddepcontrol.wait")
+
+
 def either(condition: ir.Expr, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
     with T.If(condition):
         with T.Then():

@@ -54,6 +54,17 @@ def load(into: ir.Expr, address: ir.Expr, at: Sequence[Any], barrier: ir.Expr) -
     emit(name, into, address, *at, barrier)
 
 
+def load_bytes(into: ir.Expr, source: ir.Expr, size: int, barrier: ir.Expr) -> None:
+    """A plain run of bytes, whose size and addresses are multiples of 16."""
+    emit(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes",
+        into,
+        source,
+        T.uint32(size),
+        barrier,
+    )
+
+
 def store(source: ir.Expr, address: ir.Expr, at: Sequence[Any]) -> None:
     emit(f"cp.async.bulk.tensor.{len(at)}d.global.shared::cta.tile.bulk_group", address, *at, source)
     emit("cp.async.bulk.commit_group")

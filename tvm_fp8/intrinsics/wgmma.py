@@ -35,15 +35,24 @@ def advanced(start: ir.Expr, byte_offset: Any) -> ir.Expr:
     return start + T.Cast("uint32", byte_offset // 16)
 
 
-def descriptor(start: ir.Expr, byte_offset: Any = 0) -> ir.Expr:
+def descriptor(start: ir.Expr, byte_offset: Any = 0, panel_bytes: int = 0) -> ir.Expr:
+    """`panel_bytes` is for a tile whose rows run across K. It leads from 128 bytes of a row to the next."""
     rows_of_8_apart, swizzle_128b = (8 * SWIZZLE_BYTES // 16) << 32, 1 << 62
-    return T.Cast("uint64", advanced(start, byte_offset)) | T.uint64(swizzle_128b | rows_of_8_apart)
+    fields = swizzle_128b | rows_of_8_apart | (panel_bytes // 16) << 16
+    return T.Cast("uint64", advanced(start, byte_offset)) | T.uint64(fields)
 
 
-def multiply(name: str, sums: Sequence[ir.Expr], a: Sequence[ir.Expr], b: ir.Expr, keep_sums: Any) -> None:
-    """Issues one instruction. `a` is one descriptor, or the four registers of a 16-bit fragment."""
+def multiply(
+    name: str,
+    sums: Sequence[ir.Expr],
+    a: Sequence[ir.Expr],
+    b: ir.Expr,
+    keep_sums: Any,
+    transposes_b: bool = False,
+) -> None:
+    """Issues one instruction. `a` is one descriptor, or the four registers of a fragment."""
     # Only a 16-bit instruction can transpose, and only those operands that lie in shared memory.
-    transposes = [0] * (2 if len(a) == 1 else 1) if name.endswith("f16") else []
+    transposes = [*[0] * (len(a) == 1), int(transposes_b)] if name.endswith("f16") else []
     emit(name, *sums, *a, b, keep_sums, 1, 1, *transposes)
 
 

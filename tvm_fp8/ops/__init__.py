@@ -1,7 +1,8 @@
 """The operators, one in each module. Those in `OPERATORS` are Relax operators too."""
 
+from .attention import Attention
 from .graph_operator import GraphOperator
 from .linear import Linear
 from .quantize import Quantize
 
-OPERATORS: tuple[type[GraphOperator], ...] = Quantize, Linear
+OPERATORS: tuple[type[GraphOperator], ...] = Quantize, Linear, Attention

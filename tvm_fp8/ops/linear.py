@@ -27,9 +27,9 @@ from .operands import (
     float_dtype,
     formats_of,
     held_key,
-    matrix_operands,
     source_operands,
     static_columns,
+    tensor_operands,
 )
 
 
@@ -92,7 +92,7 @@ class Linear(GraphOperator):
         return formats_of(self.encodings)
 
     def operands(self, m: Any) -> dict[str, Operand]:
-        operands = matrix_operands("x", self.x, m, self.k) | matrix_operands("w", self.w, self.n, self.k)
+        operands = tensor_operands("x", self.x, (m, self.k)) | tensor_operands("w", self.w, (self.n, self.k))
         if self.bias_dtype:
             operands["bias"] = Operand((self.n,), self.bias_dtype)
         return operands | source_operands(self.epilogue, m) | {"out": Operand((m, self.n), self.out_dtype)}

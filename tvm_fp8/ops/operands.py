@@ -1,5 +1,6 @@
-"""Operands that several operators have: matrices, quantized or not, and the sources of a formula."""
+"""Operands that several operators have: tensors, quantized or not, and the sources of a formula."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,11 +13,11 @@ from ..schedules.core.tensors import FLOAT_DTYPES
 HeldAs = Encoding | str  # quantized, or unscaled in this dtype
 
 
-def matrix_operands(name: str, held_as: HeldAs, rows: Any, columns: int) -> dict[str, Operand]:
+def tensor_operands(name: str, held_as: HeldAs, shape: tuple[Any, ...]) -> dict[str, Operand]:
     if isinstance(held_as, str):
-        return {name: Operand((rows, columns), held_as)}
-    scale = Operand(held_as.grid(rows, columns), held_as.scale_dtype)
-    return {name: Operand((rows, columns), held_as.data_dtype), f"{name}_scale": scale}
+        return {name: Operand(shape, held_as)}
+    scale = Operand(held_as.grid(math.prod(shape[1:-1], start=shape[0]), shape[-1]), held_as.scale_dtype)
+    return {name: Operand(shape, held_as.data_dtype), f"{name}_scale": scale}
 
 
 def source_operands(formula: Formula | None, m: Any) -> dict[str, Operand]:

@@ -17,7 +17,7 @@ from ..schedules.core.variant import Variant
 from ..schedules.quantize import selection
 from ..schedules.quantize.problem import Quantization
 from .graph_operator import GraphOperator
-from .operands import float_dtype, formats_of, held_key, matrix_operands, source_operands, static_columns
+from .operands import float_dtype, formats_of, held_key, source_operands, static_columns, tensor_operands
 
 
 class Quantize(Quantization, GraphOperator):
@@ -43,9 +43,9 @@ class Quantize(Quantization, GraphOperator):
         )
 
     def operands(self, m: Any) -> dict[str, Operand]:
-        inputs = source_operands(self.prologue, m) or matrix_operands("x", self.x_dtype, m, self.k)
-        kept = matrix_operands("values", self.x_dtype, m, self.k) if self.keeps_values else {}
-        return inputs | matrix_operands("data", self.encoding, m, self.k) | kept
+        inputs = source_operands(self.prologue, m) or tensor_operands("x", self.x_dtype, (m, self.k))
+        kept = tensor_operands("values", self.x_dtype, (m, self.k)) if self.keeps_values else {}
+        return inputs | tensor_operands("data", self.encoding, (m, self.k)) | kept
 
     @property
     def formats(self) -> Mapping[str, Format]:

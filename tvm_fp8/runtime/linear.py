@@ -17,7 +17,7 @@ from .quantized import QuantizedTensor
 from .tensors import Tensor, require_same_device, wrap
 
 
-def _dtype_name(dtype: object) -> str:
+def dtype_name(dtype: object) -> str:
     """Of a string, a NumPy type or a torch dtype."""
     return np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
 
@@ -50,7 +50,7 @@ def plan_linear(
         raise TypeError(f"w must be a QuantizedTensor, not {type(w).__name__}: pass quantize(w)")
     if len(w.shape) != 2:
         raise ValueError(f"w must have the shape (N, K), not {w.shape}")
-    if _dtype_name(out_dtype) not in FLOAT_DTYPES:
+    if dtype_name(out_dtype) not in FLOAT_DTYPES:
         raise ValueError(f"out_dtype must be one of {', '.join(FLOAT_DTYPES)}, not {out_dtype!r}")
     if accumulate not in get_args(Accumulate):
         raise ValueError(f"accumulate must be 'float32' or 'fast', not {accumulate!r}")
@@ -91,7 +91,7 @@ def plan_linear(
         x=x._encoding if isinstance(x, QuantizedTensor) else inputs["x"].dtype,
         w=w._encoding,
         bias_dtype=None if bias is None else inputs["bias"].dtype,
-        out_dtype=_dtype_name(out_dtype),
+        out_dtype=dtype_name(out_dtype),
         accumulate=accumulate,
         cast=cast,
         epilogue=_epilogue(activation, inputs.get("residual")),

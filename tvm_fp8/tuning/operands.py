@@ -43,8 +43,7 @@ def arguments_of(op: Operator) -> list[Argument]:
 def _stored(values: np.ndarray, argument: Argument) -> np.ndarray:
     if argument.format:
         return codec.encode(values if argument.format.signed else abs(values), argument.format)
-    # Integers may be indices or divisors.
-    return (values if "float" in argument.dtype else np.ones_like(values)).astype(argument.dtype)
+    return values.astype(argument.dtype)
 
 
 def _values(data: np.ndarray, argument: Argument) -> np.ndarray:
@@ -76,6 +75,7 @@ class Pools:
 
     def __init__(self, task: Task) -> None:
         self._op, self.arguments, self._spans = task.op, arguments_of(task.op), []
+        self._least = task.points[0]
         ends = {False: 0, True: 0}
         for argument, shape in zip(self.arguments, self._shapes(task.points[-1]), strict=True):
             start, size = ends[argument.is_output], math.prod(shape) * item_bytes(argument.dtype)
@@ -105,6 +105,8 @@ class Pools:
             values = random.choice([0.5, 1, 2], (2, count))
             if argument.name in self._op.signed_inputs:
                 values = np.stack([random.integers(-2, 3, count), random.standard_normal(count)])
+            if not argument.format and "float" not in argument.dtype:
+                values = np.full((2, count), self._op.sample_integer(argument.name, self._least))
             drawn[:, index] = _stored(values.astype(np.float32), argument).view(np.uint8)
             owners[span.start // _ALIGNMENT :] = index
         return drawn, owners
@@ -117,9 +119,10 @@ class Pools:
         for argument, span in zip(self.arguments, self._spans, strict=True):
             if argument.is_output:
                 between[span] = False
+            if argument.is_output and argument.name not in self._op.scratch:
                 ours, theirs = (_values(each[span], argument) for each in (got, expected))
                 step = 2.0 ** -(argument.format or get_format("bfloat16")).mantissa_bits
-                floor = 2**-10 * abs(theirs[np.isfinite(theirs)]).sum() / len(theirs)
+                floor = self._op.noise * abs(theirs[np.isfinite(theirs)]).sum() / len(theirs)
                 if not np.allclose(ours, theirs, step, floor, equal_nan=True):
                     return False
         return np.array_equal(got[between], expected[between])

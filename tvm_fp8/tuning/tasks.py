@@ -42,7 +42,8 @@ class Task:
 
     def space(self, target: Target) -> dict[str, Variant]:
         """Leaves out tiles that would be mostly empty, or that would read the weights over and over."""
-        every, (low, high) = self.op.candidates(target), self.ranges[0]
+        every = [each for each in self.op.candidates(target) if each.takes(self.ranges)]
+        low, high = self.ranges[0]
         tiles = [each.tile_m for each in every]
         return {
             each.config: each

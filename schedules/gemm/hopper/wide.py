@@ -119,8 +119,7 @@ class _Kernel:
             self.b_loader.prefetch_map(first.column)
             self.epilogue.prefetch_map()
         ptx.sync()
-        emit("griddepcontrol.launch_dependents")
-        emit("griddepcontrol.wait")
+        ptx.wait_for_kernel_before()
         ptx.either(self.warp >= _FIRST_PRODUCER_WARP, self._produce, self._consume)
 
     def _allocate(self) -> None:

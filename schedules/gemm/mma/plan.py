@@ -8,7 +8,7 @@ import numpy as np
 
 from ....intrinsics import mma
 from ....lowering.paths import FP8_CAPABILITY, Path, check_path, why_not_for
-from ....numerics import codec
+from ....numerics.exact import finite_values, holds
 from ....numerics.formats import BUILT_IN, NATIVE, Format
 from ...core.matrix import Matrix
 from ..problem import Gemm
@@ -18,27 +18,12 @@ TILE_K = 2 * mma.DEPTH
 _CAST_BY_THE_ASSEMBLER = range(90, 120)
 
 
-def _numbers(fmt: Format) -> np.ndarray:
-    values = codec.decode(np.arange(len(fmt.values) or 1 << fmt.bits), fmt)
-    return values[np.isfinite(values)]
-
-
-@functools.cache
-def holds(wide: Format | None, fmt: Format | None) -> bool:
-    """Whether a cast from `fmt` to `wide` is exact. None stands for float32."""
-    if wide is None or fmt is None:
-        return wide is None
-    return wide == fmt or (
-        wide.special == "ieee" and wide.bits >= 16 and bool(np.isin(_numbers(fmt), _numbers(wide)).all())
-    )
-
-
 @functools.cache
 def _terms_of(fmt: Format | None, dtype: str) -> int:
     """How many values of a 16-bit dtype add up to each of the format's. Three bfloat16 hold any float32."""
     if holds(BUILT_IN[dtype], fmt):
         return 1
-    return 3 if fmt is None or (_numbers(fmt).view(np.uint32) & 0xFF).any() else 2
+    return 3 if fmt is None or (finite_values(fmt).view(np.uint32) & 0xFF).any() else 2
 
 
 def folds_scale(matrix: Matrix) -> bool:

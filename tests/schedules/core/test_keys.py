@@ -7,7 +7,7 @@ from tvm import te, tirx
 
 import tvm_fp8 as fp8
 from tvm_fp8.lowering.targets import resolve_target
-from tvm_fp8.ops import Linear, Quantize
+from tvm_fp8.ops import Attention, Linear, Quantize
 from tvm_fp8.schedules.core.formula import Draft, Source
 from tvm_fp8.schedules.core.old_keys import migrated
 from tvm_fp8.schedules.rules.matmul import UserMatmul
@@ -102,9 +102,18 @@ def test_an_operator_keeps_its_key_and_finds_its_version_1_records(make, old_nam
     assert len(ranges) == len(op.sizes) and ranges[0] == (2, 16)
 
 
+def test_attention_keeps_its_key():
+    op = Attention(32, 8, 128, "bfloat16", ROW, ROW, "float16", 0.1, window=9, softcap=5.0)
+    assert op.key == (
+        "attention heads=32 kv_heads=8 width=128 q=bfloat16 k=float8_e4m3fn/row v=float8_e4m3fn/row "
+        "out=float16 causal window=9 softcap"
+    )
+
+
 def test_configs_keep_their_names():
     layers = [Linear(4096, 4096, ROW, ROW, None, "bfloat16", cast=cast) for cast in (None, "native")]
     ops = *layers, matmul(1, transposed=True), Quantize(4096, "float32", ROW)
+    ops += (Attention(4, 2, 64, ROW, ROW, ROW, "float32", 0.1),)
     targets = [resolve_target(each) for each in (HOPPER, {"kind": "llvm", "mcpu": "haswell"})]
     found = {(each.family, *each.knobs) for op in ops for target in targets for each in op.candidates(target)}
     tiled = "tile_m", "tile_n", "warps_m", "warps_n", "tile_k", "defers"
@@ -116,5 +125,9 @@ def test_configs_keep_their_names():
         ("cpu_dots", "tokens", "rows"),
         ("cpu_panels", "vectors", "rows", "depth", "panels"),
         ("cpu_strips", "tokens", "vectors"),
+        ("attention_hopper", "overlaps", "takes_turns"),
+        ("attention_mma", "warps", "blocks_per_sm", "prefetch"),
+        ("attention_cpu_dots", "keys", "panels"),
+        ("attention_cpu_panels", "keys", "panels"),
         ("cuda_quantize_rows", "threads", "vectors"),
     }

@@ -1,0 +1,1 @@
+"""Attention: softmax(q @ k.T) @ v, with no matrix of scores in memory."""

@@ -1,0 +1,1 @@
+"""Prefill on Hopper, with TMA and wgmma."""

@@ -1,0 +1,1 @@
+"""Decoding on any GPU, and whatever wgmma does not take."""

@@ -1,0 +1,72 @@
+"""What the attention kernels compute."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...numerics.formats import BUILT_IN, Format
+from ...numerics.scaling import Encoding
+
+LOG2_E = float(np.float32(math.log2(math.e)))
+MOST_WIDTH = 512
+PAGE_MULTIPLE = 16  # of a page's tokens
+# Below every logit, yet finite, so that a query that has seen no key subtracts no infinity from infinity.
+NO_KEY_YET = -(2.0**100)
+
+
+@dataclass(frozen=True)
+class AttentionProblem:
+    """The free sizes are the queries, the keys and the batch. Each of q, k and v is plain or has row scales
+    or a tensor's scale.
+
+    With `page_tokens`, k and v are pools of pages, as (pages, heads, tokens, width), and "table" lists each
+    sequence's pages. The queries of all sequences then lie one after another, and "ends" is their cumulative
+    count. The free sizes are all those queries, the table's columns, the batch, and the pool's pages.
+    """
+
+    heads: int
+    kv_heads: int
+    width: int
+    q: Encoding | str
+    k: Encoding | str
+    v: Encoding | str
+    out_dtype: str
+    scale: float
+    causal: bool = False
+    window: int | None = None  # which implies causal
+    softcap: float | None = None
+    sinks_dtype: str | None = None
+    lengths_dtype: str | None = None
+    page_tokens: int | None = None
+
+    @property
+    def group(self) -> int:
+        """The query heads that share a head of k and v."""
+        return self.heads // self.kv_heads
+
+    @property
+    def is_causal(self) -> bool:
+        return self.causal or self.window is not None
+
+    @property
+    def encodings(self) -> dict[str, Encoding]:
+        return {name: each for name in "qkv" if isinstance(each := getattr(self, name), Encoding)}
+
+    def format(self, name: str) -> Format | None:
+        """Of q, k or v. None is float32."""
+        held_as = getattr(self, name)
+        return held_as.format if isinstance(held_as, Encoding) else BUILT_IN.get(held_as)
+
+    def scaling(self, name: str) -> object:
+        return self.encodings[name].scaling if name in self.encodings else None
+
+    @property
+    def logit_scale(self) -> float:
+        """From a product of q and k to a logit in base 2, or with a softcap, to the argument of its tanh."""
+        return float(np.float32(self.scale / self.softcap if self.softcap else self.scale * LOG2_E))
+
+    @property
+    def largest_logit(self) -> float:
+        """The softcap in base 2, or 0 if there is none."""
+        return float(np.float32((self.softcap or 0) * LOG2_E))

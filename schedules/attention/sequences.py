@@ -1,0 +1,117 @@
+"""Where a sequence's queries and keys lie, and which keys each query sees.
+
+Whatever a tensor says of lengths, ends and pages is clamped, so that no kernel reads stray memory.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tvm import ir, tirx
+
+from ...intrinsics import floats
+from ...intrinsics.mma import load_words
+from ...intrinsics.ptx import bind, register
+from ..core.tensors import Tensors, int32, offset
+from .problem import AttentionProblem
+
+Load = Callable[[ir.Var, Any], ir.Expr]  # one integer, or one float as float32
+
+
+def plain_load(buffer: ir.Var, index: Any) -> ir.Expr:
+    return buffer[index].astype("float32") if "float" in str(buffer.dtype) else buffer[index]
+
+
+def gpu_load(buffer: ir.Var, index: Any, space: str = "global") -> ir.Expr:
+    """It stays behind the wait for the kernel before."""
+    if "float" in str(buffer.dtype):
+        return floats.load(buffer, index)[0]
+    words = [register("uint32") for _ in range(buffer.dtype.bits // 32)]
+    load_words(space, words, buffer.ptr_to([index]))
+    if len(words) == 1:
+        return tirx.reinterpret("int32", words[0])
+    return tirx.reinterpret("int64", words[0].astype("uint64") | (words[1].astype("uint64") << 32))
+
+
+class Sequence(NamedTuple):
+    batch: Any
+    first_query: Any  # among those of the whole batch
+    queries: Any
+    length: Any
+    # 1, or NaN if its length was out of range. A GPU cannot raise, so the outputs are multiplied by this.
+    validity: ir.Expr
+
+
+@dataclass(frozen=True)
+class Sequences:
+    problem: AttentionProblem
+    tensors: Tensors
+    load: Load
+    let: Callable[[ir.Expr], ir.Expr]  # evaluates once
+
+    @property
+    def batch(self) -> ir.Expr:
+        return self.tensors.sizes[2]
+
+    @property
+    def most_keys(self) -> ir.Expr:
+        return self.tensors.sizes[1] * (self.problem.page_tokens or 1)
+
+    def _clamped(self, value: ir.Expr, least: Any, most: Any) -> ir.Expr:
+        least, most = (int32(each).astype(value.ty.dtype) for each in (least, most))
+        return self.let(int32(tirx.max(tirx.min(value, most), least)))
+
+    def end(self, batch: Any) -> ir.Expr:
+        """Of a sequence's packed queries. That of sequence -1 is 0."""
+        stored = self._clamped(self.load(self.tensors["ends"], tirx.max(batch, 0)), 0, self.tensors.m)
+        return tirx.Select(batch < 0, 0, stored)
+
+    def at(self, batch: ir.Expr) -> Sequence:
+        first, queries = batch * self.tensors.m, self.tensors.m
+        if self.problem.page_tokens:
+            first = self.let(self.end(batch - 1))
+            queries = self.let(tirx.max(self.end(batch) - first, 0))
+        one = tirx.const(1, "float32")
+        if not self.problem.lengths_dtype:
+            return Sequence(batch, first, queries, self.most_keys, one)
+        given = self.let(self.load(self.tensors["lengths"], batch))
+        length = self._clamped(given, 0, self.most_keys)
+        nan = tirx.reinterpret("float32", tirx.const(0x7FC00000, "uint32"))
+        return Sequence(
+            batch, first, queries, length, tirx.Select(given == length.astype(given.ty.dtype), one, nan)
+        )
+
+    def visible(self, sequence: Sequence, query: Any) -> tuple[Any, Any]:
+        """The first key that a query sees, and the one past its last."""
+        if not self.problem.is_causal:
+            return 0, sequence.length
+        end = sequence.length - sequence.queries + query + 1
+        return tirx.max(end - self.problem.window, 0) if self.problem.window else 0, end
+
+    def page(self, sequence: Sequence, key: ir.Expr) -> ir.Expr:
+        """Of a key that the sequence has. Without pages, a sequence is one page."""
+        if not self.problem.page_tokens:
+            return sequence.batch
+        at = offset(sequence.batch, self.tensors.sizes[1], key // self.problem.page_tokens)
+        return self._clamped(self.load(self.tensors["table"], at), 0, self.tensors.sizes[3] - 1)
+
+    def key_row(self, page: ir.Expr, key: ir.Expr, kv_head: Any) -> ir.Expr:
+        """The row of k and v, and of their row scales."""
+        heads, tokens = self.problem.kv_heads, self.problem.page_tokens
+        if tokens:
+            return (page * heads + kv_head) * tokens + key % tokens
+        return (page * self.most_keys + key) * heads + kv_head
+
+    def query_row(self, sequence: Sequence, kv_head: Any, row: Any) -> ir.Expr:
+        """The row of q and of the output. `row` counts through the group's heads, query by query."""
+        group = self.problem.group
+        return (sequence.first_query + row // group) * self.problem.heads + kv_head * group + row % group
+
+    def scale(self, name: str, row: Any) -> ir.Expr:
+        if (scaling := self.problem.scaling(name)) is None:
+            return tirx.const(1, "float32")
+        return self.load(self.tensors[f"{name}_scale"], row if scaling == "row" else 0)
+
+
+def gpu_sequences(problem: AttentionProblem, tensors: Tensors) -> Sequences:
+    return Sequences(problem, tensors, gpu_load, bind)

@@ -1,0 +1,47 @@
+"""The arithmetic of an online softmax on a GPU. Logits are in base 2, which the hardware raises directly."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tvm import ir
+from tvm.script import tirx as T
+
+from ...intrinsics import ptx
+from ...intrinsics.floats import exp2, reciprocal
+from ...intrinsics.ptx import bind
+from .problem import LOG2_E
+from .sequences import Sequence as KeySequence
+from .sequences import Sequences
+
+MINUS_INFINITY = T.reinterpret("float32", T.uint32(0xFF800000))
+
+
+def across_quad(value: ir.Expr, combine: Callable[[ir.Expr, ir.Expr], ir.Expr]) -> ir.Expr:
+    """Over the four lanes that share a row of a fragment."""
+    for mask in (1, 2):
+        value = bind(
+            combine(value, T.reinterpret("float32", ptx.exchange(T.reinterpret("uint32", value), mask)))
+        )
+    return value
+
+
+def tree(combine: Callable[[ir.Expr, ir.Expr], ir.Expr], values: Sequence[ir.Expr]) -> ir.Expr:
+    """In four chains, so that an instruction need not wait for the one before."""
+    chains = [bind(functools.reduce(combine, values[start::4])) for start in range(min(4, len(values)))]
+    return bind(functools.reduce(combine, chains))
+
+
+def capped(argument: ir.Expr, largest_logit: float) -> ir.Expr:
+    """The hardware's own tanh has only 11 bits, too few for a cap of 50."""
+    tanh = T.float32(1) - T.float32(2) * reciprocal(exp2(argument * T.float32(2 * LOG2_E)) + T.float32(1))
+    return tanh * T.float32(largest_logit)
+
+
+def normalizer(
+    sequences: Sequences, sequence: KeySequence, head: Any, top: ir.Expr, total: ir.Expr
+) -> ir.Expr:
+    """From a row's weighted sum to its output. The weights are 2^(logit - top), and add up to `total`."""
+    if sequences.problem.sinks_dtype:
+        total = bind(total + exp2(sequences.load(sequences.tensors["sinks"], head) * T.float32(LOG2_E) - top))
+    return bind(T.Select(total == T.float32(0), T.float32(0), reciprocal(total)) * sequence.validity)

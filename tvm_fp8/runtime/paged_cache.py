@@ -1,0 +1,95 @@
+"""A layer's keys and values in pages, for a caller that keeps the table. It is not public.
+
+Nothing here reads the device, so a step can be captured in a CUDA graph.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..ops import Attention
+from ..ops.operands import HeldAs, tensor_operands
+from ..ops.store_heads import StoreHeads
+from .attention import run_attention
+from .kernels import run
+from .quantized import QuantizedTensor
+from .tensors import Tensor, wrap
+
+
+@dataclass(frozen=True)
+class Batch:
+    """int32 tensors on the cache's device. Tokens past the last of the `ends` are padding."""
+
+    ends: Any  # the cumulative count of each sequence's new tokens
+    lengths: Any  # of each sequence, the new tokens included
+    table: Any  # a row of pages for each sequence
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: wrap(value, name) for name, value in vars(self).items()}
+
+
+def store_heads(x: Any, held_as: HeldAs, rotates: bool) -> Any:
+    """An operand of attention, from `x` as (..., heads, width). Rotate both q and k, or neither."""
+    source = wrap(x, "x")
+    op, shapes = (
+        StoreHeads(source.shape[-2], source.shape[-1], source.dtype, held_as, rotates),
+        {"x": source.shape},
+    )
+    outputs = {
+        name: source.new(*each) for name, each in tensor_operands("data", held_as, source.shape).items()
+    }
+    run(op, op.sizes_in(shapes), {"x": source} | outputs)
+    data = outputs["data"].value
+    return (
+        data
+        if isinstance(held_as, str)
+        else QuantizedTensor(data, outputs["data_scale"].value, held_as.format)
+    )
+
+
+class PagedCache:
+    """`like` is a tensor of keys, whose kind, device, heads and width the cache takes."""
+
+    def __init__(
+        self, like: Any, pages: int, page_tokens: int, held_as: HeldAs, rotates: bool = False
+    ) -> None:
+        keys = wrap(like, "like")
+        self.heads, self.width = keys.shape[-2:]
+        self.page_tokens, self.held_as, self.rotates = page_tokens, held_as, rotates
+        shape = pages, self.heads, page_tokens, self.width
+        self.pools = {
+            name: keys.new(*each)
+            for own in "kv"
+            for name, each in tensor_operands(own, held_as, shape).items()
+        }
+
+    def append(self, k: Any, v: Any, batch: Batch) -> None:
+        """`k` and `v` are (tokens, heads, width)."""
+        for name, x in (("k", wrap(k, "k")), ("v", wrap(v, "v"))):
+            op = StoreHeads(
+                self.heads, self.width, x.dtype, self.held_as, self.rotates and name == "k", self.page_tokens
+            )
+            tensors = {"x": x} | batch.tensors()
+            tensors |= {f"data{own[1:]}": pool for own, pool in self.pools.items() if own[0] == name}
+            run(op, op.sizes_in({own: each.shape for own, each in tensors.items()}), tensors)
+
+    def attend(
+        self, q: Any, batch: Batch, out_dtype: str = "float32", sinks: Any = None, **options: Any
+    ) -> Any:
+        """Causal, for `q` as (tokens, heads, width). `options` are the scale, window and softcap."""
+        inputs = {"q": wrap(store_heads(q, "float32", rotates=True) if self.rotates else q, "q")}
+        inputs |= self.pools | batch.tensors() | ({} if sinks is None else {"sinks": wrap(sinks, "sinks")})
+        op = Attention(
+            heads=inputs["q"].shape[1],
+            kv_heads=self.heads,
+            width=self.width,
+            q=inputs["q"].dtype,
+            k=self.held_as,
+            v=self.held_as,
+            out_dtype=out_dtype,
+            **{"scale": self.width**-0.5} | options,
+            causal=True,
+            sinks_dtype=None if sinks is None else inputs["sinks"].dtype,
+            lengths_dtype="int32",
+            page_tokens=self.page_tokens,
+        )
+        return run_attention(op, inputs)
