@@ -17,6 +17,18 @@ MLP_GRID = [(1,), (16,), (2048,)]
 DECODER_GRID = [(1,), (2048,)]
 PATHS_GRID = [(m, 4096, 4096) for m in (1, 16, 32, 64, 128, 256, 512, 1024, 4096)]
 CPU_GRID = [(m, 4096, 4096) for m in (1, 16, 128, 512)]
+# The batch, the tokens, the heads of q and of k, their width, and whether it is causal.
+PREFILL_GRID = [
+    *((batch, tokens, 32, 8, 128, 1) for batch, tokens in ((8, 512), (1, 2048), (1, 8192), (1, 16384))),
+    (1, 8192, 32, 8, 128, 0),
+    (32, 512, 12, 12, 64, 0),
+    (1, 8192, 32, 8, 64, 1),
+    (1, 8192, 16, 8, 256, 1),
+]
+DECODE_GRID = [(batch, keys, 32, 8, 128) for batch, keys in ((1, 1024), (1, 32768), (32, 2048), (128, 1024))]
+CPU_ATTENTION_GRID = [
+    (*each, 32, 8, 128) for each in ((1, 1024, 1024), (1, 1, 1024), (1, 1, 8192), (8, 1, 2048))
+]
 # Each ratio is the peer's time over ours.
 GPU_RATIOS = [
     ("torch_rowwise", "rowwise"),
@@ -25,6 +37,9 @@ GPU_RATIOS = [
     ("torch_block", "block"),
     ("cublas_bf16", "weight_only"),
 ]
+PREFILL_RATIOS = [("cudnn_bf16", "bf16"), ("cudnn_fp8", "fp8_by_tensor"), ("cudnn_bf16", "fp8_by_row")]
+DECODE_RATIOS = [("cudnn_bf16", "fp8_pages"), ("cudnn_bf16", "bf16")]
+CPU_ATTENTION_RATIOS = [("torch_float32", "float32"), ("torch_float32", "fp8_k_and_v")]
 QUANTIZE_RATIOS = [("torch_by_row", "by_row"), ("torch_by_block", "by_block")]
 MLP_RATIOS = [("torch_bf16", "relax_fp8")]
 DECODER_RATIOS = [("bf16", "fp8"), ("bf16_compiled", "fp8_compiled"), ("torch_model", "relax_model")]

@@ -51,8 +51,9 @@ def bench(
         Path | None, _flag("--records", "Time these tuning records beside the default.")
     ] = None,
     decoder: Annotated[bool, _flag("--decoder", "Time Llama decoder layers beside bfloat16.")] = False,
+    operator: Annotated[str, typer.Argument(help="linear or attention.")] = "linear",
 ) -> None:
-    """Time linear beside PyTorch and cuBLASLt on a GPU, or beside NumPy on a CPU."""
+    """Time linear or attention beside PyTorch, cuBLASLt and cuDNN on a GPU, or NumPy and PyTorch on a CPU."""
     resolved = runnable_target(target)
     if gpu_index(resolved):  # the peers and their timers all use the first GPU that their process sees
         command = [sys.executable, "-m", "tvm_fp8", *sys.argv[1:], "--target", "cuda"]
@@ -68,8 +69,15 @@ def bench(
         raise ValueError(f"--records and {chosen[0]} do not go together")
     if chosen and not casts and not is_cuda(resolved):
         raise ValueError(f"{chosen[0]} measures a GPU, and the target is a CPU")
+    if operator not in ("linear", "attention"):
+        raise ValueError(f"bench times linear or attention, not {operator!r}")
+    if operator == "attention" and (chosen or shapes or records):
+        raise ValueError("bench attention takes only --target and --json")
     machine = _machine(resolved)
-    if casts:
+    if operator == "attention":
+        require_extra("timing attention's peers", "torch", "torch")
+        tables.show_attention(resolved, machine, as_json)
+    elif casts:
         tables.show_casts(resolved, machine, as_json)
     elif paths:
         tables.show_paths(shapes or grids.PATHS_GRID, machine, as_json)

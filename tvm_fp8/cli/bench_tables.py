@@ -3,11 +3,12 @@
 import itertools
 import statistics
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from rich.table import Table
 from tvm.target import Target
 
-from ..bench import calls, casts
+from ..bench import calls, casts, grids
 from ..bench.grids import Shape
 from ..lowering.targets import is_cuda
 from ..support.progress import step
@@ -63,41 +64,74 @@ def show_calls(machine: str, as_json: bool) -> None:
         )
 
 
-def show_comparison(
-    measure: Callable[..., dict[str, float | None]],
-    shapes: Sequence[tuple[int, ...]],
-    ratios: list[tuple[str, str]],
-    machine: str,
-    as_json: bool,
-) -> None:
-    times, speedups = [], []
+Measure = Callable[..., dict[str, float | None]]
+
+
+def _compared(
+    measure: Measure, shapes: Sequence[tuple[int, ...]], ratios: list[tuple[str, str]]
+) -> dict[str, Any]:
+    results = []
     for size in shapes:
         with step(f"Timing {' x '.join(map(str, size))}"):
-            times.append(measure(*size))
-        pairs = {f"{peer}/{ours}": (times[-1][peer], times[-1][ours]) for peer, ours in ratios}
-        speedups.append(
-            {name: peer / ours if peer and ours else None for name, (peer, ours) in pairs.items()}
-        )
-    columns = {name: list(filter(None, (row[name] for row in speedups))) for name in speedups[0]}
+            times = measure(*size)
+        pairs = {f"{peer}/{ours}": (times[peer], times[ours]) for peer, ours in ratios}
+        speedups = {name: peer / ours if peer and ours else None for name, (peer, ours) in pairs.items()}
+        results.append((size, times, speedups))
+    columns = {name: list(filter(None, (row[name] for *_, row in results))) for name in results[0][2]}
     means, worst = (
         {name: summary(column) if column else None for name, column in columns.items()}
         for summary in (statistics.geometric_mean, min)
     )
-    if as_json:
-        rows = zip(shapes, times, speedups, strict=True)
-        results = [{"shape": size, "microseconds": own, "ratios": ratio} for size, own, ratio in rows]
-        show_json({"machine": machine, "results": results, "geometric_means": means, "worst": worst})
-        return
+    rows = [{"shape": size, "microseconds": times, "ratios": own} for size, times, own in results]
+    return {"results": rows, "geometric_means": means, "worst": worst}
 
-    labels = [*(" x ".join(map(str, size)) for size in shapes), "Geometric mean", "Worst"]
+
+def _show_compared(compared: dict[str, Any], corner: str, heading: str) -> None:
+    results = compared["results"]
+    labels = [*(" x ".join(map(str, row["shape"])) for row in results), "Geometric mean", "Worst"]
 
     def tabled(rows: list[dict[str, float | None]], digits: int) -> Table:
-        corner = {1: "M", 2: "M x K", 3: "M x N x K"}[len(shapes[0])]
         cells = (
             [label, *("refused" if value is None else f"{value:.{digits}f}" for value in row.values())]
             for label, row in zip(labels, rows, strict=False)
         )
         return table([corner, *(name.replace("/", " /\n").replace("_", "\n") for name in rows[0])], cells)
 
-    show(f"{machine}. Median microseconds.", tabled(times, 1), "")
-    show("A ratio above 1 means that tvm_fp8 is faster.", tabled([*speedups, means, worst], 2))
+    show(f"{heading}. Median microseconds.", tabled([row["microseconds"] for row in results], 1), "")
+    ratios = [*(row["ratios"] for row in results), compared["geometric_means"], compared["worst"]]
+    show("A ratio above 1 means that tvm_fp8 is faster.", tabled(ratios, 2))
+
+
+def show_comparison(
+    measure: Measure,
+    shapes: Sequence[tuple[int, ...]],
+    ratios: list[tuple[str, str]],
+    machine: str,
+    as_json: bool,
+) -> None:
+    compared = _compared(measure, shapes, ratios)
+    if as_json:
+        show_json({"machine": machine, **compared})
+    else:
+        _show_compared(compared, {1: "M", 2: "M x K", 3: "M x N x K"}[len(shapes[0])], machine)
+
+
+def show_attention(target: Target, machine: str, as_json: bool) -> None:
+    from ..bench import attention
+
+    heads = "heads x KV heads x width"
+    if is_cuda(target):
+        prefill = _compared(attention.time_prefill, grids.PREFILL_GRID, grids.PREFILL_RATIOS)
+        decode = _compared(attention.time_decode, grids.DECODE_GRID, grids.DECODE_RATIOS)
+        parts = {
+            "prefill": (prefill, f"Batch x tokens x {heads} x causal"),
+            "decode": (decode, f"Batch x keys x {heads}"),
+        }
+    else:
+        causal = _compared(attention.time_cpu, grids.CPU_ATTENTION_GRID, grids.CPU_ATTENTION_RATIOS)
+        parts = {"causal": (causal, f"Batch x queries x keys x {heads}")}
+    if as_json:
+        show_json({"machine": machine} | {name: compared for name, (compared, _) in parts.items()})
+        return
+    for name, (compared, corner) in parts.items():
+        _show_compared(compared, corner, f"{machine}, {name}")
