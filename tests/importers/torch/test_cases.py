@@ -90,7 +90,7 @@ def with_free_lengths(x):
 def test_sizes_that_are_computed_from_the_length_stay_free(target, tmp_path):
     compiled(with_free_lengths, torch.randn(3, 6, 8), target=target).save(tmp_path)
     model = fp8.load_model(tmp_path, target)
-    for shape in [(3, 6), (1, 2), (2, 11)]:
+    for shape in [(3, 6), (1, 2), (2, 7), (2, 12)]:  # torch 2.11's ceil_mode rules out longer odd lengths
         assert_agrees(model, with_free_lengths, torch.randn(*shape, 8))
     with pytest.raises(ValueError, match="length of 1, but the model takes at least 2"):
         model(torch.randn(2, 1, 8))
