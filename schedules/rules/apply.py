@@ -95,9 +95,11 @@ def apply_rules(
             instruction = "wmma" if _uses_tensor_cores(scheduled) else "general-purpose"
             return scheduled, [Choice(name, "any size", rule_name, instruction, "; ".join(declined))]
     declined.append("no rule takes a function of this form")
-    return _on_its_device(func, target, name), [
-        Choice(name, "any size", "none", "as written", "; ".join(declined))
-    ]
+    if is_cuda(target) and host_stores(func):
+        raise ValueError(
+            f"{name} has no schedule for a GPU, so bind its loops to threads: {'; '.join(declined)}"
+        )
+    return func, [Choice(name, "any size", "none", "as written", "; ".join(declined))]
 
 
 def schedule_functions(

@@ -1,11 +1,12 @@
+from pathlib import Path
+
 import numpy as np
 import psutil
+import pytest
 import tvm
 import tvm_ffi
-from support import relax_module, variable
+from support import python, relax_module, variable
 from tvm import relax, tirx
-
-from tvm_fp8.compat.vm_pool import PoolLimit
 
 CALLS, MIB = 24, 40  # the C library maps a block this large by itself, and returns it when it is freed
 
@@ -24,9 +25,24 @@ def growth_in_mib(before_call):
     return grown >> 20
 
 
-def test_the_stock_pool_keeps_a_buffer_of_every_size():
-    assert growth_in_mib(lambda _: None) > (CALLS - 4) * MIB
+@pytest.fixture(scope="module")
+def growth():
+    """In a new process, since one that has run other tests has free memory to reuse."""
+    code = """
+import runpy, sys
+from tvm_fp8.compat.vm_pool import PoolLimit
+sys.path.append(sys.argv[2])
+page = runpy.run_path(sys.argv[1])
+print(*map(page["growth_in_mib"], (lambda _: None, PoolLimit().before_call)))
+"""
+    result = python(code, __file__, Path(__file__).parents[1])
+    assert result.returncode == 0, result.stderr
+    return dict(zip(("stock", "ours"), map(int, result.stdout.split()), strict=True))
 
 
-def test_ours_keeps_a_few():
-    assert growth_in_mib(PoolLimit().before_call) < 8 * MIB
+def test_the_stock_pool_keeps_a_buffer_of_every_size(growth):
+    assert growth["stock"] > (CALLS - 4) * MIB
+
+
+def test_ours_keeps_a_few(growth):
+    assert growth["ours"] < 8 * MIB

@@ -34,21 +34,17 @@ def host_stores(func: tirx.PrimFunc) -> list[tirx.BufferStore]:
 
 
 def bind_host_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Makes a kernel of each such stage, with a thread for each element."""
+    """Makes a kernel of each such stage that is elementwise, with a thread for each element."""
     if not (stores := set(host_stores(func))) or not isinstance(func.body, s_tir.SBlockRealize):
         return func
     schedule = s_tir.Schedule(func)
-    blocks = schedule.get_child_blocks(get_root_block(schedule))
-    for block in [each for each in blocks if schedule.get(each).body in stores]:
-        axes, loops = schedule.get(block).iter_vars, list(schedule.get_loops(block))
-        spatial = [loop for loop, axis in zip(loops, axes, strict=False) if axis.iter_type == axis.DataPar]
-        if spatial:
-            schedule.reorder(*spatial, *(loop for loop in loops if loop not in spatial))
-        outermost = (
-            schedule.fuse(*spatial) if spatial else schedule.add_unit_loop(loops[0] if loops else block)
-        )
-        for loop, tag in zip(
-            schedule.split(outermost, [None, _THREADS]), ("blockIdx.x", "threadIdx.x"), strict=True
-        ):
-            schedule.bind(loop, tag)
+    stages = schedule.get_child_blocks(get_root_block(schedule))
+    for block in [each for each in stages if schedule.get(each).body in stores]:
+        loops = schedule.get_loops(block)
+        if all(axis.iter_type == axis.DataPar for axis in schedule.get(block).iter_vars):
+            blocks, threads = schedule.split(
+                schedule.fuse(*loops) if loops else schedule.add_unit_loop(block), [None, _THREADS]
+            )
+            schedule.bind(blocks, "blockIdx.x")
+            schedule.bind(threads, "threadIdx.x")
     return schedule.mod["main"]

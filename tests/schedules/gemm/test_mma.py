@@ -12,7 +12,7 @@ from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import compute_capability, resolve_target
 from tvm_fp8.ops import Linear
 from tvm_fp8.runtime.linear import plan_linear
-from tvm_fp8.schedules.core import records, selection
+from tvm_fp8.schedules.core import records
 from tvm_fp8.schedules.gemm.mma import heuristics as mma
 
 PATHS = ["register", "shared", "direct", "native"]
@@ -73,9 +73,7 @@ def test_the_default_path(fields, arch, m, schedule, reason):
 )
 def test_a_path_that_cannot_take_the_operands_says_so(fields, message):
     with pytest.raises(ValueError, match=message):
-        selection.variants(
-            dataclasses.replace(ROWWISE, **fields), resolve_target({"kind": "cuda", "arch": "sm_89"})
-        )
+        dataclasses.replace(ROWWISE, **fields).variants(resolve_target({"kind": "cuda", "arch": "sm_89"}))
 
 
 def test_a_cpu_has_no_paths():

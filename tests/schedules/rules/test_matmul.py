@@ -275,12 +275,17 @@ def split_by_hand():
         (lambda: einsum("mmk,nk->mn", SIZES), "diagonal"),
         (lambda: einsum("k,k->", SIZES), "single number"),
         (first_half_of_k, "sliced"),
-        (split_by_hand, "its loops are split"),
     ],
 )
 def test_what_only_looks_like_a_matmul_is_declined(program, reason):
     with pytest.raises(ValueError, match=f"there is none.*{reason}"):
         fp8.compile(program(), HOPPER, cast="register")
+
+
+@pytest.mark.parametrize("cast", [None, "register"])
+def test_loops_that_no_rule_can_bind_are_refused(cast):
+    with pytest.raises(ValueError, match=r"no schedule for a GPU.*its loops are split"):
+        fp8.compile(split_by_hand(), HOPPER, cast=cast)
 
 
 @pytest.mark.parametrize(
