@@ -15,6 +15,7 @@ from typing import Any
 from tvm import ir, tirx
 from tvm.script import tirx as T
 
+from ...intrinsics.floats import LOG2_E
 from ...intrinsics.ptx import assign
 from ...lowering.casts import decode
 from ...lowering.lanes import constant, convert, reinterpret, splat
@@ -22,7 +23,7 @@ from ..core.epilogue import rounded
 from ..core.tensors import Tensors, ceil_div, offset, spaced
 from ..core.variant import Variant, function
 from ..core.vectors import Vectors, scratch, variable
-from .problem import LOG2_E, NO_KEY_YET, AttentionProblem
+from .problem import NO_KEY_YET, AttentionProblem
 from .sequences import Sequence, Sequences, plain_load
 
 _PARTS = 8  # tasks that take a head's tiles in turn, which evens out a causal mask

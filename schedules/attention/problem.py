@@ -1,14 +1,13 @@
 """What the attention kernels compute."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from ...intrinsics.floats import LOG2_E
 from ...numerics.formats import BUILT_IN, Format
 from ...numerics.scaling import Encoding
 
-LOG2_E = float(np.float32(math.log2(math.e)))
 MOST_WIDTH = 512
 PAGE_MULTIPLE = 16  # of a page's tokens
 # Below every logit, yet finite, so that a query that has seen no key subtracts no infinity from infinity.

@@ -8,9 +8,8 @@ from tvm import ir
 from tvm.script import tirx as T
 
 from ...intrinsics import ptx
-from ...intrinsics.floats import exp2, reciprocal
+from ...intrinsics.floats import LOG2_E, exp2, reciprocal
 from ...intrinsics.ptx import bind
-from .problem import LOG2_E
 from .sequences import Sequence as KeySequence
 from .sequences import Sequences
 

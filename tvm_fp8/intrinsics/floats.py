@@ -13,7 +13,7 @@ from .mma import CHUNK_BYTES, load_words, store_words
 from .ptx import PTX_TYPES, assign, bind, emit, register
 
 _WORDS = CHUNK_BYTES // 4
-_LOG2_E = 1.4426950216293335  # the nearest float32
+LOG2_E = 1.4426950216293335  # the nearest float32
 
 
 def unpack(word: ir.Expr, dtype: str) -> list[ir.Expr]:
@@ -74,7 +74,7 @@ def reciprocal(x: ir.Expr) -> ir.Expr:
 
 def sigmoid(x: ir.Expr) -> ir.Expr:
     """Within 4 + |x| units of float32's last place."""
-    return reciprocal(exp2(x * T.float32(-_LOG2_E)) + T.float32(1))
+    return reciprocal(exp2(x * T.float32(-LOG2_E)) + T.float32(1))
 
 
 def maximum(a: ir.Expr, b: ir.Expr) -> ir.Expr:
