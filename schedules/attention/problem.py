@@ -1,6 +1,7 @@
 """What the attention kernels compute."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,24 @@ PAGE_MULTIPLE = 16  # of a page's tokens
 NO_KEY_YET = -(2.0**100)
 
 
+class View(NamedTuple):
+    """A run of heads in a wider tensor, such as the output of a merged projection."""
+
+    first_head: int
+    all_heads: int
+
+
+class BiasAxes(NamedTuple):
+    """The axes that a bias has in full. It is broadcast along the others."""
+
+    batch: bool
+    heads: bool
+    queries: bool
+
+
+KEY_BIAS = BiasAxes(batch=True, heads=False, queries=False)
+
+
 @dataclass(frozen=True)
 class AttentionProblem:
     """The free sizes are the queries, the keys and the batch. Each of q, k and v is plain or has row scales
@@ -22,6 +41,10 @@ class AttentionProblem:
     With `page_tokens`, k and v are pools of pages, as (pages, heads, tokens, width), and "table" lists each
     sequence's pages. The queries of all sequences then lie one after another, and "ends" is their cumulative
     count. The free sizes are all those queries, the table's columns, the batch, and the pool's pages.
+
+    "bias" is float32, as (batch, heads, queries, keys), and is added to the logits after the softcap. Minus
+    infinity hides a key, and finite values are at most 2^90 in magnitude. A `KEY_BIAS` may have "spans", as
+    (batch, 2): it counts as zero below a sequence's first, and as minus infinity from its second on.
     """
 
     heads: int
@@ -38,6 +61,18 @@ class AttentionProblem:
     sinks_dtype: str | None = None
     lengths_dtype: str | None = None
     page_tokens: int | None = None
+    q_view: View | None = None
+    k_view: View | None = None
+    v_view: View | None = None
+    bias: BiasAxes | None = None
+    has_spans: bool = False
+
+    def heads_of(self, name: str) -> int:
+        return self.heads if name == "q" else self.kv_heads
+
+    def view(self, name: str) -> View:
+        """Of q, k or v, even if that is a whole tensor."""
+        return getattr(self, f"{name}_view") or View(0, self.heads_of(name))
 
     @property
     def group(self) -> int:

@@ -9,7 +9,7 @@ from tvm.script import tirx as T
 
 from ...intrinsics import ptx
 from ...intrinsics.floats import LOG2_E, exp2, reciprocal
-from ...intrinsics.ptx import bind
+from ...intrinsics.ptx import bind, emit, register
 from .sequences import Sequence as KeySequence
 from .sequences import Sequences
 
@@ -35,6 +35,13 @@ def capped(argument: ir.Expr, largest_logit: float) -> ir.Expr:
     """The hardware's own tanh has only 11 bits, too few for a cap of 50."""
     tanh = T.float32(1) - T.float32(2) * reciprocal(exp2(argument * T.float32(2 * LOG2_E)) + T.float32(1))
     return tanh * T.float32(largest_logit)
+
+
+def in_base_2(bias: ir.Expr) -> ir.Expr:
+    """Rounded before it is added to a logit, so that equal huge biases give equal sums."""
+    result = register("float32")
+    emit("mul.rn.f32", result, bias, T.float32(LOG2_E))
+    return result
 
 
 def normalizer(

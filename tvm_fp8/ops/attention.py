@@ -11,7 +11,14 @@ from tvm.target import Target
 from ..numerics.formats import Format
 from ..numerics.scaling import Encoding
 from ..schedules.attention import selection
-from ..schedules.attention.problem import MOST_WIDTH, PAGE_MULTIPLE, AttentionProblem
+from ..schedules.attention.problem import (
+    KEY_BIAS,
+    MOST_WIDTH,
+    PAGE_MULTIPLE,
+    AttentionProblem,
+    BiasAxes,
+    View,
+)
 from ..schedules.core.operator import Operand, make_key
 from ..schedules.core.tensors import FLOAT_DTYPES, MAX_EXTENT, Tensors
 from ..schedules.core.variant import Range, Variant
@@ -67,6 +74,22 @@ class Attention(AttentionProblem, GraphOperator):
             raise ValueError(
                 f"pages need lengths, and a multiple of {PAGE_MULTIPLE} tokens, not {self.page_tokens}"
             )
+        for name in "qkv":
+            first, in_all = self.view(name)
+            if not 0 <= first <= in_all - self.heads_of(name):
+                raise ValueError(
+                    f"{name} cannot have {self.heads_of(name)} of {in_all} heads from head {first} on"
+                )
+        if self.page_tokens and (self.k_view or self.v_view or self.bias):
+            raise ValueError("pages take no bias, and are no views")
+        if self.has_spans and self.bias != KEY_BIAS:
+            raise ValueError("spans need a bias of the shape (batch, 1, 1, keys)")
+
+    @property
+    def _bias_axes(self) -> str:
+        if not self.bias:
+            return ""
+        return "/".join([*(name for name, is_full in self.bias._asdict().items() if is_full), "keys"])
 
     def __str__(self) -> str:
         options = {
@@ -76,6 +99,8 @@ class Attention(AttentionProblem, GraphOperator):
             "sinks": self.sinks_dtype,
             "lengths": self.lengths_dtype,
             f"pages of {self.page_tokens}": self.page_tokens,
+            f"bias by {self._bias_axes}": self.bias,
+            "spans": self.has_spans,
         }
         operands = dict.fromkeys(str(each) for each in (self.q, self.k, self.v))
         heads = f"attention {self.heads} heads over {self.kv_heads} of {self.width}"
@@ -100,6 +125,8 @@ class Attention(AttentionProblem, GraphOperator):
             window=self.window,
             softcap=bool(self.softcap),
             page_tokens=self.page_tokens,
+            bias=self._bias_axes,
+            spans=self.has_spans,
         )
 
     @property
@@ -115,28 +142,28 @@ class Attention(AttentionProblem, GraphOperator):
         return formats_of(self.encodings)
 
     def operands(self, queries: Any, keys: Any, batch: Any, pages: Any = None) -> dict[str, Operand]:
-        if self.page_tokens:
-            q_shape: tuple[Any, ...] = queries, self.heads, self.width
-            kv_shape = pages, self.kv_heads, self.page_tokens, self.width
-        else:
-            q_shape, kv_shape = (
-                (batch, queries, self.heads, self.width),
-                (batch, keys, self.kv_heads, self.width),
-            )
-        operands = (
-            tensor_operands("q", self.q, q_shape)
-            | tensor_operands("k", self.k, kv_shape)
-            | tensor_operands("v", self.v, kv_shape)
-        )
+        tokens = (queries,) if self.page_tokens else (batch, queries)
+        operands = tensor_operands("q", self.q, (*tokens, self.view("q").all_heads, self.width))
+        for name in "kv":
+            heads = self.view(name).all_heads
+            rows = (pages, heads, self.page_tokens) if self.page_tokens else (batch, keys, heads)
+            operands |= tensor_operands(name, getattr(self, name), (*rows, self.width))
         if self.sinks_dtype:
             operands["sinks"] = Operand((self.heads,), self.sinks_dtype)
         if self.lengths_dtype:
             operands["lengths"] = Operand((batch,), self.lengths_dtype)
         if self.page_tokens:
             operands |= {"ends": Operand((batch,), "int32"), "table": Operand((batch, keys), "int32")}
+        if self.bias:
+            extents = zip((batch, self.heads, queries), self.bias, strict=True)
+            operands["bias"] = Operand(
+                (*(each if is_full else 1 for each, is_full in extents), keys), "float32"
+            )
+        if self.has_spans:
+            operands["spans"] = Operand((batch, 2), "int32")
         return (
             operands
-            | {"out": Operand(q_shape, self.out_dtype)}
+            | {"out": Operand((*tokens, self.heads, self.width), self.out_dtype)}
             | selection.scratch(self, queries, keys, batch)
         )
 
@@ -156,7 +183,7 @@ class Attention(AttentionProblem, GraphOperator):
         return ranges[: len(self.sizes)]
 
     def sample_integer(self, name: str, sizes: Sequence[int]) -> int:
-        return sizes[1] * (self.page_tokens or 1) if name == "lengths" else 1
+        return sizes[1] * (self.page_tokens or 1) if name in ("lengths", "spans") else 1
 
     def variants(self, target: Target) -> list[Variant]:
         return selection.variants(self, target)
@@ -177,6 +204,8 @@ class Attention(AttentionProblem, GraphOperator):
     @classmethod
     def from_call(cls, attributes: Mapping[str, str], arguments: Sequence[Operand]) -> Self:
         fields = json.loads(attributes["options"])
+        tuples = {"bias": BiasAxes} | {f"{name}_view": View for name in "qkv"}
+        fields |= {name: kind(*fields[name]) for name, kind in tuples.items() if fields.get(name)}
         op = cls(
             **fields
             | {

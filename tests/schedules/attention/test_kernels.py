@@ -1,5 +1,7 @@
 """Each family through the real CUDA compiler, each config on a GPU, and attention in Relax."""
 
+import dataclasses
+
 import pytest
 import torch
 import tvm
@@ -23,6 +25,7 @@ from tvm_fp8.ops import Attention
 from tvm_fp8.ops.store_heads import StoreHeads
 from tvm_fp8.relax import operators
 from tvm_fp8.runtime.attention import plan_attention
+from tvm_fp8.schedules.attention.problem import KEY_BIAS, BiasAxes, View
 
 ROW, BF16 = encoding(), "bfloat16"
 
@@ -137,3 +140,25 @@ def test_relax_gives_what_the_eager_call_does(target, device):
 def test_relax_refuses_operands_that_do_not_fit():
     with pytest.raises(ValueError, match="needs k to be"):
         in_relax(k_heads=1)
+
+
+def test_views_and_a_bias_survive_a_relax_call():
+    op = attention(BF16, BF16, q_view=View(0, 48), v_view=View(40, 48), bias=KEY_BIAS, has_spans=True)
+    operands = op.operands(5, 7, 2)
+    assert [operands[name].shape for name in (*op.inputs, "out")] == [
+        (2, 5, 48, 128), (2, 7, 8, 128), (2, 7, 48, 128), (2, 1, 1, 7), (2, 2), (2, 5, 32, 128)
+    ]  # fmt: skip
+    assert repr(Attention.from_call(op.attributes, [operands[name] for name in op.inputs])) == repr(op)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"k_view": View(41, 48)}, "k cannot have 8 of 48 heads"),
+        ({"bias": BiasAxes(True, True, False), "has_spans": True}, "spans need a bias"),
+        ({"bias": KEY_BIAS, "page_tokens": 16, "lengths_dtype": "int32"}, "pages take no bias"),
+    ],
+)
+def test_views_and_biases_that_make_no_sense_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        dataclasses.replace(attention(BF16, BF16), **options)
