@@ -125,7 +125,7 @@ class _Kernel:
 
     def read(self, name: str, row: ir.Expr, column: Any, lanes: int = 1) -> ir.Expr:
         """Without their scale."""
-        stored = self.tensors[name][spaced(offset(row, self.problem.width, column), lanes)]
+        stored = self.tensors[name][spaced(self.sequences.start(name, row, column), lanes)]
         encoding = self.problem.encodings.get(name)
         return decode(stored, encoding.format) if encoding else convert("float32", stored)
 
@@ -135,7 +135,18 @@ class _Kernel:
         with T.serial(self.problem.width) as column:
             assign(place(column), self.read("q", at, column) * factor)
 
-    def logit(self, score: ir.Expr, key: ir.Expr, begin: ir.Expr, end: ir.Expr) -> ir.Expr:
+    def stage_bias(self, row: Any, first: ir.Expr, place: Callable[[ir.Expr], ir.Expr]) -> None:
+        """A row's bias for a block of keys, in base 2."""
+        own, group = self.first_row + T.min(row, self.count - 1), self.problem.group
+        at = variable(
+            self.sequences.bias_row(self.sequence, self.kv_head * group + own % group, own // group)
+        )
+        with T.serial(self.config.keys) as nth:
+            assign(place(nth), self.sequences.bias(self.sequence, at, first + nth) * T.float32(LOG2_E))
+
+    def logit(
+        self, score: ir.Expr, bias: ir.Expr | None, key: ir.Expr, begin: ir.Expr, end: ir.Expr
+    ) -> ir.Expr:
         """Of vectors."""
         if self.problem.softcap:
             is_negative, one = score < constant(0, "float32", score), constant(1, "float32", score)
@@ -144,6 +155,7 @@ class _Kernel:
             )
             size = (one - decay) / (one + decay) * constant(self.problem.largest_logit, "float32", score)
             score = tirx.Select(is_negative, one - one - size, size)
+        score = score if bias is None else score + bias
         return tirx.Select(tirx.And(key >= begin, key < end), score, constant(-math.inf, "float32", score))
 
     def store(self, row: ir.Expr, top: ir.Expr, total: ir.Expr, sum_at: Callable[[ir.Expr], ir.Expr]) -> None:
@@ -177,6 +189,8 @@ class _Panels(_Kernel):
             config.panels * self.panel_rows,
             ceil_div(problem.width, self.down) * self.down,
         )
+        bias = problem.bias
+        self.has_bias_by_row = bool(bias and (bias.queries or (bias.heads and problem.group > 1)))
         self.pitch = self.width + vectors.lanes  # rows a power of two apart would share cache sets
 
     def _place(self, row: Any, column: Any) -> ir.Expr:
@@ -198,7 +212,10 @@ class _Panels(_Kernel):
                 assign(self.bounds[nth * self.rows + row], tirx.const(0, "int32") + bound)
         keys, values = (_filled(self.config.keys * self.pitch, 0) for _ in range(2))
         self.scores, self.rescales = scratch(self.config.keys * self.panel_rows), scratch(self.panel_rows)
+        self.biases = scratch(self.config.keys * (self.panel_rows if self.has_bias_by_row else 1))
         with self.key_blocks() as (first, row_of):
+            if self.problem.bias and not self.has_bias_by_row:
+                self.stage_bias(0, first, lambda nth: self.biases[nth])
             for name, into in (("k", keys), ("v", values)):
                 self._widen(name, into, row_of)
             with T.serial(panels) as panel:
@@ -212,6 +229,13 @@ class _Panels(_Kernel):
                     )
                     for j, part in itertools.product(range(self.down), range(_ACROSS)):
                         assign(self._vector(self.scores, start + j, part), sums[j, part])
+                if self.has_bias_by_row:
+                    with T.serial(self.panel_rows) as row:
+                        self.stage_bias(
+                            panel * self.panel_rows + row,
+                            first,
+                            lambda nth: self.biases[nth * self.panel_rows + row],
+                        )
                 for part in range(_ACROSS):
                     self._softmax(first, panel, part)
                 with T.serial(self.width // self.down) as group:
@@ -250,6 +274,11 @@ class _Panels(_Kernel):
                 )
         return sums
 
+    def _bias(self, nth: ir.Expr, part: int) -> ir.Expr | None:
+        if self.has_bias_by_row:
+            return self._vector(self.biases, nth, part)
+        return self.vectors.splat(self.biases[nth]) if self.problem.bias else None
+
     def _softmax(self, first: ir.Expr, panel: ir.Expr, part: int) -> None:
         top, total = (self._vector(each, panel, part) for each in (self.top, self.total))
         begin, end = (
@@ -259,7 +288,11 @@ class _Panels(_Kernel):
         assign(running[0], top)
         with T.serial(self.config.keys) as nth:
             score = self._vector(self.scores, nth, part)
-            logit = variable(self.logit(variable(score), self.vectors.splat(first + nth), begin, end))
+            logit = variable(
+                self.logit(
+                    variable(score), self._bias(nth, part), self.vectors.splat(first + nth), begin, end
+                )
+            )
             assign(score, logit)
             assign(running[0], T.max(running[0], logit))
         rescale = _exp2(top - running[0])
@@ -282,6 +315,7 @@ class _Dots(_Kernel):
         lanes, queries, self.sums = vectors.lanes, scratch(self.rows * width), _filled(self.rows * width, 0)
         self.top, self.total = _filled(self.rows, NO_KEY_YET), _filled(self.rows, 0)
         self.scores, self.v_scales, rescales = scratch(self.rows * keys), scratch(keys), scratch(self.rows)
+        self.biases = scratch(keys)
         with T.serial(self.rows) as row:
             self.stage_query(row, lambda column: queries[row * width + column])
         with self.key_blocks() as (first, row_of):
@@ -320,12 +354,15 @@ class _Dots(_Kernel):
         """Leaves the weights times v's scales, and gives the factor for the sums so far."""
         vectors, keys, running = self.vectors, self.config.keys, self.vectors.variables((2,))
         begin, end = (vectors.splat(tirx.const(0, "int32") + each) for each in self.visible(row))
+        if self.problem.bias:
+            self.stage_bias(row, first, lambda nth: self.biases[nth])
         assign(running[0], vectors.splat(self.top[row]))
         assign(running[1], vectors.splat(T.float32(0)))
         with T.serial(keys // vectors.lanes) as step:
             score = self.scores[vectors.at(row * keys + step * vectors.lanes)]
+            bias = self.biases[vectors.at(step * vectors.lanes)] if self.problem.bias else None
             logit = variable(
-                self.logit(variable(score), vectors.at(first + step * vectors.lanes), begin, end)
+                self.logit(variable(score), bias, vectors.at(first + step * vectors.lanes), begin, end)
             )
             assign(score, logit)
             assign(running[0], T.max(running[0], logit))

@@ -22,6 +22,7 @@ from ..core.tensors import Tensors, ceil_div, offset
 from ..core.variant import Variant, function
 from ..core.vectors import scratch, variable
 from ..quantize.problem import Quantization
+from .problem import View
 from .sequences import Load, gpu_load, plain_load
 
 _WARPS = 4
@@ -42,6 +43,7 @@ class StoreProblem:
     held_as: Encoding | str
     rotates: bool = False
     page_tokens: int | None = None
+    view: View | None = None  # of x, which then has all its heads
 
     @property
     def rotated_block(self) -> int:
@@ -59,6 +61,8 @@ class _Kernel:
 
     def read(self, row: ir.Expr, column: ir.Expr) -> ir.Expr:
         norm = T.float32(float(np.float32(self.problem.rotated_block**-0.5)))
+        if view := self.problem.view:
+            row = row // self.problem.heads * view.all_heads + view.first_head + row % self.problem.heads
         return self.load(self.tensors["x"], offset(row, self.problem.width, column)) * norm
 
     def destination(self, row: ir.Expr, ended: ir.Expr) -> tuple[ir.Expr, ir.Expr]:

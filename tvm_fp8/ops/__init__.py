@@ -4,5 +4,6 @@ from .attention import Attention
 from .graph_operator import GraphOperator
 from .linear import Linear
 from .quantize import Quantize
+from .store_heads import StoreHeads
 
-OPERATORS: tuple[type[GraphOperator], ...] = Quantize, Linear, Attention
+OPERATORS: tuple[type[GraphOperator], ...] = Quantize, Linear, Attention, StoreHeads

@@ -1,30 +1,47 @@
 """The operator that rotates and quantizes q, k or v, and that appends k and v to a paged cache."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from tvm.target import Target
 
 from ..lowering.targets import compute_capability, is_cuda
 from ..numerics.formats import Format
 from ..numerics.scaling import Encoding
+from ..schedules.attention.problem import MOST_WIDTH, View
 from ..schedules.attention.store_heads import StoreProblem, cpu_variant, gpu_variant
-from ..schedules.core.operator import Operand, Operator, make_key
+from ..schedules.core.operator import Operand, make_key
+from ..schedules.core.tensors import FLOAT_DTYPES
 from ..schedules.core.variant import Variant
-from .operands import formats_of, held_key, tensor_operands
+from .graph_operator import GraphOperator
+from .operands import float_dtype, formats_of, held_key, tensor_operands
 
 
 @dataclass(frozen=True)
-class StoreHeads(StoreProblem, Operator):
-    """It writes pages in place, and leaves every other slot as it was."""
+class StoreHeads(StoreProblem, GraphOperator):
+    """It writes pages in place, and leaves every other slot as it was. A Relax call has no pages."""
 
-    outputs = "data", "data_scale"
+    name, arities, outputs = "store_heads", (1,), ("data", "data_scale")
 
     def __post_init__(self) -> None:
         if isinstance(self.held_as, Encoding) and self.held_as.scaling != "row":
             raise ValueError("heads are quantized by 'row', so that no token's scale depends on another")
+        if isinstance(self.held_as, Encoding) and self.held_as.packed:
+            raise ValueError("heads are stored with a byte for each code, and not packed")
+        if isinstance(self.held_as, str) and self.held_as not in FLOAT_DTYPES:
+            raise ValueError(
+                f"heads that are not quantized are {' or '.join(FLOAT_DTYPES)}, not {self.held_as}"
+            )
+        if self.heads < 1 or not 1 <= self.width <= MOST_WIDTH:
+            raise ValueError(
+                f"needs heads of a width from 1 to {MOST_WIDTH}, not {self.heads} of {self.width}"
+            )
+        if self.view and not 0 <= self.view.first_head <= self.view.all_heads - self.heads:
+            first, in_all = self.view
+            raise ValueError(f"x cannot have {self.heads} of {in_all} heads from head {first} on")
 
     def __str__(self) -> str:
         pages = f", into pages of {self.page_tokens}" if self.page_tokens else ""
@@ -51,12 +68,11 @@ class StoreHeads(StoreProblem, Operator):
         self, tokens: Any, columns: Any = None, batch: Any = None, pages: Any = None
     ) -> dict[str, Operand]:
         shape = tokens, self.heads, self.width
+        x = Operand((tokens, self.view.all_heads if self.view else self.heads, self.width), self.x_dtype)
         if not self.page_tokens:
-            return {"x": Operand(shape, self.x_dtype)} | tensor_operands("data", self.held_as, shape)
+            return {"x": x} | tensor_operands("data", self.held_as, shape)
         places = {"lengths": (batch,), "ends": (batch,), "table": (batch, columns)}
-        inputs = {"x": Operand(shape, self.x_dtype)} | {
-            name: Operand(each, "int32") for name, each in places.items()
-        }
+        inputs = {"x": x} | {name: Operand(each, "int32") for name, each in places.items()}
         return inputs | tensor_operands(
             "data", self.held_as, (pages, self.heads, self.page_tokens, self.width)
         )
@@ -71,3 +87,37 @@ class StoreHeads(StoreProblem, Operator):
 
     def variants(self, target: Target) -> list[Variant]:
         return [gpu_variant(self, compute_capability(target) >= 90) if is_cuda(target) else cpu_variant(self)]
+
+    @property
+    def attributes(self) -> dict[str, str]:
+        """Of a Relax call, which takes x as (..., heads, width), and gives the data and any scales."""
+        if self.page_tokens:
+            raise ValueError("a Relax call cannot write pages")
+        options = {
+            "heads": self.heads,
+            "held_as": self.held_as
+            if isinstance(self.held_as, str)
+            else {"encoding": self.held_as.to_json()},
+            "rotates": self.rotates,
+            "first_head": self.view.first_head if self.view else 0,
+        }
+        return {"options": json.dumps(options)}
+
+    @classmethod
+    def from_call(cls, attributes: Mapping[str, str], arguments: Sequence[Operand]) -> Self:
+        (x,), options = arguments, json.loads(attributes["options"])
+        if len(x.shape) < 3 or not all(isinstance(each, int) for each in x.shape[-2:]):
+            raise ValueError("takes x as (..., heads, width), whose heads and width are known")
+        heads, held_as, view = options["heads"], options["held_as"], View(options["first_head"], x.shape[-2])
+        return cls(
+            heads,
+            x.shape[-1],
+            float_dtype(x),
+            held_as if isinstance(held_as, str) else Encoding.from_json(held_as["encoding"]),
+            options["rotates"],
+            view=None if view == (0, heads) else view,
+        )
+
+    def results(self, arguments: Sequence[Operand]) -> list[Operand]:
+        shape = *arguments[0].shape[:-2], self.heads, self.width
+        return list(tensor_operands("data", self.held_as, shape).values())
