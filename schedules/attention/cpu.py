@@ -27,14 +27,14 @@ from .problem import NO_KEY_YET, AttentionProblem
 from .sequences import Sequence, Sequences, plain_load
 
 _PARTS = 8  # tasks that take a head's tiles in turn, which evens out a causal mask
-_ACROSS = 3  # vectors in the sums of one product
+_ACROSS = 2  # vectors in the sums of one product. Three would leave much of a panel idle at 128 rows.
 _DOT_ROWS = 4
 
 
 @dataclass(frozen=True)
 class Config:
     keys: int  # of a block
-    panels: int  # of rows in a tile, each three vectors wide, or 0 for dot products
+    panels: int  # of rows in a tile, each two vectors wide, or 0 for dot products
 
 
 def variant(problem: AttentionProblem, vectors: Vectors, config: Config) -> Variant:
@@ -50,7 +50,7 @@ def variant(problem: AttentionProblem, vectors: Vectors, config: Config) -> Vari
 
 
 def variants(problem: AttentionProblem, vectors: Vectors) -> list[Variant]:
-    many = variant(problem, vectors, Config(64, 4))
+    many = variant(problem, vectors, Config(64, 8))
     if problem.width % vectors.lanes:
         return [many]
     return [variant(problem, vectors, Config(64, 0)).up_to(max(1, 2 * _DOT_ROWS // problem.group)), many]
