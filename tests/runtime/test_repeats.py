@@ -4,6 +4,7 @@ import sys
 
 import pytest
 import torch
+from attention_reference import assert_attention, operand
 from support import assert_linear
 
 import tvm_fp8 as fp8
@@ -74,3 +75,28 @@ def test_a_repeat_skips_the_checks_and_still_refuses_what_they_would(device, mon
         fp8.linear(x, w, bias.to(elsewhere))
     w.scale.data = w.scale * 2
     assert_linear(fp8.linear(x, w, bias), x, w, bias)
+
+
+@pytest.mark.parametrize("held_as", ["float16", ("e4m3", "row")], ids=str)
+def test_attention_repeats_and_still_refuses_what_it_would(held_as, device, monkeypatch):
+    q, k, v = (operand((2, tokens, 2, 64), held_as, device) for tokens in (3, 40, 40))
+    sinks = torch.randn(2, device=device)
+    fp8.attention(q, v, k, window=1, sinks=sinks)
+    with monkeypatch.context() as patch:
+        patch.delattr(sys.modules["tvm_fp8.runtime.attention"], "plan_attention")
+        got = fp8.attention(q, k, v, window=1, sinks=sinks)
+    assert_attention(got, q, k, v, window=1, sinks=sinks)
+    for window in (True, 1.0):
+        with pytest.raises(TypeError, match="window must be an integer"):
+            fp8.attention(q, k, v, window=window, sinks=sinks)
+    with pytest.raises(ValueError, match="v has the shape"):
+        fp8.attention(q, k, q, window=1, sinks=sinks)
+    with pytest.raises(TypeError, match="lengths"):
+        fp8.attention(q, k, v, window=1, lengths=sinks)
+
+
+def test_a_cpu_checks_the_lengths_of_each_call():
+    x = torch.ones(1, 3, 1, 8)
+    fp8.attention(x, x, x, lengths=torch.tensor([3]))
+    with pytest.raises(ValueError, match="lengths holds 4"):
+        fp8.attention(x, x, x, lengths=torch.tensor([4]))

@@ -7,6 +7,7 @@ from ..ops import Attention
 from ..ops.attention import LENGTH_DTYPES
 from ..schedules.core.records import Folder
 from ..schedules.core.tensors import FLOAT_DTYPES
+from . import repeats
 from .kernels import matrix_shape, planners, run
 from .linear import dtype_name
 from .quantized import QuantizedTensor
@@ -102,13 +103,14 @@ def plan_attention(
     return op, queries, keys, batch, inputs
 
 
-def run_attention(op: Attention, inputs: dict[str, Tensor], records: Folder = None) -> Any:
-    """For pages too, with inputs that have been checked."""
+def run_attention(op: Attention, inputs: dict[str, Tensor], records: Folder = None, key: Any = None) -> Any:
+    """For pages too, with inputs that have been checked. A call with a `key` may be repeated."""
     sizes = op.sizes_in({name: tensor.shape for name, tensor in inputs.items()})
     outputs = {
         name: inputs["q"].new(*each) for name, each in op.operands(*sizes).items() if name in op.outputs
     }
     run(op, sizes, inputs | outputs, records)
+    repeats.remember(key, op, sizes, inputs | outputs, len(inputs), records)
     return outputs["out"].value
 
 
@@ -134,8 +136,18 @@ def attention(
     a logit x into `softcap * tanh(x / softcap)`. `sinks` has a logit for each head, which joins the softmax's
     sum and has no value. `lengths` has each sequence's number of keys. A query with no keys gives zeros.
     """
-    op, *_, inputs = plan_attention(q, k, v, causal, scale, window, softcap, sinks, lengths, out_dtype)
-    return run_attention(op, inputs, records)
+    options = causal, scale, window, softcap
+    try:
+        key, values = repeats.describe((q, k, v, sinks, lengths))
+        key += *options, *map(type, options), out_dtype, records  # 1 equals True, which is no window
+        if lengths is not None and lengths.is_cpu:
+            key = None  # their values are checked too
+        elif (repeat := repeats.known.get(key)) and (outputs := repeat.run(values)):
+            return outputs[0]
+    except repeats.UNUSUAL:
+        key = None
+    op, *_, inputs = plan_attention(q, k, v, *options, sinks, lengths, out_dtype)
+    return run_attention(op, inputs, records, key)
 
 
 planners[attention] = plan_attention

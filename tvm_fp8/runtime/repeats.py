@@ -13,6 +13,7 @@ from ..compat.thread_pool import use_all_cores
 from ..schedules.core.operator import Operator
 from ..schedules.core.records import Folder
 from .kernels import compiled
+from .quantized import QuantizedTensor
 from .tensors import GPU_ALIGNMENT, Tensor
 
 _MOST_KEPT = 4096
@@ -70,6 +71,22 @@ class Repeat:
         return outputs
 
 
+def describe(operands: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """The start of a key, and the tensors in order, of operands that are plain, quantized or None."""
+    key: list[Any] = []
+    values = []
+    for each in operands:
+        if each is None:
+            key.append(None)
+        elif isinstance(each, QuantizedTensor):
+            key.append((each._data.shape, each._data.device, each._encoding.key))
+            values += each._data, each._scale
+        else:
+            key.append((each.shape, each.device, each.dtype))
+            values.append(each)
+    return tuple(key), values
+
+
 def remember(
     key: Hashable,
     op: Operator,
@@ -79,7 +96,7 @@ def remember(
     records: Folder = None,
 ) -> None:
     torch = sys.modules.get("torch")
-    values = [tensor.value for tensor in tensors.values()]
+    values = [tensor.value for tensor in tensors.values()][:inputs]
     if key and torch and all(isinstance(value, torch.Tensor) and value.numel() for value in values):
         if len(known) >= _MOST_KEPT:
             known.clear()
