@@ -99,7 +99,9 @@ def test_the_sizes_that_a_graph_needs_are_checked_and_saved(body, good, bad, mes
     [
         ("y = Det(x)", 21, NotImplementedError, "the Det node 'it': the operator Det is not supported"),
         ("y = com.microsoft.Gelu(x)", 21, NotImplementedError, "com.microsoft.Gelu node 'it'"),
-        ("y = Add<broadcast = 1>(x, x)", 6, NotImplementedError, "opsets 7 to .*, not in 6"),
+        ("y = Reshape<shape = [18]>(x)", 4, NotImplementedError, "opsets 5 to .*, not in 4"),
+        ("y = Add<broadcast = 1, axis = 1>(x, x)", 6, ValueError, "fits the first from its axis on"),
+        ("y = Dropout(x)", 6, NotImplementedError, "is_test=0 is not supported"),
         ("y = Relu(x)", 99, NotImplementedError, "opset, 99, is newer"),
         ("y = Relu<alpha = 0.5>(x)", 21, ValueError, "Relu node 'it' .* no attribute alpha"),
         ('y = Pad<mode = "mirror">(x, pads)', 21, NotImplementedError, "mode='mirror' is not supported"),

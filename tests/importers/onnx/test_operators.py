@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from importers.onnx.graphs import assert_agrees, assert_same, compiled, draw, parse
+from onnx.reference import ReferenceEvaluator
 from torch.nn import functional
 
 END = np.iinfo(np.int64).max
@@ -335,3 +336,41 @@ def test_softplus_keeps_its_relative_precision(dtype, name, target):
     x = np.linspace(-80, 200, 5001).astype(dtype)
     got = compiled(parse(f"{name}[n] x", "y", "y = Softplus(x)"), target).run(x)["y"]
     np.testing.assert_allclose(got, np.logaddexp(0, x.astype(float)), 8 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("opset", [1, 6])
+def test_arithmetic_before_opset_7_broadcasts_from_its_axis(opset):
+    x, v = draw(2, 3, 3), np.float32([1, 2, 3])
+    functions = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Pow": np.power}
+    functions |= {"Less": np.less, "Greater": np.greater}
+    body, expected = [], {}
+    for op, function in functions.items():
+        for how, attributes, b in ("rows", ", axis = 1", v[:, None]), ("columns", "", v):
+            body.append(f"{op}_{how} = {op}<broadcast = 1{attributes}>(x, v)")
+            expected[f"{op}_{how}"] = function(x, b)
+    hint = "consumed_inputs = [0, 0, 0, 1, 1], " * (opset == 1)
+    body += [f"normal = BatchNormalization<{hint}is_test = 1>(x, v, v, v, v)", "leaky = PRelu(x, v)"]
+    body += ["kept = Dropout<is_test = 1>(x)", "twice = Add(x, x)", "positive = Relu(x)"]
+    by_channel = torch.tensor(x), *[torch.tensor(v)] * 4
+    expected["normal"] = torch.nn.functional.batch_norm(*by_channel).numpy()
+    expected["leaky"] = torch.prelu(*by_channel[:2]).numpy()
+    expected |= {"kept": x, "twice": 2 * x, "positive": x.clip(0)}
+    got = compiled(parse("float[n, 3, 3] x", " ".join(expected), "\n".join(body), opset, v=v)).run(x)
+    for name, value in expected.items():
+        assert_same(got[name], value, name)
+
+
+@pytest.mark.filterwarnings("error:the import could not be checked")
+def test_the_check_takes_a_broadcast_of_opset_6():
+    model = parse("float[2, 3, 3] x", "y", "y = Add<broadcast = 1>(x, v)", 6, v=np.float32([1, 2, 3]))
+    model.graph.output[0].type.CopyFrom(model.graph.input[0].type)
+    assert compiled(model, check=True)(draw(2, 3, 3)).shape == (2, 3, 3)
+
+
+def test_max_pool_skips_nan_wherever_it_is(target):
+    values = np.float32([np.nan, -np.inf, np.finfo("f4").min, 1, 5])
+    x = np.stack(np.meshgrid(values, values, values), -1).reshape(-1, 1, 3)
+    model = parse("float[n, 1, 3] x", "y", "y = MaxPool<kernel_shape = [3]>(x)")
+    got = compiled(model, target)(x)
+    assert np.isnan(got[0]).all()  # the evaluator fails on a window that holds nothing else
+    assert_same(got[1:], ReferenceEvaluator(model).run(None, {"x": x[1:]})[0])

@@ -26,9 +26,11 @@ def test_a_converter_takes_every_version_that_it_claims(name):
     asked = dict.fromkeys({"opset", "outputs"} & signature.parameters.keys())
     for schema in (each for each in SCHEMAS if each.name == name):
         present = {key for key, each in schema.attributes.items() if each.required or each.default_value.type}
+        present -= {"consumed_inputs"}
         for count in (schema.min_input, len(schema.inputs)):
             assert signature.bind(*[None] * count, **dict.fromkeys(present), **asked)
         assert schema.attributes.keys() - signature.parameters.keys() <= {
+            "consumed_inputs",
             "sparse_value",
             "value_string",
             "value_strings",

@@ -147,6 +147,7 @@ class Walker:
     ) -> list[Value]:
         given = defaults_of(schema) | {each.name: each for each in node.attribute}
         attributes = {name: _attribute_value(each) for name, each in given.items()}
+        attributes.pop("consumed_inputs", None)  # before opset 6, a hint about reusing memory
         while inputs and not node.input[len(inputs) - 1]:
             inputs.pop()
         results = TABLE[node.op_type](inputs, attributes, schema.since_version, len(node.output))

@@ -30,6 +30,15 @@ class Result(NamedTuple):
     variable: str
 
 
+def _evaluated_since(node: onnx.NodeProto) -> int:
+    """The evaluator broadcasts only as NumPy does, which ONNX took up in opset 7."""
+    return (
+        7
+        if any(each.name == "broadcast" for each in node.attribute)
+        else _EVALUATED_SINCE.get(node.op_type, 0)
+    )
+
+
 def _allowed_sizes(signature: Signature) -> dict[str, int]:
     """Small sizes that the guards allow. They differ where they may, to show a mix-up of axes."""
     labels, tries = list(signature.bounds), iter(range(_MOST_TRIES))
@@ -80,7 +89,7 @@ class Reference:
         opset = min(
             (each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=1
         )
-        needed = max((_EVALUATED_SINCE.get(node.op_type, 0) for node in model.graph.node), default=0)
+        needed = max(map(_evaluated_since, model.graph.node), default=0)
         if opset < needed:
             model = version_converter.convert_version(model, needed)
         return ReferenceEvaluator(model)

@@ -17,8 +17,15 @@ def _function(op: Callable, fold: Callable | None) -> Callable[[Tensor], Tensor]
     return lambda x: unary(op, fold, x)
 
 
-def _operator(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
-    return lambda a, b: function(a, b)
+def _operator(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    def convert(a: Tensor, b: Tensor, *, broadcast: bool = False, axis: int | None = None) -> Tensor:
+        """Before opset 7, a node may name the axis of `a` at which those of `b` start."""
+        if broadcast and axis is not None and b.ndim:
+            require(a.axis(axis) + b.ndim <= a.ndim, "a second operand that fits the first from its axis on")
+            b = b.along(a.axis(axis), a.ndim)
+        return function(a, b)
+
+    return convert
 
 
 exp, log, sqrt = _function(R.exp, np.exp), _function(R.log, np.log), _function(R.sqrt, np.sqrt)
@@ -42,7 +49,7 @@ for _name, _convert in {
         for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
     },
 }.items():
-    converter(_name, 6, widens=True)(_convert)
+    converter(_name, widens=True)(_convert)
 
 for _name, _function_of_two in {
     "Add": operator.add,
@@ -59,14 +66,14 @@ for _name, _function_of_two in {
     "BitwiseOr": operator.or_,
     "BitwiseXor": operator.xor,
 }.items():
-    converter(_name, 7)(_operator(_function_of_two))
+    converter(_name)(_operator(_function_of_two))
 
-converter("Neg", 6)(lambda x: -x)
+converter("Neg")(lambda x: -x)
 converter("Not")(lambda x: ~x)
 converter("BitwiseNot")(lambda x: ~x)
 converter("Where")(lambda condition, a, b: where(condition, a, b))
-converter("Sum", 6, widens=True)(lambda *terms: functools.reduce(operator.add, terms))
-converter("Mean", 6, widens=True)(lambda *terms: functools.reduce(operator.add, terms) / len(terms))
+converter("Sum", widens=True)(lambda *terms: functools.reduce(operator.add, terms))
+converter("Mean", widens=True)(lambda *terms: functools.reduce(operator.add, terms) / len(terms))
 
 
 @converter("Erf", widens=True)
@@ -74,7 +81,7 @@ def _erf(x: Tensor) -> Tensor:
     return unary(R.erf, None, x if x.is_float else x.astype("float32")).astype(x.dtype)
 
 
-@converter("Abs", 6, widens=True)
+@converter("Abs", widens=True)
 def absolute(x: Tensor) -> Tensor:
     return unary(R.abs, np.abs, x) if x.is_float else x if x.dtype.startswith("u") else maximum(x, -x)
 
@@ -84,7 +91,8 @@ def is_nan(x: Tensor) -> Tensor:
     return unary(R.isnan, np.isnan, x.widened(), "bool")
 
 
-@converter("Equal", 7)
+@converter("Equal")
+@_operator
 def _equal(a: Tensor, b: Tensor) -> Tensor:
     """Graphs look for NaN by comparing a tensor with itself, which TVM would simplify to true."""
     return ~is_nan(a) if a is b and a.is_float else equal(a, b)
@@ -111,11 +119,11 @@ def at_most(x: Tensor, most: Tensor) -> Tensor:
     return where((x > most) | is_nan(most), most, x) if x.is_float else minimum(x, most)
 
 
-converter("Max", 6)(lambda *operands: functools.reduce(at_least, operands))
-converter("Min", 6)(lambda *operands: functools.reduce(at_most, operands))
+converter("Max")(lambda *operands: functools.reduce(at_least, operands))
+converter("Min")(lambda *operands: functools.reduce(at_most, operands))
 
 
-@converter("Clip", 6)
+@converter("Clip")
 def clip(
     x: Tensor,
     least: Tensor | None = None,
@@ -139,7 +147,8 @@ def _divisor(b: Tensor) -> tuple[Tensor, Tensor]:
     return where(is_zero | is_minus_one, 1, b), is_minus_one
 
 
-@converter("Div", 7)
+@converter("Div")
+@_operator
 def _div(a: Tensor, b: Tensor) -> Tensor:
     if a.is_float:
         return a / b
@@ -156,7 +165,8 @@ def _mod(a: Tensor, b: Tensor, *, fmod: bool) -> Tensor:
     return where(equal(rest, 0), where(b < 0, constant(-0.0, a.dtype), 0), floored) if a.is_float else floored
 
 
-@converter("Pow", 7)
+@converter("Pow")
+@_operator
 def _pow(x: Tensor, exponent: Tensor) -> Tensor:
     if exponent.constant is not None and not exponent.ndim and exponent.constant == 2:
         return x * x  # which is faster, and which our kernels take in
@@ -183,22 +193,24 @@ def _bit_shift(x: Tensor, count: Tensor, *, direction: Literal["LEFT", "RIGHT"])
     return where(is_within, x >> count, 0) if x.dtype.startswith("u") else x >> count
 
 
-@converter("Relu", 6)
+@converter("Relu")
 def _relu(x: Tensor) -> Tensor:
     return unary(R.nn.relu, None, x) if x.is_float else maximum(x, 0)
 
 
-@converter("LeakyRelu", 6, widens=True)
+@converter("LeakyRelu", widens=True)
 def _leaky_relu(x: Tensor, *, alpha: float) -> Tensor:
     return where(x < 0, x * alpha, x)
 
 
-@converter("PRelu", 7)
-def _prelu(x: Tensor, slope: Tensor) -> Tensor:
+@converter("PRelu")
+def _prelu(x: Tensor, slope: Tensor, *, opset: int) -> Tensor:
+    if opset < 7 and slope.ndim == 1 and x.ndim > 2:  # a vector then had a slope for each channel
+        slope = slope.along(1, x.ndim)
     return where(x < 0, x * slope, x).fit(x.shape)
 
 
-@converter("HardSigmoid", 6, widens=True)
+@converter("HardSigmoid", widens=True)
 def _hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
     return clip(x * alpha + beta, min=0, max=1)
 
@@ -224,7 +236,7 @@ def _softplus(x: Tensor) -> Tensor:
     return clip(x, min=0) + log1p(exp(-absolute(x)))
 
 
-@converter("Dropout", 7, limits="It does not train, or its ratio is 0.")
+@converter("Dropout", limits="It does not train, or its ratio is 0.")
 def _dropout(
     x: Tensor,
     rate: Tensor | None = None,
@@ -232,6 +244,7 @@ def _dropout(
     *,
     ratio: float = 0.5,
     seed: int = 0,
+    is_test: Literal[1] = 1,
     opset: int,
 ) -> tuple[Tensor, Tensor]:
     """It drops nothing, so neither the ratio nor the seed has an effect."""

@@ -89,7 +89,7 @@ def _by_channel(x: Tensor, *vectors: Tensor) -> list[Tensor]:
     return [each.fit([x.shape[1]], "its channels").astype(x.dtype).along(1, x.ndim) for each in vectors]
 
 
-@converter("BatchNormalization", 7, widens=True, limits="It does not train.")
+@converter("BatchNormalization", widens=True, limits="It does not train.")
 def _batch_norm(
     x: Tensor,
     scale: Tensor,
@@ -101,6 +101,7 @@ def _batch_norm(
     momentum: float,
     spatial: Literal[1] = 1,
     training_mode: Literal[0] = 0,
+    is_test: Literal[1] = 1,
     outputs: int,
 ) -> Tensor:
     """The momentum acts only in training, which older opsets ask for by more outputs."""
@@ -109,7 +110,7 @@ def _batch_norm(
     return (x - centre) * (scale / sqrt(variance + epsilon)) + bias
 
 
-@converter("InstanceNormalization", 6, widens=True)
+@converter("InstanceNormalization", widens=True)
 def _instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
     scale, bias = _by_channel(x, scale, bias)
     return _standardized(x, range(2, x.ndim), epsilon)[0] * scale + bias

@@ -9,8 +9,8 @@ from tvm.relax import op as R
 
 from ..builder import Size, are_equal, is_same, larger, prim, require, simplify, smaller, unsupported
 from ..table import converter
-from ..tensors import Tensor, constant, describe, emit, full, is_static, power
-from .elementwise import absolute
+from ..tensors import Tensor, constant, describe, emit, equal, full, is_static, power, where
+from .elementwise import absolute, is_nan
 from .indexing import checked, pad_axis, scatter
 from .reductions import largest, mean, total
 from .shapes import lengths_in
@@ -178,7 +178,11 @@ def _window_means(x: Tensor, window: _Window) -> Tensor:
     return _slide("avg_pool{}d", x, window, 0, window.kernel, count_include_pad=True)
 
 
-@converter("MaxPool", widens=True, limits=f"{_RANKS} It gives no indices.")
+def _window_maxima(x: Tensor, window: _Window, least: float) -> Tensor:
+    return _slide("max_pool{}d", x, window, least, window.kernel)
+
+
+@converter("MaxPool", widens=True, limits=f"{_RANKS} It gives no indices, and skips NaN.")
 def _max_pool(
     x: Tensor,
     *,
@@ -193,7 +197,12 @@ def _max_pool(
     """The storage order is only that of the indices."""
     window = _padded(x, _window(x, kernel_shape, strides, dilations, pads), auto_pad)
     window = _extended(window, _overhang(x, window, ceil_mode and auto_pad == "NOTSET"))
-    return _slide("max_pool{}d", x, window, -np.inf if x.is_float else np.iinfo(x.dtype).min, window.kernel)
+    if not x.is_float:
+        return _window_maxima(x, window, np.iinfo(x.dtype).min)
+    # ONNX's evaluator skips NaN. TVM may start anew after one, and starts from the least finite number.
+    kind = _window_maxima(where(is_nan(x), 0, (x > -np.inf).astype("int8") + 1), window, 0)
+    maxima = _window_maxima(where(is_nan(x), -np.inf, x), window, -np.inf)
+    return where(equal(kind, 2), maxima, where(equal(kind, 1), constant(-np.inf, x.dtype), np.nan))
 
 
 @converter("AveragePool", widens=True, limits=f"{_RANKS} If it counts the pads, no window ends past them.")
