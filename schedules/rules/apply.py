@@ -7,7 +7,7 @@ from tvm.s_tir.dlight.base import ScheduleRule
 from tvm.target import Target
 
 from ...compat.dlight_arch import for_dlight
-from ...compat.grid_axes import fold_grids
+from ...compat.grid_axes import fold_grids, skip_empty_grids
 from ...compat.host_loops import bind_host_loops, host_stores
 from ...compat.inlining import limit_inlining
 from ...compat.sliced_epilogues import slices_a_reduction
@@ -92,6 +92,8 @@ def apply_rules(
             continue
         if schedule is not None:
             scheduled = fold_grids(schedule.mod["main"]).with_attr("tirx.is_scheduled", True)
+            if isinstance(rule, dlight.gpu.Fallback | CudaElementwise):
+                scheduled = skip_empty_grids(scheduled)
             instruction = "wmma" if _uses_tensor_cores(scheduled) else "general-purpose"
             return scheduled, [Choice(name, "any size", rule_name, instruction, "; ".join(declined))]
     declined.append("no rule takes a function of this form")

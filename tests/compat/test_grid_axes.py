@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 import torch
+import tvm_ffi
 from support import HOPPER, relax_module, run_relax, variable
-from tvm import relax, te, tirx
+from tvm import ir, relax, sym, te, tirx, topi
 from tvm.relax import op as R
 from tvm.s_tir import dlight
 from tvm.target import Target
@@ -10,6 +11,8 @@ from tvm.target import Target
 import tvm_fp8 as fp8
 from tvm_fp8.compat.grid_axes import fold_grids
 from tvm_fp8.lowering.pipeline import cuda_sources
+from tvm_fp8.schedules.rules.apply import apply_rules
+from tvm_fp8.support.search import find
 
 # Each has a shape less its batch, an operator, and the same in torch.
 PROGRAMS = {
@@ -68,3 +71,17 @@ def test_a_large_batch_runs(name):
         x = torch.randint(-3, 4, (batch, *shape), device="cuda", dtype=torch.int8).float()
         got = torch.from_numpy(run_relax(executable, "cuda", x.cpu().numpy()))
         torch.testing.assert_close(got.cuda(), expected(x))
+
+
+@pytest.mark.parametrize("width", [5, 1024])
+def test_an_empty_grid_is_not_launched(width):
+    """Where the threads divide the width, the kernel has no test of its own."""
+    x = te.placeholder((tirx.Var("n", "int64"), width))
+    func, _ = apply_rules(te.create_prim_func([x, topi.exp(x)]), Target(HOPPER))
+    (guard,) = find(func.body, tirx.IfThenElse)
+    assert "blockIdx.x" in str(guard.then_case.thread_binding)
+    holds = (
+        tvm_ffi.structural_map(guard.condition, (ir.Var, lambda _, n=n: tirx.const(n, "int64")))
+        for n in (0, 1)
+    )
+    assert [bool(sym.Analyzer().simplify(each)) for each in holds] == [False, True]

@@ -88,7 +88,7 @@ def test_other_architectures_pass_the_check_and_take_any_length(kind):
     )
     original = getattr(transformers, f"{kind}Model")(config).eval()
     model = fp8.compile_model(original, WIDE, "llvm", progress=False)
-    for shape in [(1, 1), (1, 2), (2, 9), (4, 38)][kind == "Bart" :]:  # which shifts its tokens by one
+    for shape in [(1, 1), (1, 2), (2, 9), (4, 38)]:
         assert_same(model, original, {"input_ids": torch.randint(3, 99, shape)})
 
 

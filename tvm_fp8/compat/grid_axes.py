@@ -1,6 +1,10 @@
-"""TVM's schedules put batches and rows on a CUDA grid's y and z, which take no more than 65535 blocks."""
+"""CUDA grids that are too large or empty.
+
+TVM's schedules put batches and rows on y and z, which take no more than 65535 blocks.
+"""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import tvm_ffi
@@ -61,9 +65,27 @@ def _folded(kernel: tirx.Stmt) -> tirx.Stmt:
     return tirx.For(block, zero, blocks, kind, body, binding, kernel.annotations)
 
 
-def fold_grids(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Gives each launch whose y or z could overflow a grid of one axis, which takes 2^31 blocks."""
+def _with_each_launch(func: tirx.PrimFunc, change: Callable[[tirx.Stmt], tirx.Stmt]) -> tirx.PrimFunc:
     bindings = _bindings(func.body)
     inner = {each for binding in bindings for each in _bindings(binding.body)}
-    folded = {each: _folded(each) for each in bindings if each not in inner}
-    return tvm_ffi.structural_map(func, ((tirx.For, tirx.AttrStmt), lambda each: folded.get(each, each)))
+    changed = {each: change(each) for each in bindings if each not in inner}
+    return tvm_ffi.structural_map(func, ((tirx.For, tirx.AttrStmt), lambda each: changed.get(each, each)))
+
+
+def fold_grids(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Gives each launch whose y or z could overflow a grid of one axis, which takes 2^31 blocks."""
+    return _with_each_launch(func, _folded)
+
+
+def skip_empty_grids(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Launches a kernel only if it has blocks. TVM would run one, which may not look at the sizes.
+
+    TVM refuses a barrier under any condition, so this is only for kernels whose threads share nothing.
+    """
+
+    def guarded(kernel: tirx.Stmt) -> tirx.Stmt:
+        extents = [axis.extent for each in _bindings(kernel) if (axis := _axis_of(each))]
+        free = [each > 0 for each in extents if not isinstance(each, tirx.IntImm)]
+        return tirx.IfThenElse(tirx.all(*free), kernel, None) if free else kernel
+
+    return _with_each_launch(func, guarded)

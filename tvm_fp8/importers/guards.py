@@ -31,7 +31,11 @@ def evaluate(term: Term, sizes: Mapping[str, int]) -> Any:
     return functools.reduce(_INFIX[name], operands) if name in _INFIX else _FUNCTIONS[name](*operands)
 
 
-def holds(guard: Guard, sizes: Mapping[str, int]) -> bool:
+def holds(guard: Term, sizes: Mapping[str, int]) -> bool:
+    if (
+        isinstance(guard, tuple) and guard[0] == "or"
+    ):  # one side may divide by zero just where the other holds
+        return any(holds(each, sizes) for each in guard[1:])
     try:
         return bool(evaluate(guard, sizes))
     except ZeroDivisionError:

@@ -241,10 +241,50 @@ def test_branches_and_sizes_that_depend_on_values(target):
     x = torch.tensor([[1.0, -2, 3, 4], [-1, 2, 0, 5]])
     for first in (1, 100):
         assert_agrees(model, by_values, x, torch.tensor([first, 3]))
-    with pytest.raises(ValueError, match="no element is selected"):
-        model(-x.abs(), torch.tensor([1, 0]))
-    with pytest.raises(ValueError, match="a size is less than 1, in the operator arange"):
-        model(x, torch.tensor([0, 0]))
+    assert_agrees(model, by_values, -x.abs(), torch.tensor([0, 0]))
+    with pytest.raises(ValueError, match=r"assert|a size is less than 0"):
+        model(x, torch.tensor([-1, 0]))
+
+
+def from_a_selection(x):
+    chosen = x.masked_select(x > 0)
+    return {
+        "scaled": chosen.exp() * 2,
+        "sum": x + chosen.sum(),
+        "mean": x[x[..., 0] > 0].mean(0),
+        "joined": torch.cat([chosen, x[0, 0]]),
+        "places": (x > 0).nonzero(),
+    }
+
+
+def from_the_rest(x):
+    shifted = torch.zeros_like(x)
+    shifted[:, 1:] = x[:, :-1].clone()
+    steps = x[:, 1:] - x[:, :-1]
+    turned = steps.unflatten(2, (2, -1)).transpose(1, 2).reshape(steps.shape)
+    return {"shifted": shifted, "steps": steps, "joined": torch.cat([x[:, :1], turned * steps], 1)}
+
+
+@pytest.mark.parametrize("function", [from_a_selection, from_the_rest])
+def test_a_tensor_may_turn_out_to_be_empty(function, target):
+    model = compiled(function, torch.rand(3, 6, 1024), target=target)
+    for x in torch.randn(2, 3, 1024), -torch.rand(2, 1, 1024), -torch.rand(1, 1, 1024):
+        assert_agrees(model, function, x, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x[x > 0].cumsum(0), "no element is selected"),
+        (lambda x: x[x > 0].narrow(0, 0, 1), "no element is selected"),
+        (lambda x: torch.ones((x > 0).sum().item()).softmax(0), "a size is less than 1"),
+        (lambda x: x[:, 1:].softmax(2), "length of 1, but the model takes at least 2"),
+        (lambda x: x[:, 1:].sum(1), "length of 1, but the model takes at least 2"),
+    ],
+)
+def test_an_empty_tensor_is_refused_where_a_kernel_could_not_take_it(function, message):
+    with pytest.raises(ValueError, match=message):
+        compiled(function, torch.rand(3, 6, 8))(-torch.rand(2, 1, 8))
 
 
 SPECIAL = torch.tensor(
@@ -342,3 +382,19 @@ def test_an_output_shares_no_memory_with_the_input_or_a_weight():
     for each in model.run(x).values():
         each.zero_()
     assert x.all() and np.array_equal(model.run(x.numpy())["output.1"], module.layer.weight.detach())
+
+
+@pytest.mark.gpu
+def test_a_batch_with_more_heads_than_a_grid_has_rows():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.BertConfig(
+        vocab_size=99, hidden_size=192, num_hidden_layers=1, num_attention_heads=12, intermediate_size=256
+    )
+    bert, tokens = transformers.BertModel(config).eval(), torch.randint(99, (3000, 128), device="cuda")
+    wide, narrow = (
+        fp8.compile_model(bert, each, "cuda", progress=False, check=False) for each in (WIDE, None)
+    )
+    with torch.no_grad():
+        expected = bert.cuda()(tokens).last_hidden_state
+    torch.testing.assert_close(wide(tokens), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(narrow(tokens), expected, atol=0.1, rtol=0)

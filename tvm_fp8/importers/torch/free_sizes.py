@@ -15,6 +15,7 @@ from ..agreement import difference, resized, sizes_of
 from ..guards import Guard, evaluate, holds, sizes_in
 from ..signature import Input, Signature
 from .converters.table import name_of
+from .empties import takes_empty, tensors_at
 from .original import Source, TorchOriginal, as_array
 from .symbols import SYMBOLIC, renamed, term_of
 from .weights import held_tensors
@@ -152,7 +153,7 @@ class FreeSizes:
 
 
 class _Replay(fx.Interpreter):
-    """Runs a trace in torch, and fails if any size is not what the trace says, or has become 0."""
+    """Runs a trace in torch, and fails if a size is not what the trace says, or is 0 where it may not be."""
 
     def __init__(self, module: fx.GraphModule, sizes: Mapping[str, int]) -> None:
         super().__init__(module)
@@ -162,11 +163,14 @@ class _Replay(fx.Interpreter):
         result, fake = super().run_node(node), node.meta.get("val")
         if isinstance(fake, torch.Tensor):
             pairs = list(zip(fake.shape, result.shape, strict=True))
-            if any(got == 0 and isinstance(size, torch.SymInt) for size, got in pairs):
-                raise ValueError(f"{node} is empty")
         else:
             pairs = [(fake, result)] if isinstance(fake, (*SYMBOLIC, int)) else []
         for term, got in ((term_of(size), got) for size, got in pairs):
             if sizes_in(term) <= self.sizes.keys() and evaluate(term, self.sizes) != got:
                 raise ValueError(f"{node} has another size than in the trace")
+        if isinstance(node.target, torch._ops.OperatorBase) and not takes_empty(node):
+            terms = (term_of(size) for each in tensors_at(node) for size in each.shape)
+            free = (term for term in terms if sizes_in(term) and sizes_in(term) <= self.sizes.keys())
+            if any(evaluate(term, self.sizes) == 0 for term in free):
+                raise ValueError(f"{node} meets an empty tensor")
         return result

@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from .converters import CONVERTERS
 from .converters.creation import size_from_number
 from .converters.elementwise import negation
 from .converters.table import Context, are_same, is_empty, name_of, sizes
+from .empties import takes_empty, tensors_at
 from .symbols import SYMBOLIC, Symbols, term_of
 
 DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
@@ -130,6 +131,7 @@ class Walk:
                 raise NotImplementedError(f"its result is a {kind} tensor")
         self._admit_sizes_from_values(c)
         if node.target is torch.ops.higher_order.cond:
+            self._forbid_empty(node)
             return self._both_branches(c, *node.args)
         if (converter := CONVERTERS.get(str(node.target))) is None:
             raise NotImplementedError(f"there is no converter for {node.target}")
@@ -142,6 +144,7 @@ class Walk:
             values = [c.full([*map(c.size, each.shape)], 0, name_of(each.dtype)) for each in _tensors(result)]
             return values[0] if isinstance(result, torch.Tensor) else values
         value = converter(c, *args, **kwargs)
+        self._forbid_empty(node)
         if isinstance(result, list | tuple):
             return [self._conformed(c, *pair) for pair in zip(value, result, strict=True)]
         return self._conformed(c, value, result) if isinstance(result, torch.Tensor) else value
@@ -177,17 +180,15 @@ class Walk:
         is_other = len(got) != len(shape) or any(type(a) is type(b) is int and a != b for a, b in pairs)
         if is_other or dtype_of(value) != name_of(fake.dtype):
             raise AssertionError(f"it gives {dtype_of(value)} {got}, not {name_of(fake.dtype)} {shape}")
-        self._forbid_empty(size for size in fake.shape if isinstance(size, torch.SymInt))
         return value if are_same(got, shape) else c.reshape(value, shape)
 
-    def _forbid_empty(self, free_sizes: Iterable[torch.SymInt]) -> None:
-        """A GPU kernel that is launched on nothing still runs one block."""
-        for size in free_sizes:
+    def _forbid_empty(self, node: fx.Node) -> None:
+        for size in (size for each in tensors_at(node) for size in each.shape):
             term = term_of(size)
             if isinstance(term, tuple) and size.node.shape_env.bound_sympy(size.node.expr).lower < 1:
                 if not sizes_in(term) <= self._free:
                     raise NotImplementedError("a size depends on the values in a tensor")
-                self.guards[">", term, 0] = None
+                self.guards[">=" if takes_empty(node) else ">", term, 0] = None
 
     def _both_branches(
         self, c: Context, condition: Any, if_true: fx.Node, if_false: fx.Node, operands: Sequence[Any]

@@ -6,6 +6,7 @@ from tvm import relax, tirx
 from tvm.relax import op as R
 
 from ...signature import Check
+from ..empties import may_be_zero
 from ..symbols import SYMBOLIC
 from .elementwise import logical_not
 from .table import Context, Tensor, converts, is_float
@@ -67,10 +68,12 @@ def item(c: Context, x: Tensor) -> None:
 
 
 def size_from_number(c: Context, symbol: str) -> None:
-    """Makes a size of what `item()` read. A GPU cannot launch on nothing, so it must be positive."""
+    """Makes a size of what `item()` read."""
     number, size = c.reshape(c.symbols.numbers[symbol], [1]), tirx.Var(f"size_{symbol}", "int64")
-    c.checks.forbid(c.op(R.less, number, 1), Check("ValueError", f"a size is less than 1, in {c.where}"))
-    shape = c.emit(R.tensor_to_shape(c.op(R.maximum, number, 1)))
+    least = 0 if may_be_zero(c.node, symbol) else 1
+    problem = Check("ValueError", f"a size is less than {least}, in {c.where}")
+    c.checks.forbid(c.op(R.less, number, least), problem)
+    shape = c.emit(R.tensor_to_shape(c.op(R.maximum, number, least)))
     c.symbols.builder.match_cast(shape, relax.ShapeType([size]))
     c.symbols.sizes[symbol] = size
 

@@ -9,6 +9,7 @@ from tvm.relax import op as R
 
 from ....relax.graph import dtype_of
 from ...signature import Check
+from ..empties import may_be_zero
 from .table import Context, Tensor, are_same, axis_of, converts, is_empty, is_known, sizes, working
 
 _REDUCTIONS = {
@@ -194,7 +195,7 @@ def _ranks(c: Context, mask: Tensor) -> Tensor:
 
 
 def _selected(c: Context, mask: Tensor) -> Tensor:
-    """The flat positions that a mask selects. A GPU cannot launch on nothing, so none is an error."""
+    """The flat positions that a mask selects."""
     symbols = [str(each) for each in c.node.meta.get("unbacked_bindings", ())]
     count = math.prod(sizes(mask))
     if isinstance(count, int) and count < 2:
@@ -204,13 +205,15 @@ def _selected(c: Context, mask: Tensor) -> Tensor:
     mask = c.reshape(c.cast(mask, "bool"), [count])
     ranks = _ranks(c, mask)
     found = c.emit(R.max(ranks, 0, keepdims=True))
-    c.checks.forbid(c.op(R.equal, found, 0), Check("ValueError", f"no element is selected, in {c.where}"))
+    if not may_be_zero(c.node, symbols[0]):
+        c.checks.forbid(c.op(R.equal, found, 0), Check("ValueError", f"no element is selected, in {c.where}"))
+        found = c.op(R.maximum, found, 1)
     size = c.symbols.sizes[symbols[0]] = tirx.Var(f"selected{len(c.symbols.sizes)}", "int64")
     c.symbols.numbers[symbols[0]] = c.reshape(found, [])
     places = c.select(mask, c.op(R.subtract, ranks, 1), count)
     packed = _scattered(c, c.full([count + 1], 0, "int64"), 0, places, c.iota(count), "update")
     start, step = (relax.const([each], "int64") for each in (0, 1))
-    kept = c.emit(R.dynamic_strided_slice(packed, start, c.op(R.maximum, found, 1), step))
+    kept = c.emit(R.dynamic_strided_slice(packed, start, found, step))
     return c.symbols.builder.match_cast(kept, relax.TensorType([size], "int64"))
 
 

@@ -1,9 +1,11 @@
 """Reductions, scans and sorts."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from tvm.relax import op as R
 
 from ....relax.graph import dtype_of
@@ -37,7 +39,13 @@ def _summed(
 ) -> Tensor:
     if is_empty(sizes(x)):
         return c.full(c.shape, of_none, c.dtype)
-    return c.cast(_reduced(c, op, c.operands(x)[0], _axes(x, dims), keepdim), c.dtype)
+    axes, (x,) = _axes(x, dims), c.operands(x)
+    from_values = [axis for axis in axes if free_unbacked_symbols(c.fake(0).shape[axis])]
+    if op is R.prod or not from_values:
+        return c.cast(_reduced(c, op, x, axes, keepdim), c.dtype)
+    # Such a size may be 0, and TVM does not write a sum of no terms.
+    sums = _reduced(c, R.sum, functools.reduce(c.with_a_zero, from_values, x), axes, keepdim)
+    return c.cast(c.op(R.divide, sums, _count(x, axes)) if op is R.mean else sums, c.dtype)
 
 
 @converts("sum.dim_IntList")

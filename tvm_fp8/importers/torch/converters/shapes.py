@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from tvm import tirx
+from tvm import ir, tirx
 from tvm.relax import op as R
 
 from .table import Context, Tensor, axis_of, converts, is_empty, is_known, sizes
@@ -103,8 +103,10 @@ def spread(c: Context, x: Tensor, axis: int, start: Any, step: Any, background: 
     length, trailing = sizes(x)[axis], x.ty.ndim - axis - 1
     offsets = c.op(R.subtract, c.iota(size), start)
     nearest = c.clamp_index(c.op(R.floor_divide, offsets, step), length)
-    is_hit = c.reshape(c.op(R.equal, c.op(R.multiply, nearest, step), offsets), [size, *[1] * trailing])
-    return c.select(is_hit, c.take(x, nearest, axis), background)
+    is_hit = c.op(R.equal, c.op(R.multiply, nearest, step), offsets)
+    if not isinstance(length, int | ir.Var):  # it may be 0
+        x, is_hit = c.with_a_zero(x, axis), c.op(R.logical_and, is_hit, c.op(R.greater_equal, nearest, 0))
+    return c.select(c.reshape(is_hit, [size, *[1] * trailing]), c.take(x, nearest, axis), background)
 
 
 @converts("slice_scatter")

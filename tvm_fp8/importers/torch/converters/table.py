@@ -168,6 +168,11 @@ class Context:
         parts = [each for each in parts if not is_empty(sizes(each))]
         return parts[0] if len(parts) == 1 else self.emit(R.concat(parts, axis))
 
+    def with_a_zero(self, x: Tensor, axis: int) -> Tensor:
+        """Longer by a zero along `axis`, and so never empty there."""
+        shape = [*sizes(x)[:axis], 1, *sizes(x)[axis + 1 :]]
+        return self.concat([x, self.full(shape, 0, dtype_of(x))], axis)
+
     def take(self, x: Tensor, indices: Tensor, axis: int) -> Tensor:
         """The indices must be in range. TVM warns of any mode that trusts them to be."""
         return self.emit(R.take(x, indices, axis, mode="clip"))
