@@ -18,11 +18,7 @@ MINUS_INFINITY = T.reinterpret("float32", T.uint32(0xFF800000))
 
 def across_quad(value: ir.Expr, combine: Callable[[ir.Expr, ir.Expr], ir.Expr]) -> ir.Expr:
     """Over the four lanes that share a row of a fragment."""
-    for mask in (1, 2):
-        value = bind(
-            combine(value, T.reinterpret("float32", ptx.exchange(T.reinterpret("uint32", value), mask)))
-        )
-    return value
+    return ptx.among_lanes(value, combine, 4)
 
 
 def tree(combine: Callable[[ir.Expr, ir.Expr], ir.Expr], values: Sequence[ir.Expr]) -> ir.Expr:

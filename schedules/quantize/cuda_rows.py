@@ -88,13 +88,6 @@ def variants(op: Quantization, sm_count: int, dependent_launch: bool) -> list[Va
     return [few] * (many != first) + [variant(op, many, dependent_launch)]
 
 
-def _among_lanes(value: ir.Expr, combine: Combine, lanes: int) -> ir.Expr:
-    for power in range(lanes.bit_length() - 1):
-        other = ptx.exchange(T.reinterpret("uint32", value), 1 << power)
-        value = bind(combine(value, T.reinterpret("float32", other)))
-    return value
-
-
 def _largest(values: list[ir.Expr]) -> ir.Expr:
     return functools.reduce(floats.maximum, (T.abs(value) for value in values))
 
@@ -123,7 +116,7 @@ class _Kernel:
             self._encode(values, self._along_row(_largest(values), floats.maximum), self.columns)
             return
         for column, vector in zip(self.columns, vectors, strict=True):
-            self._encode(vector, _among_lanes(_largest(vector), floats.maximum, width // LANES), [column])
+            self._encode(vector, ptx.among_lanes(_largest(vector), floats.maximum, width // LANES), [column])
 
     def _load(self, step: Step) -> list[ir.Expr]:
         """Past the end of the row it repeats the last vector, which changes no maximum."""
@@ -162,7 +155,7 @@ class _Kernel:
     def _along_row(self, value: ir.Expr, combine: Combine) -> ir.Expr:
         """Zero must change nothing when it is combined."""
         value, warps, lane = (
-            _among_lanes(value, combine, WARP),
+            ptx.among_lanes(value, combine, WARP),
             self.config.threads // WARP,
             self.thread % WARP,
         )
@@ -173,7 +166,7 @@ class _Kernel:
             assign(of_warps[self.thread // WARP], value)
         ptx.sync()
         mine = T.Select(lane % lanes < warps, of_warps[T.min(lane % lanes, warps - 1)], T.float32(0))
-        return _among_lanes(bind(mine), combine, lanes)
+        return ptx.among_lanes(bind(mine), combine, lanes)
 
     def _encode(self, values: list[ir.Expr], largest: ir.Expr, columns: list[ir.Expr]) -> None:
         """Of values that share a scale."""

@@ -115,6 +115,14 @@ def cluster_address(pointer: ir.Expr, rank: Any) -> ir.Expr:
     return address
 
 
+def among_lanes(value: ir.Expr, combine: Callable[[ir.Expr, ir.Expr], ir.Expr], lanes: int) -> ir.Expr:
+    """Reduces a 32-bit value over each group of neighbouring lanes, whose size is a power of two."""
+    for power in range(lanes.bit_length() - 1):
+        other = exchange(T.reinterpret("uint32", value), 1 << power)
+        value = bind(combine(value, T.reinterpret(str(value.ty.dtype), other)))
+    return value
+
+
 def sync(cluster: bool = False) -> None:
     """Of the block or its cluster. TVM's own `cluster_sync` lets the compiler move accesses across it."""
     if cluster:
