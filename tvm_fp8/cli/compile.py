@@ -11,6 +11,7 @@ from ..model.compile import compile_with_source
 from ..model.importing import Data, is_onnx
 from ..model.saved import check_destination
 from ..programs import explain
+from ..quantization.precision import check_dtype
 from ..quantization.tables import full_table
 from ..support.extras import require_extra
 from ..support.plots import check_plot_path
@@ -60,14 +61,21 @@ def compile_command(
         bool, typer.Option("--no-check", help="Do not run the imported model beside the original first.")
     ] = False,
     full_report: options.FullReport = False,
+    attention: options.WithAttention = False,
+    dtype: Annotated[
+        str | None, typer.Option(help="Of the activations on a GPU: bfloat16, float16 or float32.")
+    ] = None,
 ) -> None:
     """Quantize and compile a model, save it, and compare it with the original on real text."""
-    chosen = options.recipe_of(recipe, format, weights, activations, exclude, head)
+    chosen = options.recipe_of(recipe, format, weights, activations, exclude, head, attention)
+    dtype = check_dtype(dtype)
     if plot:
         check_plot_path(plot, coming=output)
     check_destination(output)
 
-    data = _data(model, text, calibration, budget)._replace(revision=revision, check=not no_check)
+    data = _data(model, text, calibration, budget)._replace(
+        revision=revision, check=not no_check, dtype=dtype
+    )
     compiled, source = compile_with_source(model, chosen, target, data, progress=True, records=records)
     with step("Saving"):
         compiled.save(output)
@@ -83,7 +91,10 @@ def compile_command(
     if as_json:
         layers = [dataclasses.asdict(layer) for layer in compiled.report.layers]
         schedules = [dataclasses.asdict(choice) for choice in explain(compiled)]
-        show_json({"output": str(output), "layers": layers, "schedules": schedules, "comparison": figures})
+        more = {"attention": compiled.report.attention, "dtype": compiled.report.dtype}
+        show_json(
+            {"output": str(output), "layers": layers, "schedules": schedules, "comparison": figures} | more
+        )
         return
     if full_report:
         show("", schedule_table(explain(compiled)), "", full_table(compiled.report))

@@ -21,6 +21,7 @@ Excluded = Annotated[
     list[str] | None, typer.Option(help="A pattern of layer names to leave alone. Repeatable.")
 ]
 WithHead = Annotated[bool, typer.Option("--head", help="Quantize the output head too.")]
+WithAttention = Annotated[bool, typer.Option("--attention", help="Quantize queries, keys and values too.")]
 Calibration = Annotated[Path | None, typer.Option(help="UTF-8 text, for static scales and sensitivities.")]
 Budget = Annotated[
     float | None, typer.Option(help="The most error of any output, such as its KL divergence.")
@@ -41,6 +42,7 @@ def recipe_of(
     activations: str | None,
     exclude: list[str] | None,
     head: bool,
+    attention: bool = False,
 ) -> Recipe | None:
     """The other options change the named one. None if no option was given."""
     if name is not None and name not in NAMED:
@@ -50,6 +52,7 @@ def recipe_of(
         "weights": weights and _scaling(weights),
         "exclude": exclude or None,
         "head": head or None,
+        "attention": attention or None,
     }
     changes: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     if activations is not None:

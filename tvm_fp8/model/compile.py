@@ -4,6 +4,7 @@ import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from ..lowering.targets import TargetLike, describe, resolve_target, why_not_here
+from ..quantization.precision import check_dtype
 from ..quantization.recipe import Recipe, check_recipe
 from ..schedules.core.records import Folder, Records
 from ..support.progress import step
@@ -26,6 +27,7 @@ def compile_model(
     budget: float | None = None,
     revision: str | None = None,
     check: bool = True,
+    dtype: Any = None,
 ) -> Model:
     """Quantizes and compiles a Hugging Face model, by name or folder, a torch module or an ONNX file.
 
@@ -34,9 +36,10 @@ def compile_model(
     `records` is the `work_dir` of a tuning run. `calibration` and `budget` are those of
     `tvm_fp8.torch.quantize_`. A model that holds FP8 layers keeps them as they are, and takes no recipe.
     `revision` is a branch, tag or commit on the Hub. `check` runs the imported model beside the original
-    before it is quantized, and raises an error if they differ.
+    before it is quantized, and raises an error if they differ. `dtype` is that of the activations on a GPU,
+    which is otherwise chosen by the model.
     """
-    data = Data(example_inputs, calibration, budget, revision=revision, check=check)
+    data = Data(example_inputs, calibration, budget, revision=revision, check=check, dtype=check_dtype(dtype))
     return compile_with_source(model, recipe, target, data, progress, records)[0]
 
 

@@ -11,9 +11,11 @@ import numpy as np
 from ..importers.imported import Imported
 from ..lowering.targets import TargetLike
 from ..quantization.plan import check_data, check_patterns, make_plan
+from ..quantization.precision import WIDE_RANGE, Precision, choose_precision
 from ..quantization.quality import Task
-from ..quantization.recipe import Recipe
+from ..quantization.recipe import Recipe, attention_encoding
 from ..quantization.report import Report
+from ..relax.attention import fuse_attention
 from ..relax.calibration import JUDGED_BATCHES, as_batches
 from ..relax.quantize import ModuleLayers
 from ..support.extras import require_extra
@@ -38,6 +40,7 @@ class Data(NamedTuple):
     revision: str | None = None
     check: bool = True
     target: TargetLike = None  # where a graph runs for calibration
+    dtype: str | None = None
 
 
 class Quantized(NamedTuple):
@@ -63,7 +66,18 @@ def _check(imported: Imported, data: Data, progress: bool) -> None:
             check_import(imported)
 
 
-def _program(imported: Imported, report: Report) -> Program:
+def _layers(imported: Imported, recipe: Recipe, ignores_padding: bool) -> tuple[ModuleLayers, dict[str, str]]:
+    """Also says what each attention became."""
+    module, notes = fuse_attention(
+        imported.module, imported.naming, attention_encoding(recipe), ignores_padding
+    )
+    return ModuleLayers(module, imported.naming), notes
+
+
+def _program(imported: Imported, report: Report, attention: dict[str, str], precision: Precision) -> Program:
+    report = dataclasses.replace(
+        report, attention=attention, dtype=precision.dtype, dtype_reason=precision.reason
+    )
     return Program(*split_weights(imported.module), imported.signature, report, imported.tokenizer)
 
 
@@ -79,14 +93,15 @@ def _from_onnx(model: Any, recipe: Recipe | None, data: Data, progress: bool) ->
     if imported.naming.given is not None and recipe:
         raise ValueError("the model is quantized already, and takes no recipe")
     recipe, batches = recipe or Recipe(), _onnx_batches(imported, data.calibration)
-    layers = ModuleLayers(imported.module, imported.naming)
+    layers, attention = _layers(imported, recipe, ignores_padding=False)
     check_patterns(recipe, layers.specs)
     check_data(recipe, layers.specs, bool(batches), None)
     _check(imported, data, progress)
     with step("Quantizing", progress):
         study = layers.study([tuple(each.values()) for each in batches], data.target) if batches else None
-        module, report = layers.quantized(make_plan(recipe, layers.specs, study))
-        program = _program(dataclasses.replace(imported, module=module), report)
+        module, report = layers.quantized(plan := make_plan(recipe, layers.specs, study))
+        precision = choose_precision(data.dtype, plan, None, lambda: WIDE_RANGE)
+        program = _program(dataclasses.replace(imported, module=module), report, attention, precision)
     assert imported.original
     return Quantized(
         program, functools.partial(quality_of, imported.original, batches[:JUDGED_BATCHES], Task())
@@ -105,9 +120,10 @@ def _from_torch(model: Any, recipe: Recipe | None, data: Data, progress: bool) -
     require_extra("compiling a model", "torch", "torch", "transformers")
     with step("Loading the model", progress):
         from ..importers.torch.export import import_torch
-        from ..importers.torch.original import MainOutput
+        from ..importers.torch.original import MainOutput, example_inputs
         from ..importers.torch.sources import open_source
         from ..torch.modules import is_quantized, layer_specs
+        from ..torch.precision import precision_of
         from ..torch.samples import batches_of
         from ..torch.study import TorchStudy
         from .compare import judge
@@ -131,16 +147,20 @@ def _from_torch(model: Any, recipe: Recipe | None, data: Data, progress: bool) -
     check_data(recipe, layer_specs(studied), bool(batches), data.budget)
     with step("Tracing", progress):
         imported = import_torch(source, original)
-    layers = ModuleLayers(imported.module, imported.naming)
+    layers, attention = _layers(imported, recipe, ignores_padding="attention_mask" in source.defaults)
     check_patterns(recipe, layers.specs)
     _check(imported, data, progress)
     with step("Measuring the layers", progress and bool(batches)):
         study = TorchStudy(studied, batches, data.budget is not None, by_weight=True) if batches else None
         plan = make_plan(recipe, layers.specs, study, data.budget)
         del study
+    example = functools.partial(original.forward, *example_inputs(source))
+    precision = choose_precision(
+        data.dtype, plan, data.budget, lambda: precision_of(source.module, original.inner, example)
+    )
     with step("Quantizing", progress):
         module, report = layers.quantized(plan)
-        program = _program(dataclasses.replace(imported, module=module), report)
+        program = _program(dataclasses.replace(imported, module=module), report, attention, precision)
     assert imported.original
     return Quantized(
         program, functools.partial(judge, imported.original, source, text or given or []), source

@@ -39,7 +39,7 @@ class Model:
     def __init__(self, program: Program, target: Target, records: Records) -> None:
         self._program, self._target, self._runs_here = program, target, not why_not_here(target)
         self._device = device_of(target)
-        resolved, graph = self._target, program.graph
+        resolved, (graph, weights) = self._target, program.for_target(target)
         choices: list[Choice] = []
 
         def lowered() -> tuple[ir.IRModule, list[Choice]]:
@@ -58,7 +58,9 @@ class Model:
         library = load_or_build(f"{ir.save_json(graph)}{records}", resolved, compile_graph)
         with restoring_current_gpu(self._device):
             self._main = relax.VirtualMachine(library, self._device, ALLOCATORS[target.kind.name])["main"]
-            self._weights = [self._on_device(weight) for weight in program.weights.values()]
+            self._weights = [
+                self._on_device(program.weights[name].astype(dtype, copy=False)) for name, dtype in weights
+            ]
         self._pool, self._constant_results = PoolLimit(), constant_results(graph["main"])
         self._running = threading.Lock()
 

@@ -22,6 +22,7 @@ from tvm import ir, relax
 from ..compat.alignment import aligned_copy
 from ..importers import guards
 from ..importers.signature import Check, Input, Signature
+from ..quantization.precision import check_dtype
 from ..quantization.report import Layer, Report
 from ..support.files import check_folder, locked, read_utf8, write_atomically, written_on_exit
 from .program import Program
@@ -38,6 +39,7 @@ _DTYPES = {
     "F32": "float32", "F64": "float64", "BOOL": "bool", "U8": "uint8", "I8": "int8", "I16": "int16",
     "I32": "int32", "I64": "int64", "U16": "uint16", "U32": "uint32",
 }  # fmt: skip
+_MORE_OF_A_REPORT = "attention", "dtype", "dtype_reason"
 _CALLS_OUT = re.compile(r"call_|invoke_|closure|\.(vm|builtin|memory)\.|print|assert")
 
 
@@ -106,6 +108,7 @@ def _write(program: Program, folder: Path) -> None:
         **dataclasses.asdict(program.signature),
         "report": [dataclasses.asdict(layer) for layer in program.report.layers],
         "quality": dict(program.report.quality),
+        **{name: getattr(program.report, name) for name in _MORE_OF_A_REPORT},
         "arch": program.arch,
     }
     with contextlib.ExitStack() as renames:  # the last comes first
@@ -193,7 +196,9 @@ def load(folder: Path) -> Program:
         layers = (
             Layer(**each | {"shape": each["shape"] and tuple(each["shape"])}) for each in manifest["report"]
         )
-        report = Report(tuple(layers), dict(manifest.get("quality", {})))
+        more = {name: manifest[name] for name in _MORE_OF_A_REPORT if name in manifest}
+        report = Report(tuple(layers), dict(manifest.get("quality", {})), **more)
+        check_dtype(report.dtype)
     except (KeyError, IndexError, TypeError, safetensors.SafetensorError) as error:
         raise ValueError(f"{folder / _MANIFEST} is damaged: {type(error).__name__}: {error}") from error
     tokenizer = read_utf8(folder / _TOKENIZER) if (folder / _TOKENIZER).is_file() else None

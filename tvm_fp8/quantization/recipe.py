@@ -15,6 +15,7 @@ class Recipe:
     Activations are scaled as they arrive, or with `static` by one scale for each layer, from calibration.
     `activations=None` leaves them alone (weight-only). `exclude` holds shell-style patterns of the names
     that the report gives to layers. `head` quantizes a Hugging Face model's output head too.
+    `attention` quantizes the queries, keys and values of a compiled model, by token and head.
     """
 
     format: str | Format = "e4m3"
@@ -23,6 +24,7 @@ class Recipe:
     exclude: Sequence[str] = ()
     static: bool = False
     head: bool = False
+    attention: bool = False
 
     def __post_init__(self) -> None:
         fmt = get_format(self.format)
@@ -56,6 +58,10 @@ def check_recipe(recipe: Recipe | str | None) -> Recipe:
     if recipe is not None and not isinstance(recipe, Recipe):
         raise TypeError(f"recipe must be a Recipe or one of {', '.join(NAMED)}, not {recipe!r}")
     return recipe or Recipe()
+
+
+def attention_encoding(recipe: Recipe) -> Encoding | None:
+    return Encoding(get_format(recipe.format), "row") if recipe.attention else None
 
 
 def scheme_of(recipe: Recipe) -> Scheme:

@@ -31,6 +31,9 @@ class Layer:
 class Report:
     layers: tuple[Layer, ...]
     quality: Mapping[str, float] = field(default_factory=dict, hash=False)  # empty without data to judge by
+    attention: Mapping[str, str] = field(default_factory=dict, hash=False)  # what each became, or why not
+    dtype: str | None = None  # of a compiled model's activations on a GPU
+    dtype_reason: str = ""
 
     @property
     def bytes_saved(self) -> int:

@@ -88,12 +88,23 @@ def _notes(layers: Sequence["Layer"]) -> list[str]:
     return lines[:_MOST_NOTES] + [f"The full report has {more} more such lines."] * (more > 0)
 
 
+def _attention(report: "Report", is_grouped: bool) -> list[str]:
+    if not is_grouped:
+        return [f"Attention in {name}: {note}" for name, note in report.attention.items()]
+    counts = collections.Counter(report.attention.values()).most_common(_MOST_NOTES)
+    return [f"{count} attention{'s' * (count > 1)} {note}" for note, count in counts]
+
+
+def _activations(report: "Report") -> list[str]:
+    return [f"On a GPU, activations are {report.dtype}, {report.dtype_reason}."] if report.dtype else []
+
+
 def summary(report: "Report") -> Group:
     groups = _grouped(layer for layer in report.layers if layer.quantized)
     rows = [{"Matmul": _pattern(each), "Count": str(len(each)), **_numbers(each)} for each in groups]
     hidden = sum(map(len, groups[_MOST_ROWS:]))
     lines = [f"The full report has {hidden} more."] * bool(hidden)
-    lines += ["", _totals(report), *_notes(report.layers)]
+    lines += ["", _totals(report), *_notes(report.layers), *_attention(report, True), *_activations(report)]
     lines += ["", *sentences(report.quality, _MOST_OUTPUTS)] if report.quality else []
     return Group(_table(rows[:_MOST_ROWS]), Text("\n".join(lines)))
 
@@ -101,4 +112,5 @@ def summary(report: "Report") -> Group:
 def full_table(report: "Report") -> Group:
     ranked = sorted(report.layers, key=lambda layer: -(layer.sensitivity or 0))
     rows = [{"Matmul": layer.name, **_numbers([layer]), "Done, or why not": layer.note} for layer in ranked]
-    return Group(_table(rows), Text("\n".join(["", _totals(report), *sentences(report.quality)])))
+    lines = ["", _totals(report), *_attention(report, False), *_activations(report)]
+    return Group(_table(rows), Text("\n".join([*lines, *sentences(report.quality)])))

@@ -4,12 +4,13 @@ import math
 from collections.abc import Container
 
 import tvm_ffi
-from tvm import ir, relax, tirx
+from tvm import ir, relax
 
 from ..schedules.core.formula import OPERATIONS, Draft, Formula, Source
 from ..schedules.core.tensors import FLOAT_DTYPES
 from ..schedules.quantize.cuda_rows import LANES
-from .graph import Bindings, constant_value, dtype_of, last_size, op_name, producer, shape_of
+from . import graph
+from .graph import Bindings, dtype_of, last_size, op_name, producer, shape_of
 
 _ACTIVATIONS = ("nn.relu", "nn.gelu", "nn.gelu_tanh", "nn.silu")
 _ELEMENTWISE = {*OPERATIONS, *_ACTIVATIONS, "square", "power"}
@@ -25,11 +26,8 @@ def is_shared(expr: ir.Expr) -> bool:
 
 
 def _number(expr: ir.Expr) -> float | None:
-    tensor = constant_value(expr)
-    if tensor is None or math.prod(tensor.shape) != 1:
-        return None
-    value = float(tensor.numpy().item())
-    return value if math.isfinite(value) else None
+    value = graph.number(expr)
+    return value if value is not None and math.isfinite(value) else None
 
 
 def _has_plain_rows(call: ir.Call) -> bool:
@@ -40,10 +38,6 @@ def _has_plain_rows(call: ir.Call) -> bool:
     return all(
         is_shared(arg) or tvm_ffi.structural_equal(list(arg.ty.shape.values)[:-1], rows) for arg in call.args
     )
-
-
-def _is_last_axis(axes: list | None, tensor: ir.Expr) -> bool:
-    return axes is not None and [int(axis) % tensor.ty.ndim for axis in axes] == [tensor.ty.ndim - 1]
 
 
 def keeps_rows(value: ir.Expr) -> bool:
@@ -68,12 +62,7 @@ def spans_row(value: ir.Expr, width: int) -> bool:
         is_plain, axes = value.attrs.keepdims, value.attrs.axis
     else:
         is_plain, axes = name == "nn.rms_norm" or (value.attrs.center and value.attrs.scale), value.attrs.axes
-    return bool(is_plain) and _is_last_axis(axes, value.args[0]) and _has_plain_rows(value)
-
-
-def _integers(expr: ir.Expr) -> list[int | None]:
-    fields = expr.fields if isinstance(expr, relax.Tuple) else [None]
-    return [int(each) if isinstance(each, tirx.IntImm) else None for each in fields]
+    return bool(is_plain) and graph.is_last_axis(axes, value.args[0]) and _has_plain_rows(value)
 
 
 def columns_of(value: ir.Expr, bindings: Bindings) -> tuple[ir.Expr, int] | None:
@@ -89,8 +78,8 @@ def columns_of(value: ir.Expr, bindings: Bindings) -> tuple[ir.Expr, int] | None
         )
         start = None if None in sizes else sum(filter(None, sizes[: value.index]))
     elif op_name(value) == "strided_slice":
-        whole, axes, (start, *_) = value.args[0], _integers(value.args[1]), _integers(value.args[2])
-        if None in axes or (len(value.args) > 4 and _integers(value.args[4]) != [1]):
+        whole, axes, (start, *_) = value.args[0], graph.integers(value.args[1]), graph.integers(value.args[2])
+        if None in axes or (len(value.args) > 4 and graph.integers(value.args[4]) != [1]):
             return None
     else:
         return None
@@ -99,7 +88,9 @@ def columns_of(value: ir.Expr, bindings: Bindings) -> tuple[ir.Expr, int] | None
         return None
     is_aligned = start % LANES == width % LANES == taken % LANES == 0
     return (
-        (whole, start) if is_aligned and 0 <= start <= width - taken and _is_last_axis(axes, whole) else None
+        (whole, start)
+        if is_aligned and 0 <= start <= width - taken and graph.is_last_axis(axes, whole)
+        else None
     )
 
 
@@ -122,7 +113,8 @@ def read_formula(
             if product is not None and expr.same_as(product):
                 done[expr] = draft.do("product", dtype=dtype_of(expr))
             elif expr not in inside:
-                done[expr] = load(expr) if (number := _number(expr)) is None else draft.number(number)
+                number, stored = _number(expr), graph.before_widening(expr, bindings)
+                done[expr] = load(stored) if number is None else draft.number(number)
             elif columns := columns_of(bindings[expr], bindings):
                 done[expr] = load(*columns)
             elif keeps_rows(call := bindings[expr]):

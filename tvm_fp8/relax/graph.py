@@ -1,6 +1,7 @@
 """Reading Relax expressions."""
 
 import collections
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -97,3 +98,19 @@ def before_widening(expr: ir.Expr, bindings: Bindings) -> ir.Expr:
     call = producer(expr, "astype", bindings)
     is_widening = call is not None and dtype_of(expr) == "float32"
     return call.args[0] if is_widening and dtype_of(call.args[0]) in ("float16", "bfloat16") else expr
+
+
+def number(expr: ir.Expr) -> float | None:
+    """The value of a constant that has one element."""
+    tensor = constant_value(expr)
+    return None if tensor is None or math.prod(tensor.shape) != 1 else float(tensor.numpy().item())
+
+
+def integers(expr: ir.Expr) -> list[int | None]:
+    """Those of a tuple, with None for each that is not known."""
+    fields = expr.fields if isinstance(expr, relax.Tuple) else [None]
+    return [int(each) if isinstance(each, tirx.IntImm) else None for each in fields]
+
+
+def is_last_axis(axes: list | None, tensor: ir.Expr) -> bool:
+    return axes is not None and [int(axis) % tensor.ty.ndim for axis in axes] == [tensor.ty.ndim - 1]

@@ -17,6 +17,7 @@ from ..schedules.core.selection import Choice
 from ..schedules.rules.apply import schedule_functions
 from .byoc import BACKEND, add_partition
 from .call_kernels import call_kernels
+from .head_views import view_heads
 from .library import Library
 from .small_floats import retype_as_codes, widen_operators
 
@@ -37,6 +38,7 @@ class _Pipeline:
             relax.transform.DecomposeOpsForInference(),
             relax.transform.ConvertToDataflow(min_size=1),
             # Our operators, with the neighbours that they take in, become calls to kernels.
+            view_heads,
             self.call_kernels,
             self.run_codegen,
             # TVM turns the other operators into loops and fuses them, and the rules schedule those.

@@ -1,7 +1,9 @@
 """Recognises the calls that our kernels compute, for our own pipeline and for BYOC's patterns alike."""
 
 from tvm import ir
+from tvm.target import Target
 
+from ..lowering.targets import is_cuda
 from ..ops import Linear
 from ..schedules.core.tensors import FLOAT_DTYPES
 from .graph import Bindings, before_widening, dtype_of, last_size, op_name, static_shape_of, transposed
@@ -12,16 +14,18 @@ def match_call(value: ir.Expr) -> Match | None:
     return read_call(value) if op_name(value) in registered else None
 
 
-def match_unquantized(value: ir.Expr, bindings: Bindings) -> Match | None:
-    """matmul(x, permute_dims(w)), in float32."""
+def match_unquantized(value: ir.Expr, bindings: Bindings, target: Target) -> Match | None:
+    """matmul(x, permute_dims(w)): in float32 on a CPU, and of two like 16-bit operands on a GPU."""
     w = transposed(value.args[1], bindings) if op_name(value) == "matmul" else None
-    if w is None or dtype_of(value) != "float32":
+    if w is None:
         return None
     x, w = value.args[0], before_widening(w, bindings)
-    shape = static_shape_of(w)
-    if not shape or last_size(x) != shape[1] or not {dtype_of(x), dtype_of(w)} <= set(FLOAT_DTYPES):
+    shape, dtypes = static_shape_of(w), [dtype_of(each) for each in (x, w, value)]
+    if not shape or last_size(x) != shape[1] or not set(dtypes) <= set(FLOAT_DTYPES):
         return None
-    return Match(Linear(shape[0], shape[1], dtype_of(x), dtype_of(w), None, "float32"), {"x": x, "w": w})
+    if not (dtypes[0] == dtypes[1] != "float32" if is_cuda(target) else dtypes[2] == "float32"):
+        return None
+    return Match(Linear(shape[0], shape[1], dtypes[0], dtypes[1], None, dtypes[2]), {"x": x, "w": w})
 
 
 def match_bias(layer: Match, result: ir.Var, user: ir.Expr) -> Match | None:

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from tvm import ir, relax
 
 from ..numerics.scaling import Encoding
-from ..ops import OPERATORS, GraphOperator
+from ..ops import OPERATORS, Attention, GraphOperator, StoreHeads
 from ..schedules.core.operator import Operand
 from ..schedules.core.tensors import MAX_EXTENT
 from .graph import dtype_of, op_name, shape_of
 
 QUANTIZE, LINEAR = "tvm_fp8.quantize", "tvm_fp8.linear"
+ATTENTION, STORE_HEADS = "tvm_fp8.attention", "tvm_fp8.store_heads"
 
 registered: dict[str, type[GraphOperator]] = {}
 
@@ -25,6 +26,10 @@ class Match(NamedTuple):
 
 def call(name: str, args: list[ir.Expr], **attrs: str) -> ir.Call:
     return ir.Call(ir.Op.get(f"relax.{name}"), args, attrs=ir.make_node("ir.DictAttrs", **attrs))
+
+
+def call_of(op: Attention | StoreHeads, args: list[ir.Expr]) -> ir.Call:
+    return call(f"tvm_fp8.{op.name}", args, **op.attributes)
 
 
 def quantize(x: ir.Expr, encoding: Encoding) -> ir.Call:

@@ -1,5 +1,6 @@
 """Rewrites the linear layers of a Relax module to use FP8 weights."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,11 +13,12 @@ from tvm.relax.expr_functor import PyExprMutator, mutator
 from ..lowering.targets import TargetLike, resolve_target
 from ..quantization.layers import LayerPlan, LayerSpec
 from ..quantization.plan import make_plan
-from ..quantization.recipe import Recipe, check_recipe
+from ..quantization.recipe import Recipe, attention_encoding, check_recipe
 from ..quantization.report import Layer, Report
 from ..quantization.scheme import Scheme
 from ..quantization.weights import quantize_weight
 from . import graph, operators
+from .attention import fuse_attention
 from .calibration import RelaxStudy
 from .matmuls import Matmuls, Naming
 from .merge import merge_layers
@@ -31,11 +33,15 @@ def quantize_module(
     as TVM's importers leave it with `keep_params_as_input=True`. For static scales, `calibration`
     holds batches of inputs to "main". Build the result with `tvm_fp8.compile`, or with the BYOC patterns.
     """
-    recipe, layers = check_recipe(recipe), ModuleLayers(mod, Naming())
+    recipe, layers, notes = check_recipe(recipe), ModuleLayers(mod, Naming()), dict[str, str]()
+    if recipe.attention:
+        mod, notes = fuse_attention(layers.module, Naming(), attention_encoding(recipe))
+        layers = ModuleLayers(mod, Naming())
     if calibration is not None and not recipe.static:
         raise ValueError("here calibration data serves only static scales, which the recipe does not have")
     study = None if calibration is None else layers.study(calibration)
-    return layers.quantized(make_plan(recipe, layers.specs, study))
+    mod, report = layers.quantized(make_plan(recipe, layers.specs, study))
+    return mod, dataclasses.replace(report, attention=notes)
 
 
 class ModuleLayers:
@@ -44,10 +50,12 @@ class ModuleLayers:
     def __init__(self, mod: ir.IRModule, naming: Naming) -> None:
         if not isinstance(mod, ir.IRModule):
             raise TypeError(f"quantize_module takes an IRModule, not {type(mod).__name__}")
-        self._mod = relax.transform.CanonicalizeBindings()(relax.transform.ConvertToDataflow(min_size=1)(mod))
+        self.module = relax.transform.CanonicalizeBindings()(
+            relax.transform.ConvertToDataflow(min_size=1)(mod)
+        )
         self._matmuls = {
             name.name_hint: Matmuls(func, naming)
-            for name, func in sorted(self._mod.functions_items(), key=lambda item: item[0].name_hint)
+            for name, func in sorted(self.module.functions_items(), key=lambda item: item[0].name_hint)
             if isinstance(func, relax.Function)
         }
         if not self._matmuls:
@@ -57,13 +65,13 @@ class ModuleLayers:
     def study(self, calibration: Any, target: TargetLike = None) -> RelaxStudy:
         if "main" not in self._matmuls:
             raise ValueError('calibration data is for the function "main", which the module lacks')
-        return RelaxStudy(self._mod, self._matmuls["main"].specs, calibration, resolve_target(target))
+        return RelaxStudy(self.module, self._matmuls["main"].specs, calibration, resolve_target(target))
 
     def quantized(self, plan: Sequence[LayerPlan]) -> tuple[ir.IRModule, Report]:
-        mod, plans = self._mod.clone(), {layer.spec: layer for layer in plan}
+        mod, plans = self.module.clone(), {layer.spec: layer for layer in plan}
         lines: dict[LayerSpec, Layer] = {}
         for name, matmuls in self._matmuls.items():
-            rewriter = _Rewriter(self._mod, self._mod[name], matmuls, plans)
+            rewriter = _Rewriter(self.module, self.module[name], matmuls, plans)
             mod[name] = rewriter.rewrite()
             lines |= rewriter.lines
         return mod, Report(tuple(lines.get(layer.spec) or layer.report_line() for layer in plan))

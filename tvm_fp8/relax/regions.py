@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from tvm import ir, relax
 from tvm.target import Target
 
-from ..lowering.targets import is_cuda
 from ..ops import GraphOperator
 from . import graph
 from .formulas import columns_of, is_elementwise, is_shared, keeps_rows, read_formula, spans_row
@@ -69,11 +68,9 @@ class _Finder:
         return isinstance(var, relax.DataflowVar) and self.users[var] <= readers
 
     def match(self, var: ir.Var) -> Match | None:
-        """On a CPU, the linear kernel is also the best schedule for weights that are not quantized."""
-        found = match_call(self.bindings[var])
-        return (
-            found if found or is_cuda(self.target) else match_unquantized(self.bindings[var], self.bindings)
-        )
+        """The linear kernels are also the best schedules for weights that are not quantized."""
+        value = self.bindings[var]
+        return match_call(value) or match_unquantized(value, self.bindings, self.target)
 
     def with_bias(self, result: ir.Var, layer: Match) -> tuple[ir.Var, Match]:
         for user in self.users[result] & self.free:
@@ -116,6 +113,10 @@ class _Finder:
                 inside.add(var)
         return inside
 
+    def _widens(self, chain: Sequence[ir.Var]) -> bool:
+        """Whether it ends by widening 16 bits, which the kernel that reads them does for nothing."""
+        return len(chain) > 1 and not graph.before_widening(chain[-1], self.bindings).same_as(chain[-1])
+
     def with_epilogue(self, product: ir.Var, layer: Match) -> Region | None:
         """Takes the longest chain from the product in which only the last value is needed elsewhere."""
         chain, waiting = [product], self.users[product] & self.free
@@ -127,7 +128,7 @@ class _Finder:
                 break
             chain.append(var)
             waiting |= self.users[var] & self.free
-        while not all(self._is_only_for(var, set(chain)) for var in chain[:-1]):
+        while not all(self._is_only_for(var, set(chain)) for var in chain[:-1]) or self._widens(chain):
             chain.pop()
         if all(keeps_rows(self.bindings[var]) for var in chain[1:]):
             return None

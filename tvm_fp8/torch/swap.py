@@ -19,6 +19,8 @@ from .study import TorchStudy
 
 def layers_to_quantize(recipe: Recipe, specs: Sequence[LayerSpec]) -> list[LayerSpec]:
     """Refuses a model in which the recipe would change nothing."""
+    if recipe.attention:
+        raise ValueError("only compile_model quantizes attention: a torch model keeps its own")
     if specs and specs[0].name == "":
         raise ValueError("a lone layer cannot be swapped in place: put it in a torch.nn.Sequential")
     check_patterns(recipe, specs)
