@@ -141,7 +141,7 @@ class _Fuser(PyExprMutator):
             scale *= operand.factor
         if not 0 < scale < 2**64:
             raise Declined("its logits are not scaled by a positive number")
-        held_as, options = self.held_as or dtype, _options(mask) | {"softcap": written.softcap}
+        held_as, options = self.held_as or dtype, _options(mask, written.softcap)
         op = Attention(
             heads,
             kv_heads,
@@ -170,8 +170,13 @@ class _Fuser(PyExprMutator):
         return [relax.TupleGetItem(pair, index) for index in (0, 1)]
 
 
-def _options(mask: Mask) -> dict[str, Any]:
-    options = {"causal": mask.causal, "window": mask.window, "has_spans": mask.spans is not None}
+def _options(mask: Mask, softcap: float | None) -> dict[str, Any]:
+    options = {
+        "causal": mask.causal,
+        "window": mask.window,
+        "has_spans": mask.spans is not None,
+        "softcap": softcap,
+    }
     if mask.bias is None:
         return options
     is_full = (Size.of(size) != views.ONE for size in (graph.shape_of(mask.bias) or [])[:3])
