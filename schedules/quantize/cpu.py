@@ -10,6 +10,7 @@ from ..core.matrix import scale_value
 from ..core.tensors import Tensors, ceil_div, offset, spaced
 from ..core.variant import Variant
 from ..core.vectors import Vectors, scratch
+from .cpu_formula import RowFormula
 from .problem import Quantization
 
 
@@ -24,8 +25,24 @@ def _kernel(op: Quantization, vectors: Vectors, tensors: Tensors) -> tirx.PrimFu
     data, scales = tensors["data"], tensors["data_scale"]
     height, width, across = op.encoding.block[0], op.encoding.block[1] or k, op.encoding.grid(1, k)[1]
 
+    computed: list[ir.Var] = []  # the prologue's values for the row at hand
+
+    def compute(row: ir.Expr) -> None:
+        assert op.prologue
+        computed.append(scratch(k))
+
+        def store(column: ir.Expr, values: ir.Expr) -> None:
+            count = values.ty.dtype.lanes
+            T.buffer_store(computed[0], values, [spaced(offset(0, 0, column), count)])
+            if op.keeps_values:
+                kept = convert(op.x_dtype, values)
+                T.buffer_store(tensors["values"], kept, [spaced(offset(row, k, column), count)])
+
+        RowFormula(op.prologue, k, vectors, tensors, row).emit(store)
+
     def load(row: ir.Expr, column: ir.Expr, count: int = 1) -> ir.Expr:
-        return convert("float32", tensors["x"][spaced(offset(row, k, column), count)])
+        buffer, start = (computed[0], 0) if computed else (tensors["x"], row)
+        return convert("float32", buffer[spaced(offset(start, k, column), count)])
 
     @inline
     def measure(largest: ir.Var, row: ir.Expr, left: ir.Expr, count: ir.Expr) -> None:
@@ -61,6 +78,8 @@ def _kernel(op: Quantization, vectors: Vectors, tensors: Tensors) -> tirx.PrimFu
                 encode_row(scales[0], row, 0, k)
         else:
             for band in T.parallel(ceil_div(m, height)):
+                if op.prologue is not None:
+                    compute(band)
                 for block in range(across):
                     rows = T.meta_var(T.min(height, m - band * height))
                     left, count = T.meta_var((block * width, T.min(width, k - block * width)))

@@ -11,8 +11,10 @@ from .problem import Quantization
 
 
 def in_one_pass(problem: Quantization, target: Target) -> bool:
-    """Whether the kernel that holds a row in registers takes it. Only that one computes a prologue."""
-    return is_cuda(target) and not cuda_rows.decline(problem, compute_capability(target))
+    """Whether a kernel that takes a row at a time fits. Only those compute a prologue."""
+    if not is_cuda(target):
+        return problem.encoding.block[0] == 1 and problem.k > 0
+    return not cuda_rows.decline(problem, compute_capability(target))
 
 
 def variants(problem: Quantization, target: Target) -> list[Variant]:
@@ -24,7 +26,7 @@ def variants(problem: Quantization, target: Target) -> list[Variant]:
 
 
 def candidates(problem: Quantization, target: Target) -> list[Variant]:
-    configs = cuda_rows.configs(problem) if in_one_pass(problem, target) else ()
+    configs = cuda_rows.configs(problem) if is_cuda(target) and in_one_pass(problem, target) else ()
     return [cuda_rows.variant(problem, config, _has_dependent_launch(target)) for config in configs]
 
 

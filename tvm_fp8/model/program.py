@@ -11,9 +11,9 @@ from ..compat.alignment import aligned_copy
 from ..importers.signature import Signature
 from ..lowering.targets import is_cuda
 from ..quantization.report import Report
+from ..relax.embeddings import simplify_embeddings
 from ..relax.graph import dtype_of
 from ..relax.narrow import narrow_activations
-from ..relax.patches import multiply_patches
 
 
 def split_weights(mod: ir.IRModule) -> tuple[ir.IRModule, dict[str, np.ndarray]]:
@@ -38,7 +38,7 @@ class Program:
 
     def for_target(self, target: Target) -> tuple[ir.IRModule, list[tuple[str, str]]]:
         """The graph that runs on a target, and for each of its weights, the stored one and a dtype."""
-        main, names = multiply_patches(self.graph["main"]), list(self.weights)
+        main, names = simplify_embeddings(self.graph["main"]), list(self.weights)
         if is_cuda(target) and self.report.dtype not in (None, "float32"):
             main, names = narrow_activations(main, len(self.signature.inputs), str(self.report.dtype))
         dtypes = map(dtype_of, list(main.params)[len(self.signature.inputs) :])
