@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from tvm import ir, tirx
 
-from ...lowering.lanes import constant, float_bits, reinterpret
+from ...lowering.lanes import constant, convert, float_bits, reinterpret
 from .formula import OPERATIONS, Operations
 from .vectors import variable
 
@@ -65,6 +65,16 @@ def erf(x: ir.Expr) -> ir.Expr:
     t = variable(one / (one + tirx.abs(x) * _number(_ERFC_SLOPE, x)))
     series = [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(6)]
     return _odd(x, 0.5, series, one - t * _polynomial(t, _ERFC) * exp(x * x * _number(-1, x)))
+
+
+def rounded(x: ir.Expr, dtype: str) -> ir.Expr:
+    """As float32. TVM would drop a cast to bfloat16 that is widened again."""
+    if dtype != "bfloat16":
+        return convert("float32", convert(dtype, x))
+    x = variable(x)
+    bits, sixteen = reinterpret("uint32", x), constant(16, "uint32", x)
+    nearest = bits + constant(0x7FFF, "uint32", x) + ((bits >> sixteen) & constant(1, "uint32", x))
+    return tirx.Select(tirx.isnan(x), x, reinterpret("float32", nearest >> sixteen << sixteen))
 
 
 CPU_OPERATIONS: Operations = {

@@ -7,7 +7,7 @@ from tvm import ir, tirx
 from tvm.script import tirx as T
 
 from ...lowering.lanes import convert
-from ..core.cpu_math import CPU_OPERATIONS
+from ..core.cpu_math import CPU_OPERATIONS, rounded
 from ..core.formula import Formula
 from ..core.tensors import Tensors, spaced
 from ..core.vectors import Vectors, variable
@@ -23,7 +23,9 @@ class RowFormula:
     def emit(self, visit: Visit) -> None:
         for index, step in enumerate(self.steps):
             if step.op == "mean":
-                self.scalars[index] = variable(step.rounded(self._sum(step.args[0]) / T.float32(self.k)))
+                self.scalars[index] = variable(
+                    rounded(self._sum(step.args[0]) / T.float32(self.k), step.dtype)
+                )
             elif step.source.width == 1 if step.source else self.scalars.keys() >= set(step.args):
                 self.scalars[index] = self._value(index, T.int32(0), 1, {})
         self._along_row(len(self.steps) - 1, visit)
@@ -62,6 +64,6 @@ class RowFormula:
                 value = tirx.const(step.number, "float32")
             else:
                 args = [self._value(arg, column, lanes, done) for arg in step.args]
-                value = convert(step.dtype, CPU_OPERATIONS[step.op](*args))
+                value = rounded(CPU_OPERATIONS[step.op](*args), step.dtype)
             done[index] = variable(convert("float32", value))
         return done[index]
