@@ -119,6 +119,8 @@ def _onnx_batches(imported: Imported, calibration: Any) -> list[dict[str, np.nda
 def _from_torch(model: Any, recipe: Recipe | None, data: Data, progress: bool) -> Quantized:
     require_extra("compiling a model", "torch", "torch", "transformers")
     with step("Loading the model", progress):
+        from transformers import PreTrainedModel
+
         from ..importers.torch.export import import_torch
         from ..importers.torch.original import MainOutput, example_inputs
         from ..importers.torch.sources import open_source
@@ -147,7 +149,7 @@ def _from_torch(model: Any, recipe: Recipe | None, data: Data, progress: bool) -
     check_data(recipe, layer_specs(studied), bool(batches), data.budget)
     with step("Tracing", progress):
         imported = import_torch(source, original)
-    layers, attention = _layers(imported, recipe, ignores_padding="attention_mask" in source.defaults)
+    layers, attention = _layers(imported, recipe, ignores_padding=isinstance(source.module, PreTrainedModel))
     check_patterns(recipe, layers.specs)
     _check(imported, data, progress)
     with step("Measuring the layers", progress and bool(batches)):
