@@ -14,6 +14,7 @@ from .sequences import Sequence as KeySequence
 from .sequences import Sequences
 
 MINUS_INFINITY = T.reinterpret("float32", T.uint32(0xFF800000))
+NAN = T.reinterpret("float32", T.uint32(0x7FC00000))
 
 
 def across_quad(value: ir.Expr, combine: Callable[[ir.Expr, ir.Expr], ir.Expr]) -> ir.Expr:

@@ -25,7 +25,7 @@ class TmaLoader:
         self,
         tensors: Tensors,
         matrix: Matrix,
-        shape: tuple[Any, int],
+        shape: tuple[Any, Any],
         tile_rows: int,
         fills_edges: bool = False,
     ) -> None:
@@ -82,7 +82,7 @@ class Box(NamedTuple):
 
     loader: TmaLoader
     into: ir.Expr
-    row: ir.Expr
+    row: Any
     k: Any
 
 

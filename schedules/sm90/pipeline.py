@@ -1,6 +1,7 @@
 """Stages of shared memory that producers fill and consumers release, in order, through mbarriers."""
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 from tvm import ir
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
@@ -56,6 +57,13 @@ class Pipeline:
     def consumer_release_for_warp(self, stage: ir.Expr, lane: ir.Expr) -> None:
         with when(lane == 0):
             self.consumer_release(stage)
+
+    def following(self) -> Self:
+        """A copy that has gone on to the next stage."""
+        other, is_last = copy.copy(self), self.stage == self.stages - 1
+        other.stage = T.Select(is_last, 0, self.stage + 1)
+        other._phase = self._phase ^ is_last.astype("uint32")
+        return other
 
     def advance(self, count: Any = 1) -> None:
         assign(self.stage, self.stage + count)

@@ -1,8 +1,8 @@
 """The softmax of a warpgroup's scores, tile by tile, in their own registers. A thread has two rows."""
 
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from tvm import ir, tirx
 from tvm.script import tirx as T
@@ -12,31 +12,36 @@ from ....intrinsics.floats import exp2
 from ....intrinsics.layouts import accumulator_position
 from ....intrinsics.ptx import assign, bind, emit, register, when
 from ..problem import NO_KEY_YET, AttentionProblem
-from ..softmax import MINUS_INFINITY, across_quad, capped, tree
+from ..softmax import MINUS_INFINITY, across_quad, capped, in_base_2, tree
 
 # A row's `top` follows its largest logit only once that is this far above, so the sums are seldom rescaled.
 _LAG = 8.0
-# Each tile's largest FP8 weight is 2 to this power, whatever other tiles hold, so that small ones survive.
+# Each step's largest FP8 weight is 2 to this power, whatever other steps hold, so that small ones survive.
 _FP8_TOP = 8.0
 
+Rows = Sequence[ir.Expr]  # a value for each of a thread's two rows
 
-class OnlineSoftmax:
-    """`factors` turn each row's scores into logits, and must be positive."""
 
-    def __init__(
-        self, problem: AttentionProblem, scores: list[ir.Expr], factors: Sequence[ir.Expr], in_fp8: bool
-    ) -> None:
-        self._problem, self._scores, self._factors, self._in_fp8 = problem, scores, factors, in_fp8
-        self._rows = [[each for nth, each in enumerate(scores) if nth // 2 % 2 == half] for half in (0, 1)]
-        self.top = [register("float32", T.float32(NO_KEY_YET)) for _ in range(2)]
-        self._total = [register("float32", T.float32(0)) for _ in range(2)]
+def with_lane(value: ir.Expr, lane_mask: int) -> ir.Expr:
+    """The larger of this lane's value and another's."""
+    return bind(
+        T.max(value, T.reinterpret("float32", ptx.exchange(T.reinterpret("uint32", value), lane_mask)))
+    )
+
+
+class Scores:
+    """Of one tile. Each row's positive factor turns them into logits."""
+
+    def __init__(self, problem: AttentionProblem, values: list[ir.Expr], factors: Rows) -> None:
+        self._problem, self._values, self._factors = problem, values, [bind(each) for each in factors]
+        self._rows = [[each for nth, each in enumerate(values) if nth // 2 % 2 == half] for half in (0, 1)]
 
     def scale_columns(self, address: ir.Expr) -> None:
         """Multiplies by a float32 for each key. At `address` in shared memory lie a lane's first four."""
-        for first in range(0, len(self._scores), 8):
+        for first in range(0, len(self._values), 8):
             four = [register("float32") for _ in range(4)]
             emit("ld.shared.v4.f32", *four, address + T.uint32(8 * first))
-            for nth, score in enumerate(self._scores[first : first + 8]):
+            for nth, score in enumerate(self._values[first : first + 8]):
                 assign(score, score * four[nth // 4 * 2 + nth % 2])
 
     def cap(self) -> None:
@@ -44,42 +49,92 @@ class OnlineSoftmax:
             for row, factor in zip(self._rows, self._factors, strict=True):
                 for score in row:
                     assign(score, capped(score * factor, self._problem.largest_logit))
+                assign(factor, T.float32(1))
+
+    def add_bias(self, bias: ir.Var, starts: Sequence[ir.Expr], first_column: ir.Expr) -> None:
+        """`starts` has the index of a lane's first, for each row or for both. Columns count from there."""
+        loaded: dict[tuple[int, int], ir.Expr] = {}
+        for nth, score in enumerate(self._values):
+            half, column = nth // 2 % 2, accumulator_position(0, nth)[1]
+            if (place := (half % len(starts), column)) not in loaded:
+                value = register("float32", T.float32(0))
+                with when(first_column <= column):
+                    assign(value, floats.load(bias, starts[place[0]] + column)[0])
+                loaded[place] = in_base_2(value)
+            assign(score, floats.fused(score, self._factors[half], loaded[place]))
+        for factor in self._factors:
+            assign(factor, T.float32(1))
 
     def mask(self, visible: Sequence[tuple[Any, Any]], lane: ir.Expr) -> None:
         """`visible` has each row's first column that counts, and the one past its last."""
         bounds = [[bind(each - lane % 4 * 2) for each in row] for row in visible]
-        for nth, score in enumerate(self._scores):
+        for nth, score in enumerate(self._values):
             (begin, end), column = bounds[nth // 2 % 2], accumulator_position(0, nth)[1]
             is_seen = tirx.all(begin <= column, end > column) if self._problem.is_causal else begin <= column
             assign(score, T.Select(is_seen, score, MINUS_INFINITY))
 
-    def exponentiate(self) -> tuple[list[ir.Expr], list[ir.Expr]]:
-        """Turns the scores into weights. Gives each row's factor for the sums so far, and for this tile's."""
-        rescales, shares = [], []
-        for row, factor, top, total in zip(self._rows, self._factors, self.top, self._total, strict=True):
-            factor = T.float32(1) if self._problem.softcap else factor
-            largest = bind(T.max(across_quad(tree(T.max, row), T.max) * factor, T.float32(NO_KEY_YET)))
+    def largest_logits(self) -> Rows:
+        """Among this lane's."""
+        return [
+            bind(tree(T.max, row) * factor) for row, factor in zip(self._rows, self._factors, strict=True)
+        ]
+
+    def exponentiate(self, shifts: Rows) -> None:
+        """Turns the scores into weights."""
+        for nth, score in enumerate(self._values):
+            assign(score, exp2(floats.fused(score, self._factors[nth // 2 % 2], shifts[nth // 2 % 2])))
+
+    def totals(self) -> Rows:
+        """Of this lane's weights."""
+        return [tree(operator.add, row) for row in self._rows]
+
+    def packed(self, dtype: str) -> Iterator[ir.Expr]:
+        """The weights as the registers of wgmma's A."""
+        if not dtype.startswith("float8"):
+            yield from floats.pack(self._values, dtype)
+            return
+        for first in (start + half for start in range(0, len(self._values), 8) for half in (0, 2)):
+            word, pairs = register("uint32"), [register("uint16"), register("uint16")]
+            for pair, at in zip(pairs, (first, first + 4), strict=True):
+                emit("cvt.rn.satfinite.e4m3x2.f32", pair, self._values[at + 1], self._values[at])
+            emit("mov.b32", word, *pairs)
+            yield word
+
+
+class Step(NamedTuple):
+    shifts: Rows  # a weight is 2^(logit + shift)
+    rescales: Rows  # the factors of the sums so far
+    shares: Rows  # and of this step's
+
+
+class OnlineSoftmax:
+    """What a thread keeps from step to step: `total` is the sum of 2^(logit - top)."""
+
+    def __init__(self, problem: AttentionProblem, in_fp8: bool) -> None:
+        self._problem, self._in_fp8 = problem, in_fp8
+        self.top = [register("float32", T.float32(NO_KEY_YET)) for _ in range(2)]
+        self._total = [register("float32", T.float32(0)) for _ in range(2)]
+
+    def step(self, largest_logits: Rows) -> Step:
+        of_rows = [across_quad(each, T.max) for each in largest_logits]
+        shifts, rescales, shares = [], [], []
+        for own, top in zip(of_rows, self.top, strict=True):
+            largest = bind(T.max(own, T.float32(NO_KEY_YET)))
             new_top = bind(T.Select(largest > top + T.float32(_LAG), largest, top))
             rescales.append(exp2(top - new_top))
             assign(top, new_top)
-            shift = bind(T.float32(_FP8_TOP) - largest if self._in_fp8 else T.float32(0) - top)
-            shares.append(exp2(T.float32(0) - shift - top) if self._in_fp8 else T.float32(1))
-            for score in row:
-                assign(score, exp2(floats.fused(score, factor, shift)))
-            assign(total, total * rescales[-1] + tree(operator.add, row) * shares[-1])
-        return rescales, shares
+            shifts.append(bind(self._headroom(largest) - largest if self._in_fp8 else T.float32(0) - top))
+            shares.append(exp2(T.float32(0) - shifts[-1] - top) if self._in_fp8 else T.float32(1))
+        return Step(shifts, rescales, shares)
 
-    def weights(self, dtype: str) -> Iterator[ir.Expr]:
-        """As the registers of wgmma's A."""
-        if not self._in_fp8:
-            yield from floats.pack(self._scores, dtype)
-            return
-        for first in (start + half for start in range(0, len(self._scores), 8) for half in (0, 2)):
-            word, pairs = register("uint32"), [register("uint16"), register("uint16")]
-            for pair, at in zip(pairs, (first, first + 4), strict=True):
-                emit("cvt.rn.satfinite.e4m3x2.f32", pair, self._scores[at + 1], self._scores[at])
-            emit("mov.b32", word, *pairs)
-            yield word
+    def _headroom(self, largest: ir.Expr) -> ir.Expr:
+        """Beside a huge bias, it might be rounded up to more than e4m3 holds."""
+        is_small = T.abs(largest) < T.float32(2**22) if self._problem.bias else True
+        return T.Select(is_small, T.float32(_FP8_TOP), T.float32(0))
+
+    def add(self, step: Step, totals: Rows) -> None:
+        for total, rescale, share, more in zip(self._total, step.rescales, step.shares, totals, strict=True):
+            assign(total, total * rescale + more * share)
 
     def has_negative_total(self) -> ir.Expr:
         return ptx.in_any_lane(self._total[0] + self._total[1] < T.float32(0))
@@ -88,7 +143,7 @@ class OnlineSoftmax:
         return across_quad(self._total[half], operator.add)
 
 
-def rescale(sums: Sequence[ir.Expr], factors: Sequence[ir.Expr]) -> None:
+def rescale(sums: Sequence[ir.Expr], factors: Rows) -> None:
     with when(ptx.in_any_lane(tirx.any(*(each != T.float32(1) for each in factors)))):
         for nth, value in enumerate(sums):
             assign(value, value * factors[nth // 2 % 2])
