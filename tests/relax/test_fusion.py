@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import tvm
 from support import HOPPER, kernels_of, relax_module, run_relax, torch_quantize, variable
 from tvm import relax, tirx
 from tvm.relax import op as R
@@ -192,3 +193,31 @@ def test_layers_that_share_an_input_are_merged_and_no_value_changes(weights, siz
     assert [each.shape[0] for each in report.layers] == list(sizes)
     apart = [fp8.linear(fp8.quantize(x), fp8.quantize(w, scaling=weights)) for w in matrices]
     np.testing.assert_array_equal(run_relax(fp8.compile(mod, "llvm"), "llvm", x), np.concatenate(apart, -1))
+
+
+@pytest.mark.parametrize("bias_dtype", ["float32", "float16"])
+@pytest.mark.parametrize("as_parameters", [False, True])
+def test_merged_layers_add_their_biases_as_one(as_parameters, bias_dtype):
+    """The second has none, like the keys of Whisper."""
+    random = np.random.default_rng(0)
+    x, *matrices = (random.standard_normal((n, 64), np.float32) for n in (5, 48, 16, 32))
+    biases = [random.standard_normal(n).astype(bias_dtype) for n in (48, 32)]
+
+    def body(x, *weights):
+        q, k, v, *added = weights or map(relax.const, [*matrices, *biases])
+        first, last = (each if bias_dtype == "float32" else R.astype(each, "float32") for each in added)
+        return R.concat([first + R.linear(x, q), R.linear(x, k), R.linear(x, v) + last], -1)
+
+    values = [*matrices, *biases] * as_parameters
+    params = [variable(f"w{nth}", each.shape, str(each.dtype)) for nth, each in enumerate(values)]
+    mod = relax_module([variable("x", x.shape), *params], body)
+    mod["main"] = mod["main"].with_attr("params", [tvm.runtime.tensor(each) for each in values])
+    mod, _ = fp8.quantize_module(mod)
+    names = [graph.op_name(value) for value in graph.bindings_of(mod["main"]).values()]
+    assert (names.count("tvm_fp8.linear"), names.count("add")) == (1, 1)
+    assert names.index("add") < names.index("strided_slice")
+    stored = [each.numpy() for each in mod["main"].attrs["params"]]
+    assert len(stored) == 3 * as_parameters
+    expected = np.concatenate([fp8.linear(fp8.quantize(x), fp8.quantize(w)) for w in matrices], -1)
+    expected += np.concatenate([biases[0], np.zeros(16, bias_dtype), biases[1]])
+    np.testing.assert_allclose(run_relax(fp8.compile(mod, "llvm"), "llvm", x, *stored), expected, 1e-6, 1e-6)

@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+import tvm
 import transformers
 from support import HOPPER
 
@@ -64,7 +65,7 @@ def test_only_activations_between_products_are_rounded():
     assert {dtype for name, dtype in dtypes if name in ("sin", "nn.layer_norm")} == {"float32"}
 
     # A CPU runs that graph too, and bfloat16 has 8 bits.
-    converted = {f"w{nth}": program.weights[name].astype(dtype) for nth, (name, dtype) in enumerate(weights)}
+    converted = {f"w{nth}": each for nth, each in enumerate(program.placed(weights, tvm.cpu())[1])}
     narrow = dataclasses.replace(program, graph=mod, weights=converted)
     got, expected = (on_a_cpu(each)(x) for each in (narrow, program))
     assert 2**-11 < (got - expected).norm() / expected.norm() < 2**-7

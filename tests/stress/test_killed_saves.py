@@ -61,7 +61,9 @@ def which(folder, programs):
     (index,) = [index for index, each in enumerate(programs) if each.report == found.report]
     assert found.tokenizer in (programs[index].tokenizer, None)
     for name, weight in programs[index].weights.items():
-        np.testing.assert_array_equal(found.weights[name].view(np.uint8), weight.view(np.uint8))
+        np.testing.assert_array_equal(
+            *(each.numpy().view(np.uint8) for each in (found.weights[name], weight))
+        )
     return index
 
 

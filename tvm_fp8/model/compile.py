@@ -53,6 +53,7 @@ def compile_with_source(
     program, judge, source = import_program(model, chosen, data, progress)
     with step(f"Compiling for {describe(resolved)}", progress):
         compiled = Model(program, resolved, tuned)
+    program = compiled._program  # whose weights are those that it runs on
     if compiled._runs_here:
         with step("Comparing with the original", progress):
             report = dataclasses.replace(program.report, quality=judge(compiled))

@@ -7,9 +7,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import tvm
+from tvm.runtime import Device
+from tvm.target import Target
 
 from ..importers.imported import Imported
-from ..lowering.targets import TargetLike
+from ..lowering.targets import device_of
 from ..quantization.plan import check_data, check_patterns, make_plan
 from ..quantization.precision import WIDE_RANGE, Precision, choose_precision
 from ..quantization.quality import Task
@@ -39,8 +42,12 @@ class Data(NamedTuple):
     text: str | None = None
     revision: str | None = None
     check: bool = True
-    target: TargetLike = None  # where a graph runs for calibration
+    target: Target | None = None  # where a graph runs for calibration, and where the weights go
     dtype: str | None = None
+
+    @property
+    def device(self) -> Device:
+        return tvm.cpu() if self.target is None else device_of(self.target)
 
 
 class Quantized(NamedTuple):
@@ -99,7 +106,8 @@ def _from_onnx(model: Any, recipe: Recipe | None, data: Data, progress: bool) ->
     _check(imported, data, progress)
     with step("Quantizing", progress):
         study = layers.study([tuple(each.values()) for each in batches], data.target) if batches else None
-        module, report = layers.quantized(plan := make_plan(recipe, layers.specs, study))
+        plan = make_plan(recipe, layers.specs, study)
+        module, report = layers.quantized(plan, data.device)
         precision = choose_precision(data.dtype, plan, None, lambda: WIDE_RANGE)
         program = _program(dataclasses.replace(imported, module=module), report, attention, precision)
     assert imported.original
@@ -161,7 +169,7 @@ def _from_torch(model: Any, recipe: Recipe | None, data: Data, progress: bool) -
         data.dtype, plan, data.budget, lambda: precision_of(source.module, original.inner, example)
     )
     with step("Quantizing", progress):
-        module, report = layers.quantized(plan)
+        module, report = layers.quantized(plan, data.device)
         program = _program(dataclasses.replace(imported, module=module), report, attention, precision)
     assert imported.original
     return Quantized(

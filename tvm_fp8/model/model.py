@@ -58,9 +58,7 @@ class Model:
         library = load_or_build(f"{ir.save_json(graph)}{records}", resolved, compile_graph)
         with restoring_current_gpu(self._device):
             self._main = relax.VirtualMachine(library, self._device, ALLOCATORS[target.kind.name])["main"]
-            self._weights = [
-                self._on_device(program.weights[name].astype(dtype, copy=False)) for name, dtype in weights
-            ]
+            self._program, self._weights = program.placed(weights, self._device)
         self._pool, self._constant_results = PoolLimit(), constant_results(graph["main"])
         self._running = threading.Lock()
 
@@ -139,7 +137,7 @@ def load_model(folder: str | os.PathLike, target: TargetLike = None, *, records:
     `records` is the `work_dir` of a tuning run.
     """
     resolved = runnable_target(target)
-    tuned, program = Records.open(records, resolved), saved.load(Path(folder))
+    tuned, program = Records.open(records, resolved), saved.load(Path(folder), device_of(resolved))
     if target is None and program.arch not in (None, resolved.attrs.get("arch")):
         raise RuntimeError(
             f"{folder} was compiled for cuda {program.arch}, and this machine has {describe(resolved)}: "

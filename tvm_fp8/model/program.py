@@ -1,13 +1,13 @@
 """A quantized model as data, for any target: its graph, its weights, and what it accepts."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
-import numpy as np
+import tvm
 from tvm import ir
+from tvm.runtime import Device, Tensor
 from tvm.target import Target
 
-from ..compat.alignment import aligned_copy
 from ..importers.signature import Signature
 from ..lowering.targets import is_cuda
 from ..quantization.report import Report
@@ -16,21 +16,19 @@ from ..relax.graph import dtype_of
 from ..relax.narrow import narrow_activations
 
 
-def split_weights(mod: ir.IRModule) -> tuple[ir.IRModule, dict[str, np.ndarray]]:
+def split_weights(mod: ir.IRModule) -> tuple[ir.IRModule, dict[str, Tensor]]:
     """Takes the values of the parameters out of the main function's attributes."""
     func, graph = mod["main"], mod.clone()
     values = list(func.attrs["params"])
     params = list(func.params)[len(func.params) - len(values) :]
     graph["main"] = func.without_attr("params")
-    return graph, {
-        str(each.name): aligned_copy(value.numpy()) for each, value in zip(params, values, strict=True)
-    }
+    return graph, {str(each.name): value for each, value in zip(params, values, strict=True)}
 
 
 @dataclass(frozen=True)
 class Program:
     graph: ir.IRModule  # "main" takes the inputs, then the weights
-    weights: Mapping[str, np.ndarray]
+    weights: Mapping[str, Tensor]  # on the host or on a GPU
     signature: Signature
     report: Report
     tokenizer: str | None = None  # the text of a tokenizer.json
@@ -43,3 +41,20 @@ class Program:
             main, names = narrow_activations(main, len(self.signature.inputs), str(self.report.dtype))
         dtypes = map(dtype_of, list(main.params)[len(self.signature.inputs) :])
         return ir.IRModule({"main": main}), list(zip(names, dtypes, strict=True))
+
+    def placed(self, weights: Sequence[tuple[str, str]], device: Device) -> tuple["Program", list[Tensor]]:
+        """The `weights` that `for_target` lists, on a device, and a program that shares them.
+
+        What is kept only to be saved, such as the float32 original of a 16-bit matrix, goes to the host.
+        """
+        stored, needed = {}, set(weights)
+        for name, tensor in self.weights.items():
+            place = device if (name, str(tensor.dtype)) in needed else tvm.cpu()
+            stored[name] = tensor if tensor.device == place else tensor.copyto(place)
+        tensors = [
+            stored[name]
+            if str(stored[name].dtype) == dtype
+            else tvm.runtime.tensor(stored[name].numpy().astype(dtype), device)
+            for name, dtype in weights
+        ]
+        return replace(self, weights=stored), tensors

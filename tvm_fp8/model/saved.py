@@ -9,22 +9,21 @@ import dataclasses
 import hashlib
 import json
 import re
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-import numpy as np
-import safetensors
-import safetensors.numpy
 import tvm
 import tvm_ffi
 from tvm import ir, relax
+from tvm.runtime import Device
 
-from ..compat.alignment import aligned_copy
 from ..importers import guards
 from ..importers.signature import Check, Input, Signature
 from ..quantization.precision import check_dtype
 from ..quantization.report import Layer, Report
 from ..support.files import check_folder, locked, read_utf8, write_atomically, written_on_exit
+from . import weights_file
 from .program import Program
 
 FORMAT, VERSION = "tvm_fp8.model", 3
@@ -34,11 +33,6 @@ _OUR_FILE = re.compile(r"(graph|weights)-[0-9a-f]{16}\.(json|safetensors)")
 _LEFT_BY_A_KILL = re.compile(
     rf"\.({_OUR_FILE.pattern}|(manifest|tokenizer)\.json)\.([0-9a-f]{{32}}\.partial|earlier)"
 )
-_DTYPES = {
-    "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "BF16": "bfloat16", "F16": "float16",
-    "F32": "float32", "F64": "float64", "BOOL": "bool", "U8": "uint8", "I8": "int8", "I16": "int16",
-    "I32": "int32", "I64": "int64", "U16": "uint16", "U32": "uint32",
-}  # fmt: skip
 _MORE_OF_A_REPORT = "attention", "dtype", "dtype_reason"
 _CALLS_OUT = re.compile(r"call_|invoke_|closure|\.(vm|builtin|memory)\.|print|assert")
 
@@ -82,10 +76,15 @@ def _check_graph(graph: object) -> None:
     tvm_ffi.structural_walk(graph["main"], ((ir.Var, ir.GlobalVar, ir.Call), check))
 
 
-def _write_part(folder: Path, stem: str, suffix: str, content: bytes) -> dict[str, str]:
-    checksum = hashlib.sha256(content).hexdigest()
+def _write_part(
+    folder: Path, stem: str, suffix: str, pieces: Callable[[], Iterable[bytes]]
+) -> dict[str, str]:
+    digest = hashlib.sha256()
+    for piece in pieces():
+        digest.update(piece)
+    checksum = digest.hexdigest()
     name = f"{stem}-{checksum[:16]}.{suffix}"
-    write_atomically(folder / name, content)
+    write_atomically(folder / name, pieces())
     return {"file": name, "sha256": checksum}
 
 
@@ -98,12 +97,13 @@ def save(program: Program, folder: Path) -> None:
 
 
 def _write(program: Program, folder: Path) -> None:
+    graph = tvm.ir.save_json(program.graph).encode()
     manifest: dict[str, Any] = {
         "format": FORMAT,
         "version": VERSION,
-        "graph": _write_part(folder, "graph", "json", tvm.ir.save_json(program.graph).encode()),
+        "graph": _write_part(folder, "graph", "json", lambda: [graph]),
         "weights": _write_part(
-            folder, "weights", "safetensors", safetensors.numpy.save(dict(program.weights))
+            folder, "weights", "safetensors", lambda: weights_file.pieces(program.weights)
         ),
         **dataclasses.asdict(program.signature),
         "report": [dataclasses.asdict(layer) for layer in program.report.layers],
@@ -147,15 +147,15 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def _read_part(folder: Path, entry: dict[str, str]) -> bytes:
+@contextlib.contextmanager
+def _opened_part(folder: Path, entry: dict[str, str]) -> Iterator[BinaryIO]:
     if not _OUR_FILE.fullmatch(entry["file"]):
         raise ValueError(f"{folder / _MANIFEST} names the file {entry['file']!r}, which no saved model has")
-    content = (folder / entry["file"]).read_bytes()
-    if hashlib.sha256(content).hexdigest() != entry["sha256"]:
-        raise ValueError(
-            f"{folder / entry['file']} is cut short or changed: its checksum is not the manifest's"
-        )
-    return content
+    with (folder / entry["file"]).open("rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != entry["sha256"]:
+            raise ValueError(f"{file.name} is cut short or changed: its checksum is not the manifest's")
+        file.seek(0)
+        yield file
 
 
 def _read_signature(manifest: dict[str, Any], main: relax.Function) -> Signature:
@@ -180,26 +180,24 @@ def _read_signature(manifest: dict[str, Any], main: relax.Function) -> Signature
     return signature
 
 
-def load(folder: Path) -> Program:
+def load(folder: Path, device: Device | None = None) -> Program:
+    """The weights go to `device`, or else to the host."""
     manifest = _read_manifest(folder)
     try:
-        graph = tvm.ir.load_json(_read_part(folder, manifest["graph"]).decode())
+        with _opened_part(folder, manifest["graph"]) as file:
+            graph = tvm.ir.load_json(file.read().decode())
         _check_graph(graph)
-        tensors = dict(safetensors.deserialize(_read_part(folder, manifest["weights"])))
         signature = _read_signature(manifest, graph["main"])
-        weights = {}
-        for name in (str(param.name) for param in list(graph["main"].params)[len(signature.inputs) :]):
-            tensor = tensors.pop(name)
-            weights[name] = aligned_copy(
-                np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
-            )
+        names = [str(param.name) for param in list(graph["main"].params)[len(signature.inputs) :]]
+        with _opened_part(folder, manifest["weights"]) as file:
+            weights = weights_file.read(file, names, device or tvm.cpu())
         layers = (
             Layer(**each | {"shape": each["shape"] and tuple(each["shape"])}) for each in manifest["report"]
         )
         more = {name: manifest[name] for name in _MORE_OF_A_REPORT if name in manifest}
         report = Report(tuple(layers), dict(manifest.get("quality", {})), **more)
         check_dtype(report.dtype)
-    except (KeyError, IndexError, TypeError, safetensors.SafetensorError) as error:
+    except (KeyError, IndexError, TypeError) as error:
         raise ValueError(f"{folder / _MANIFEST} is damaged: {type(error).__name__}: {error}") from error
     tokenizer = read_utf8(folder / _TOKENIZER) if (folder / _TOKENIZER).is_file() else None
     return Program(graph, weights, signature, report, tokenizer, manifest.get("arch"))

@@ -18,6 +18,7 @@ from ..quantization.study import Study
 from ..runtime.tensors import wrap
 from . import graph
 from .lower import lower
+from .weights import Weight
 
 JUDGED_BATCHES = 8  # that an encoder's quality is measured on
 
@@ -93,7 +94,7 @@ def _largest_inputs(
     )
     device = device_of(target)
     main = relax.VirtualMachine(build(lower(measuring, target)[0], target), device)["main"]
-    weights, found = [tvm.runtime.tensor(each.numpy(), device) for each in weights], []
+    weights, found = [Weight.of(each).load(device) for each in weights], []
     for batch in batches:
         inputs = [tvm.runtime.tensor(wrap(batch[name], name).numpy(), device) for name in names]
         found.append([each.numpy() for each in main(*inputs, *weights)])

@@ -2,7 +2,8 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tvm
@@ -13,13 +14,24 @@ from tvm.runtime import Tensor
 from ..numerics.scaling import Encoding
 from ..ops.linear import Linear
 from . import graph, operators
+from .weights import Weight
 
 _ROW_MULTIPLE = 16  # which keeps each layer's part of the output aligned for vector loads
 
 
+Values = MutableMapping[ir.Var, Weight | Tensor]
+
+
+class _Layer(NamedTuple):
+    product: ir.Var
+    call: ir.Call
+    result: ir.Var  # the sum of the product and the bias, or else the product
+    bias: ir.Expr | None = None  # as it is stored
+
+
 @dataclasses.dataclass
 class _Group:
-    layers: dict[ir.Var, ir.Call]
+    layers: list[_Layer]
     merged: ir.Var | None = None
 
 
@@ -29,68 +41,114 @@ def _linear(call: ir.Call) -> Linear:
     return op
 
 
-def merge_layers(func: relax.Function, values: MutableMapping[ir.Var, Tensor]) -> relax.Function:
+def merge_layers(func: relax.Function, values: Values) -> relax.Function:
     """`values` are those of the weights that are parameters. Merged ones take the place of their parts."""
-    groups = list(_groups(func, values))
+    groups = list(_Finder(func, values).groups())
     if not groups:
         return func
-    body = _Merger({var: group for group in groups for var in group.layers}, values).visit_expr(func.body)
-    return relax.Function(func.params, body, func.ret_ty, func.is_pure, func.attrs)
+    by_var = {var: group for group in groups for each in group.layers for var in (each.product, each.result)}
+    body = _Merger(by_var, values).visit_expr(func.body)
+    return relax.analysis.remove_all_unused(
+        relax.Function(func.params, body, func.ret_ty, func.is_pure, func.attrs)
+    )
 
 
-def _groups(func: relax.Function, values: MutableMapping[ir.Var, Tensor]) -> Iterator[_Group]:
-    users = graph.users_of(graph.bindings_of(func))
-    for block in func.body.blocks:
-        alike: dict[tuple, dict[ir.Var, ir.Call]] = collections.defaultdict(dict)
-        for binding in block.bindings:
-            if graph.op_name(call := binding.value) != operators.LINEAR:
-                continue
-            op, (*x, data, scale) = _linear(call), call.args
-            is_its_own = all(
-                len(users[part]) == 1 if part in values else graph.constant_value(part) is not None
-                for part in (data, scale)
-            )
-            height = op.encodings["w"].block[0] or 1
-            if is_its_own and op.n and op.n % _ROW_MULTIPLE == op.n % height == 0:
-                alike[(*x, data in values, dataclasses.replace(op, n=0))][binding.var] = call
-        yield from (_Group(layers) for layers in alike.values() if len(layers) > 1)
+class _Finder:
+    def __init__(self, func: relax.Function, values: Values) -> None:
+        self.func, self.values, self.bindings = func, values, graph.bindings_of(func)
+        self.users = graph.users_of(self.bindings)
+
+    def _is_its_own(self, weight: ir.Expr) -> bool:
+        is_parameter = weight in self.values
+        return len(self.users[weight]) == 1 if is_parameter else graph.constant_value(weight) is not None
+
+    def groups(self) -> Iterator[_Group]:
+        for block in self.func.body.blocks:
+            alike: dict[tuple, list[_Layer]] = collections.defaultdict(list)
+            for binding in block.bindings:
+                if graph.op_name(call := binding.value) != operators.LINEAR:
+                    continue
+                op, (*x, data, scale) = _linear(call), call.args
+                is_aligned = op.n and op.n % _ROW_MULTIPLE == op.n % (op.encodings["w"].block[0] or 1) == 0
+                if is_aligned and self._is_its_own(data) and self._is_its_own(scale):
+                    key = (*x, data in self.values, dataclasses.replace(op, n=0))
+                    alike[key].append(_Layer(binding.var, call, binding.var))
+            for layers in (each for each in alike.values() if len(each) > 1):
+                biased = [self._with_bias(layer) for layer in layers]
+                kinds = {(graph.dtype_of(b), b in self.values) for *_, b in biased if b is not None}
+                yield _Group(biased if len(kinds) == 1 else layers)
+
+    def _with_bias(self, layer: _Layer) -> _Layer:
+        user, *others = self.users[layer.product] or [layer.product]
+        call = self.bindings[user]
+        if others or not isinstance(layer.product, relax.DataflowVar) or graph.op_name(call) != "add":
+            return layer
+        for added in call.args:
+            bias = graph.before_widening(added, self.bindings)
+            is_a_row = graph.shape_of(bias) == [_linear(layer.call).n]
+            if is_a_row and self._is_its_own(bias) and self.users.get(added, {user}) == {user}:
+                return layer._replace(result=user, bias=bias)
+        return layer
 
 
 @mutator
 class _Merger(PyExprMutator):
-    def __init__(self, groups: dict[ir.Var, _Group], values: MutableMapping[ir.Var, Tensor]) -> None:
+    def __init__(self, groups: Mapping[ir.Var, _Group], values: Values) -> None:
         super().__init__()
         self.groups, self.values = groups, values
 
     def visit_var_binding_(self, binding: relax.VarBinding) -> None:
-        if group := self.groups.get(binding.var):
-            if group.merged is None:
-                group.merged = self.builder_.emit(self._merged(list(group.layers.values())))
-            sizes = [_linear(call).n for call in group.layers.values()]
-            nth = next(nth for nth, var in enumerate(group.layers) if var.same_as(binding.var))
-            bounds = [sum(sizes[:nth])], [sum(sizes[: nth + 1])]
-            part = relax.op.strided_slice(group.merged, [binding.var.ty.ndim - 1], *bounds)
-            binding = relax.VarBinding(binding.var, self.builder_.normalize(part))
-        super().visit_var_binding_(binding)
+        if (group := self.groups.get(binding.var)) is None:
+            super().visit_var_binding_(binding)
+            return
+        if group.merged is None:
+            group.merged = self._with_bias(self.builder_.emit(self._merged(group.layers)), group.layers)
+        end = 0
+        for layer in group.layers:
+            start, end = end, end + _linear(layer.call).n
+            if layer.result.same_as(binding.var):
+                part = relax.op.strided_slice(group.merged, [binding.var.ty.ndim - 1], [start], [end])
+                super().visit_var_binding_(relax.VarBinding(binding.var, self.builder_.normalize(part)))
 
-    def _array(self, weight: ir.Expr) -> np.ndarray:
-        return (self.values.pop(weight) if weight in self.values else weight.value).numpy()
+    def _taken(self, weight: ir.Expr) -> Weight:
+        return Weight.of(self.values.pop(weight) if weight in self.values else weight.value)
 
-    def _merged(self, calls: list[ir.Call]) -> ir.Call:
-        op, x = _linear(calls[0]), [self.visit_expr(arg) for arg in list(calls[0].args)[:-2]]
-        data, scales = ([self._array(call.args[index]) for call in calls] for index in (-2, -1))
+    def _joined(self, first: ir.Expr, parts: Sequence[Weight]) -> ir.Expr:
+        """A parameter or a constant, as `first` is."""
+        weight = Weight.joined(parts)
+        if not isinstance(first, ir.Var):
+            return relax.const(weight.load(tvm.cpu()))
+        var = relax.Var(f"{first.name}_merged", relax.TensorType(weight.shape, weight.dtype))
+        self.values[var] = weight
+        return var
+
+    def _merged(self, layers: Sequence[_Layer]) -> ir.Call:
+        op, (*x, first_data, first_scale) = _linear(layers[0].call), layers[0].call.args
+        data, scales = ([self._taken(each.call.args[index]) for each in layers] for index in (-2, -1))
         encoding = op.encodings["w"]
         if encoding.scaling == "tensor":  # each layer keeps its own scale
-            scales = [scale.repeat(len(part), 0) for scale, part in zip(scales, data, strict=True)]
+            scales = [_repeated(scale, part.shape[0]) for scale, part in zip(scales, data, strict=True)]
             encoding = Encoding(encoding.format, "row")
-        stored = []
-        for first, parts in zip(list(calls[0].args)[-2:], (data, scales), strict=True):
-            tensor = tvm.runtime.tensor(np.concatenate(parts))
-            if isinstance(first, ir.Var):
-                stored.append(
-                    relax.Var(f"{first.name}_merged", relax.TensorType(tensor.shape, first.ty.dtype))
-                )
-                self.values[stored[-1]] = tensor
-            else:
-                stored.append(relax.const(tensor))
-        return operators.linear([*x, *stored], op.encodings.get("x"), encoding, op.out_dtype)
+        operands = [
+            *map(self.visit_expr, x),
+            self._joined(first_data, data),
+            self._joined(first_scale, scales),
+        ]
+        return operators.linear(operands, op.encodings.get("x"), encoding, op.out_dtype)
+
+    def _with_bias(self, product: ir.Var, layers: Sequence[_Layer]) -> ir.Var:
+        if (first := next((each.bias for each in layers if each.bias is not None), None)) is None:
+            return product
+        parts = [  # only the negative zero changes nothing that it is added to
+            Weight.of(np.full(_linear(call).n, -0.0, graph.dtype_of(first)))
+            if bias is None
+            else self._taken(bias)
+            for _, call, _, bias in layers
+        ]
+        bias, dtype = self._joined(first, parts), graph.dtype_of(product)
+        bias = bias if graph.dtype_of(bias) == dtype else relax.op.astype(bias, dtype)
+        return self.builder_.emit(relax.op.add(product, bias))
+
+
+def _repeated(scale: Weight, rows: int) -> Weight:
+    return Weight((rows, 1), scale.dtype, [lambda device: scale.read(device).repeat(rows, 0)])

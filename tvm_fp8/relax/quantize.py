@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
 from tvm import ir, relax
 from tvm.relax import op as R
 from tvm.relax.expr_functor import PyExprMutator, mutator
+from tvm.runtime import Device
 
 from ..lowering.targets import TargetLike, resolve_target
 from ..quantization.layers import LayerPlan, LayerSpec
@@ -16,12 +17,12 @@ from ..quantization.plan import make_plan
 from ..quantization.recipe import Recipe, attention_encoding, check_recipe
 from ..quantization.report import Layer, Report
 from ..quantization.scheme import Scheme
-from ..quantization.weights import quantize_weight
 from . import graph, operators
 from .attention import fuse_attention
 from .calibration import RelaxStudy
 from .matmuls import Matmuls, Naming
 from .merge import merge_layers
+from .weights import Quantization, Weight, all_loaded
 
 
 def quantize_module(
@@ -40,7 +41,7 @@ def quantize_module(
     if calibration is not None and not recipe.static:
         raise ValueError("here calibration data serves only static scales, which the recipe does not have")
     study = None if calibration is None else layers.study(calibration)
-    mod, report = layers.quantized(make_plan(recipe, layers.specs, study))
+    mod, report = layers.quantized(make_plan(recipe, layers.specs, study), tvm.cpu())
     return mod, dataclasses.replace(report, attention=notes)
 
 
@@ -67,14 +68,24 @@ class ModuleLayers:
             raise ValueError('calibration data is for the function "main", which the module lacks')
         return RelaxStudy(self.module, self._matmuls["main"].specs, calibration, resolve_target(target))
 
-    def quantized(self, plan: Sequence[LayerPlan]) -> tuple[ir.IRModule, Report]:
+    def quantized(self, plan: Sequence[LayerPlan], device: Device) -> tuple[ir.IRModule, Report]:
+        """Rewrites the graph by shapes alone, and then streams each weight through its plan to `device`."""
         mod, plans = self.module.clone(), {layer.spec: layer for layer in plan}
         lines: dict[LayerSpec, Layer] = {}
         for name, matmuls in self._matmuls.items():
             rewriter = _Rewriter(self.module, self.module[name], matmuls, plans)
-            mod[name] = rewriter.rewrite()
-            lines |= rewriter.lines
+            mod[name] = rewriter.rewrite(device)
+            lines |= rewriter.report_lines()
         return mod, Report(tuple(lines.get(layer.spec) or layer.report_line() for layer in plan))
+
+
+class _Stored(NamedTuple):
+    data: ir.Expr
+    scale: ir.Expr
+    first_user: LayerSpec  # a weight that several matmuls share is counted once
+    bytes_before: int
+    bytes_after: int
+    quantization: Quantization | None
 
 
 @mutator
@@ -86,11 +97,11 @@ class _Rewriter(PyExprMutator):
         self.func, self.matmuls = func, matmuls
         self.plans = {result: plans[spec] for result, spec in matmuls.specs.items()}
         self.bindings, self.values = matmuls.bindings, dict(matmuls.values)
-        self.lines: dict[LayerSpec, Layer] = {}
-        self.stored: dict[tuple[ir.Expr, bool], tuple[ir.Expr, ir.Expr, float | None]] = {}
+        self.stored: dict[tuple[ir.Expr, bool], _Stored] = {}
+        self.layers: list[tuple[LayerPlan, _Stored]] = []
         self.prepared: dict[tuple, list[ir.Expr]] = {}
 
-    def rewrite(self) -> relax.Function:
+    def rewrite(self, device: Device) -> relax.Function:
         body = self.visit_expr(self.func.body)
         func = relax.Function(
             [*self.matmuls.inputs, *self.values], body, self.func.ret_ty, self.func.is_pure, self.func.attrs
@@ -104,7 +115,15 @@ class _Rewriter(PyExprMutator):
             param: value for param, value in self.values.items() if param in used or param not in replaced
         }
         func = relax.Function([*self.matmuls.inputs, *kept], func.body, func.ret_ty, func.is_pure, func.attrs)
-        return func.with_attr("params", list(kept.values()))
+        return func.with_attr("params", list(all_loaded(kept, device).values()))
+
+    def report_lines(self) -> dict[LayerSpec, Layer]:
+        """After the weights are loaded, which measures their errors."""
+        lines = {}
+        for plan, stored in self.layers:
+            sizes = (stored.bytes_before, stored.bytes_after) if plan.spec is stored.first_user else (0, 0)
+            lines[plan.spec] = plan.report_line(*sizes, stored.quantization and stored.quantization.error)
+        return lines
 
     def visit_dataflow_block_(self, block: relax.DataflowBlock) -> relax.BindingBlock:
         visited = super().visit_dataflow_block_(block)
@@ -118,11 +137,10 @@ class _Rewriter(PyExprMutator):
 
     def _linear(self, call: ir.Call, plan: LayerPlan, scheme: Scheme) -> ir.Expr:
         weight, is_n_by_k = self.matmuls.weight(call)
-        before = after = 0  # a weight that several matmuls share is counted once
         if (weight, is_n_by_k) not in self.stored:
-            before, after = self._store(plan.spec, weight, is_n_by_k, scheme)
-        data, scale, error = self.stored[weight, is_n_by_k]
-        self.lines[plan.spec] = plan.report_line(before, after, error)
+            self.stored[weight, is_n_by_k] = self._store(plan.spec, weight, is_n_by_k, scheme)
+        data, scale, *_ = stored = self.stored[weight, is_n_by_k]
+        self.layers.append((plan, stored))
 
         x = self._activations(graph.before_widening(call.args[0], self.bindings), scheme, plan.input_scale)
         layer = operators.linear([*x, data, scale], scheme.activations, scheme.weights, graph.dtype_of(call))
@@ -150,30 +168,22 @@ class _Rewriter(PyExprMutator):
         self.prepared[x, how] = operands
         return operands
 
-    def _store(self, spec: LayerSpec, weight: ir.Expr, is_n_by_k: bool, scheme: Scheme) -> tuple[int, int]:
-        """Quantizes a weight, and gives its size before and after."""
-        error: float | None = None
+    def _store(self, spec: LayerSpec, weight: ir.Expr, is_n_by_k: bool, scheme: Scheme) -> _Stored:
+        wide, encoding, quantization = Weight.of(self.matmuls.value(weight)), scheme.weights, None
         if spec.stored:
-            quantized = spec.stored.weight
+            data = dataclasses.replace(Weight.of(spec.stored.weight.data), dtype=encoding.data_dtype)
+            scale = dataclasses.replace(Weight.of(spec.stored.weight.scale), dtype=encoding.scale_dtype)
         else:
-            array = self.matmuls.value(weight).numpy()
-            quantized, error = quantize_weight(spec.name, array if is_n_by_k else array.T, scheme.weights)
+            quantization = Quantization(spec.name, wide, is_n_by_k, encoding)
+            data, scale = quantization.weights()
 
-        stored, data = [], quantized.data.view(scheme.weights.data_dtype)
-        for suffix, part in (("fp8", data), ("scale", quantized.scale.view(scheme.weights.scale_dtype))):
-            tensor = tvm.runtime.tensor(part)
-            if isinstance(weight, ir.Var):
-                layout = "" if is_n_by_k else "_t"
-                stored.append(
-                    relax.Var(
-                        f"{weight.name}{layout}_{suffix}", relax.TensorType(part.shape, str(part.dtype))
-                    )
-                )
-                self.values[stored[-1]] = tensor
-            else:
-                stored.append(relax.const(tensor))
-        self.stored[weight, is_n_by_k] = stored[0], stored[1], error
-        after = data.nbytes + quantized.scale.nbytes
-        if error is None:
-            return after, after
-        return 0 if spec.is_shared else array.nbytes, after
+        def operand(part: Weight, suffix: str) -> ir.Expr:
+            if not isinstance(weight, ir.Var):
+                return relax.const(part.load(tvm.cpu()))
+            name = f"{weight.name}{'' if is_n_by_k else '_t'}_{suffix}"
+            self.values[var := relax.Var(name, relax.TensorType(part.shape, part.dtype))] = part
+            return var
+
+        after = data.nbytes + scale.nbytes
+        before = after if spec.stored else 0 if spec.is_shared else wide.nbytes
+        return _Stored(operand(data, "fp8"), operand(scale, "scale"), spec, before, after, quantization)

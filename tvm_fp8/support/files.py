@@ -5,7 +5,7 @@ import fcntl
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 
@@ -40,12 +40,13 @@ def locked(folder: Path, writer: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def written_on_exit(path: Path, content: bytes) -> Iterator[None]:
+def written_on_exit(path: Path, content: bytes | Iterable[bytes]) -> Iterator[None]:
     """The content is on the disk before the block, and takes the file's place after it."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with draft.open("xb") as file:
-            file.write(content)
+            for piece in [content] if isinstance(content, bytes) else content:
+                file.write(piece)
             file.flush()
             os.fsync(file.fileno())
         yield
@@ -56,7 +57,7 @@ def written_on_exit(path: Path, content: bytes) -> Iterator[None]:
         draft.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
     with written_on_exit(path, content):
         pass
 
