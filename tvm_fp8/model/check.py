@@ -2,13 +2,14 @@
 
 import dataclasses
 import itertools
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm import ir, relax
+from tvm import ir, relax, sym, tirx
 
 from ..compat.thread_pool import use_all_cores
 from ..importers.agreement import TOLERANCE, difference, resized, sizes_of
@@ -25,6 +26,8 @@ Arrays = Mapping[str, np.ndarray]
 
 # A graph that rounds to few bits may round the other way after a tiny difference.
 _TOLERANCES = {"float16": 2e-2, "bfloat16": 1e-1, "float8": 0.5, "float4": 1.0}
+# LLVM takes seconds to optimize a graph. Without that, this much work takes about two on one core.
+_LITTLE_WORK = 4e9
 
 
 def check_import(imported: Imported) -> None:
@@ -42,7 +45,7 @@ def check_import(imported: Imported) -> None:
 def _compare(imported: Imported, original: Original) -> None:
     signature, main = imported.signature, imported.module["main"]
     cases = list(_cases(signature, original))
-    run, tolerance = _compiled(main, signature), _tolerance(main)
+    run, tolerance = _compiled(main, signature, cases[0][0]), _tolerance(main)
     for inputs, expected in cases:
         try:
             got = signature.named_outputs(run(inputs))
@@ -95,10 +98,38 @@ def _tolerance(main: relax.Function) -> float:
     return max((_TOLERANCES.get(dtype, TOLERANCE) for dtype in dtypes), default=TOLERANCE)
 
 
-def _compiled(main: relax.Function, signature: Signature) -> Callable[[Arrays], Any]:
+def _work(main: relax.Function, inputs: list[np.ndarray]) -> int:
+    """In multiplications of a linear layer. A step of any other operator takes about as long as eight."""
+    analyzer = sym.Analyzer()
+    given = (
+        zip(var.ty.shape.values, x.shape, strict=True) for var, x in zip(main.params, inputs, strict=False)
+    )
+    for size, value in dict(itertools.chain(*given)).items():
+        if isinstance(size, ir.Var):
+            analyzer.bind(size, tirx.const(value, "int64"))
+
+    def sizes(tensor: ir.Expr) -> list[int]:
+        """One that depends on values counts as 1."""
+        shape = graph.shape_of(tensor) or ()
+        return [n if isinstance(n, int) else getattr(analyzer.simplify(n), "value", 1) for n in shape]
+
+    def steps(value: ir.Expr) -> int:
+        if graph.op_name(value) == "matmul":
+            return sizes(value.args[0])[-1] * (1 if value.args[1].ty.ndim == 2 else 8)
+        return 8 * (math.prod(sizes(value.args[1])[1:]) if graph.op_name(value).startswith("nn.conv") else 1)
+
+    return sum(math.prod(sizes(var)) * steps(value) for var, value in graph.bindings_of(main).items())
+
+
+def _compiled(main: relax.Function, signature: Signature, example: Arrays) -> Callable[[Arrays], Any]:
     target, weights = resolve_target("llvm"), list(main.attrs["params"])
     mod = ir.IRModule({"main": main.without_attr("params")})
-    library = load_or_build(ir.save_json(mod), target, lambda: build(lower(mod, target)[0], target))
+    if _work(main, signature.checked_inputs(example)) < _LITTLE_WORK:
+        # It is not cached, since TVM exports unoptimized code as a system library, and warns of a second one.
+        quick = resolve_target({**target.export(), "opt-level": 0})
+        library = build(lower(mod, quick)[0], quick).jit()
+    else:
+        library = load_or_build(ir.save_json(mod), target, lambda: build(lower(mod, target)[0], target))
     function = relax.VirtualMachine(library, tvm.cpu(), "naive")["main"]
     use_all_cores()
     return lambda inputs: function(*map(tvm.runtime.tensor, signature.checked_inputs(inputs)), *weights)
@@ -118,7 +149,7 @@ def _first_difference(imported: Imported, original: Original, inputs: Arrays) ->
                 builder.emit_normalized(binding)
             results = builder.emit_output(relax.Tuple(variables))
         builder.emit_func_output(results)
-    returned = _compiled(builder.get()["main"], imported.signature)(inputs)
+    returned = _compiled(builder.get()["main"], imported.signature, inputs)(inputs)
     values = {str(var.name): value for var, value in zip(variables, returned, strict=True)}
     tolerance = _tolerance(main)
     for probe in probes:
