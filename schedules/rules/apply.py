@@ -44,6 +44,12 @@ def _reduces_small_floats(func: tirx.PrimFunc) -> bool:
     return any(format_of(write.source.dtype) for block in _reductions(func) for write in block.writes)
 
 
+def _writes_nothing(func: tirx.PrimFunc) -> bool:
+    shapes = [store.buffer.shape for store in find(func.body, tirx.BufferStore)]
+    is_empty = (any(isinstance(size, tirx.IntImm) and not size.value for size in shape) for shape in shapes)
+    return bool(shapes) and all(is_empty)
+
+
 def _rules(func: tirx.PrimFunc, target: Target) -> dict[str, ScheduleRule]:
     if not is_cuda(target):
         return {"cpu_loops": CpuLoops()}
@@ -77,6 +83,8 @@ def apply_rules(
     """Schedules `func` by the first rule that takes it. A function that has a schedule keeps it."""
     if _is_scheduled(func):
         return _on_its_device(func, target, name), [Choice(name, "any size", "its own", "as written")]
+    if _writes_nothing(func):
+        return func.with_body(tirx.Evaluate(0)), [Choice(name, "any size", "none", "none")]
     func, declined = limit_inlining(func), []
     if uses_small_floats(func) and _reductions(func):
         try:

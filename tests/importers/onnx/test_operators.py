@@ -9,7 +9,10 @@ import pytest
 import torch
 from importers.onnx.graphs import assert_agrees, assert_same, compiled, draw, parse
 from onnx.reference import ReferenceEvaluator
+from support import HOPPER
 from torch.nn import functional
+
+import tvm_fp8 as fp8
 
 END = np.iinfo(np.int64).max
 PADDINGS = "zeros", "border", "reflection"
@@ -374,3 +377,9 @@ def test_max_pool_skips_nan_wherever_it_is(target):
     got = compiled(model, target)(x)
     assert np.isnan(got[0]).all()  # the evaluator fails on a window that holds nothing else
     assert_same(got[1:], ReferenceEvaluator(model).run(None, {"x": x[1:]})[0])
+
+
+def test_an_empty_output_needs_no_kernel():
+    model = parse("float[2, n] x", "y z", "y = Slice(x, one, one) \n z = Exp(y)", one=[1])
+    assert "Fallback" not in str(fp8.explain(compiled(model, HOPPER)))
+    assert compiled(model).run(draw(2, 3))["z"].shape == (0, 3)
