@@ -202,6 +202,11 @@ def test_a_decoder_in_fp8_beside_its_own_attention_with_padding_at_both_sides(ta
     assert 1e-3 < errors.max() < 2**-4
 
 
-def test_a_torch_model_keeps_its_own_attention():
+def test_attention_that_would_not_be_quantized_is_refused():
+    recipe, options = fp8.Recipe(attention=True), {"example_inputs": batch(9), "progress": False}
+    with pytest.raises(ValueError, match=r"none that can be fused: .* its logits go through"):
+        fp8.compile_model(Forms(["clamped logits"]), recipe, **options)
+    with pytest.raises(ValueError, match="a budget measures the linear layers alone"):
+        fp8.compile_model(Forms(["plain"]), recipe, **options, calibration=[batch(9)], budget=0.1)
     with pytest.raises(ValueError, match="only compile_model quantizes attention"):
         fp8.torch.quantize_(torch.nn.Sequential(torch.nn.Linear(16, 16)), fp8.Recipe(attention=True))

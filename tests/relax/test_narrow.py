@@ -4,17 +4,19 @@ import dataclasses
 
 import pytest
 import torch
-import tvm
 import transformers
+import tvm
 from support import HOPPER
 
 import tvm_fp8 as fp8
 from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.model.importing import Data, import_program
 from tvm_fp8.model.model import Model
+from tvm_fp8.ops import Linear
 from tvm_fp8.relax import graph
 from tvm_fp8.schedules.core.records import Records
 from tvm_fp8.torch.precision import precision_of
+from tvm_fp8.tuning.tune import _wanted
 
 
 class Residual(torch.nn.Module):
@@ -69,6 +71,12 @@ def test_only_activations_between_products_are_rounded():
     narrow = dataclasses.replace(program, graph=mod, weights=converted)
     got, expected = (on_a_cpu(each)(x) for each in (narrow, program))
     assert 2**-11 < (got - expected).norm() / expected.norm() < 2**-7
+
+
+def test_the_tuner_sees_the_kernels_that_a_gpu_runs():
+    model, target = on_a_cpu(program_of(Residual())), resolve_target(HOPPER)
+    layers = [op for op, _ in _wanted(model, target, None, has_rows=False) if isinstance(op, Linear)]
+    assert {op.out_dtype for op in layers[:-1]} == {"bfloat16"}
 
 
 def on_a_cpu(program):

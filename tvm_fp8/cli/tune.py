@@ -131,15 +131,12 @@ def tune(
     elif (dtype, accumulate) != ("float32", "float32"):
         raise ValueError("--dtype and --accumulate go with --shape, not with a model")
     elif not saved.holds_a_model(Path(model)):
-        wanted = kernels_in(
-            import_program(model, chosen, Data(revision=revision, check=False), progress=True).program.graph,
-            resolved,
-            None,
-        )
+        program = import_program(model, chosen, Data(revision=revision, check=False), progress=True).program
+        wanted = kernels_in(program.for_target(resolved)[0], resolved, None)
     elif chosen not in (None, Recipe()):
         raise ValueError(f"{model} is already quantized, and keeps its recipe")
     else:
-        wanted = kernels_in(saved.load(Path(model)).graph, resolved, None)
+        wanted = kernels_in(saved.load(Path(model)).for_target(resolved)[0], resolved, None)
 
     tasks = tasks_for(wanted, resolved, ranges)
     try:

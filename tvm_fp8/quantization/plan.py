@@ -60,6 +60,10 @@ def check_patterns(recipe: Recipe, specs: Sequence[LayerSpec]) -> None:
 def check_data(recipe: Recipe, specs: Sequence[LayerSpec], has_data: bool, budget: float | None) -> None:
     if recipe.static and not has_data and (names := [spec.name for spec in chosen_by(recipe, specs)]):
         raise ValueError(f"static scales need calibration data, for the inputs of {listed(names)}")
+    if recipe.attention and budget is not None:
+        raise ValueError(
+            "a budget measures the linear layers alone, so it cannot go with quantized attention"
+        )
     check_budget(budget, has_data)
 
 

@@ -39,6 +39,9 @@ def fuse_attention(
         ):
             fuser = _Fuser(Matmuls(func, naming), held_as, ignores_padding, notes)
             fused[name] = views.cancel_transposes(fuser.visit_expr(func))
+    if held_as and not any(note.startswith("fused") for note in notes.values()):
+        reasons = "".join(f": {name} is {note}" for name, note in list(notes.items())[:1])
+        raise ValueError(f"the recipe quantizes attention, but the model has none that can be fused{reasons}")
     return fused, notes
 
 

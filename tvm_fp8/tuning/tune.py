@@ -40,7 +40,7 @@ def _wanted(program: Any, target: Target, cast: Path | None, has_rows: bool) -> 
         options = {name: value for name, value in program.keywords.items() if name != "records"}
         op, m, *others, _ = kernels.planners[program.func](*program.args, **options)
         return [(op if "cast" in options else op.with_cast(cast), (None if has_rows else m, *others))]
-    mod = program._program.graph if isinstance(program, Model) else as_module(program, _TAKES)
+    mod = program._program.for_target(target)[0] if isinstance(program, Model) else as_module(program, _TAKES)
     return kernels_in(mod, target, cast)
 
 
