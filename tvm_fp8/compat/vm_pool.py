@@ -4,8 +4,6 @@ from collections.abc import Hashable
 
 import tvm_ffi
 
-# The `memory_cfg` for each kind of target. A pool saves a GPU its slow allocations.
-ALLOCATORS = {"cuda": "pooled", "llvm": "naive"}
 _MOST_SHAPES = 4
 
 

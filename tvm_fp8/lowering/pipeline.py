@@ -13,6 +13,7 @@ from ..compat.cuda_without_driver import check_kernels
 from ..compat.cuda_without_driver import cuda_sources as cuda_sources
 from ..compat.mixed_dialects import lower_each_dialect
 from ..compat.pass_errors import without_listing
+from ..compat.vm_memory import provide_workspaces
 from .casts import cast_of
 from .cutlass import lower_cuda_casts, mark_for_exact_compilation
 from .datatypes import format_of
@@ -58,6 +59,7 @@ def _pipeline(marks_every_kernel: bool) -> tuple[transform.Pass, Callable, Calla
         erased = _map(before, mod)
         is_changed = any(not erased[name].same_as(func) for name, func in mod.functions_items())
         lowered = _map(after, lower_each_dialect(erased)) if is_changed else lower_each_dialect(mod)
+        lowered = _map(provide_workspaces, lowered)
         return _map(mark, lowered) if is_changed or marks_every_kernel else lowered
 
     return lower, finalize_host, finalize_device

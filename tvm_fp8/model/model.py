@@ -2,20 +2,17 @@
 
 import dataclasses
 import os
-import threading
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm import ir, relax
+from tvm import ir
 from tvm.runtime import Executable
 from tvm.target import Target
 
 from ..compat.alignment import BUFFER_ALIGNMENT
 from ..compat.current_gpu import restoring_current_gpu
-from ..compat.thread_pool import use_all_cores
-from ..compat.vm_pool import ALLOCATORS, PoolLimit
 from ..lowering.pipeline import build
 from ..lowering.targets import TargetLike, describe, device_of, is_cuda, runnable_target, why_not_here
 from ..programs import remember_choices
@@ -27,7 +24,12 @@ from ..runtime.tensors import Tensor, wrap
 from ..schedules.core.records import Folder, Records
 from ..schedules.core.selection import Choice
 from . import saved
+from .capture import for_replay
+from .cpu_runner import CpuRunner
+from .gpu_runner import GpuRunner
 from .program import Program
+
+_NO_INPUT = wrap(np.empty(0), "no input")
 
 
 class Model:
@@ -48,7 +50,7 @@ class Model:
 
         def compile_graph() -> Executable:
             mod, choices[:] = lowered()
-            return build(mod, resolved)
+            return build(for_replay(mod) if is_cuda(resolved) else mod, resolved)
 
         remember_choices(self, lambda: choices or lowered()[1])
         if not self._runs_here:
@@ -57,10 +59,12 @@ class Model:
             return
         library = load_or_build(f"{ir.save_json(graph)}{records}", resolved, compile_graph)
         with restoring_current_gpu(self._device):
-            self._main = relax.VirtualMachine(library, self._device, ALLOCATORS[target.kind.name])["main"]
-            self._program, self._weights = program.placed(weights, self._device)
-        self._pool, self._constant_results = PoolLimit(), constant_results(graph["main"])
-        self._running = threading.Lock()
+            self._program, held = program.placed(weights, self._device)
+            self._runner: CpuRunner | GpuRunner = (
+                GpuRunner(library, self._device, program.signature, held)
+                if is_cuda(target)
+                else CpuRunner(library, program.signature, held, constant_results(graph["main"]))
+            )
 
     @property
     def report(self) -> Report:
@@ -71,42 +75,23 @@ class Model:
         saved.save(self._program, Path(folder))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with restoring_current_gpu(self._device):
-            first, outputs = self._outputs(args, kwargs)
-            main = next(iter(outputs.values()))
-            if str(main.dtype) != "float32":
-                main = tvm.runtime.tensor(main.numpy().astype(np.float32))
-            return first.adopt(main)
+        return self._outputs(args, kwargs, main_only=True)[0]
 
     def run(self, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """Every output, by its name and in its own dtype. The main one is first."""
-        with restoring_current_gpu(self._device):
-            first, outputs = self._outputs(args, kwargs)
-            return {name: first.adopt(output) for name, output in outputs.items()}
+        outputs = self._outputs(args, kwargs, main_only=False)
+        return dict(zip(self._program.signature.outputs, outputs, strict=True))
 
-    def _outputs(self, args: tuple, kwargs: dict[str, Any]) -> tuple[Tensor, dict[str, tvm.runtime.Tensor]]:
-        """Also gives the first input."""
+    def _outputs(self, args: tuple, kwargs: dict[str, Any], main_only: bool) -> list[Any]:
         if not self._runs_here:
             raise RuntimeError(
                 f"the model was compiled for {describe(self._target)}, which this machine lacks: "
                 "save it, and open it there with load_model"
             )
-        signature = self._program.signature
-        tensors = {name: _as_tensor(value, name) for name, value in signature.by_name(args, kwargs).items()}
-        arrays = signature.checked_inputs({name: tensor.numpy() for name, tensor in tensors.items()})
-        use_all_cores()
-        with self._running:
-            self._pool.before_call(tuple(array.shape for array in arrays))
-            given = [*map(self._on_device, arrays), *self._weights]
-            outputs = signature.named_outputs(self._main(*given))
-            self._device.sync()
-        # An output may be a view of a weight, an input or a constant, which writing to it must not change.
-        shared = {each.data_ptr() for each in given}
-        owned = {
-            name: each.copyto(each.device) if each.data_ptr() in shared or is_constant else each
-            for (name, each), is_constant in zip(outputs.items(), self._constant_results, strict=False)
-        }
-        return next(iter(tensors.values()), wrap(np.empty(0), "no input")), owned
+        given = self._program.signature.by_name(args, kwargs)
+        tensors = {name: _as_tensor(value, name) for name, value in given.items()}
+        first = next(iter(tensors.values()), _NO_INPUT)
+        return self._runner.outputs(tensors, first, main_only)
 
     def _on_device(self, array: np.ndarray) -> tvm.runtime.Tensor:
         tensor = wrap(array, "array")

@@ -56,6 +56,10 @@ class Tensor:
         """The `view` that a compiled function takes."""
         return self.view(shape, dtype)
 
+    def as_typed(self, shape: Sequence[int], dtype: str) -> Any:
+        """A `view` of a tensor of bytes."""
+        return self.view(shape, dtype)
+
     def dtype_for(self, fmt: Format) -> str:
         """The library's own dtype for a format, or else that of its codes."""
         return fmt.name if is_built_in(fmt) and self._has_dtype(fmt) else fmt.storage
@@ -73,6 +77,13 @@ class Tensor:
     def adopt(self, result: tvm.runtime.Tensor) -> Any:
         """`result` as a tensor of the same kind on the same device."""
         raise NotImplementedError
+
+    def address(self) -> int:
+        return int(self.value.data_ptr())
+
+    def stream(self) -> int:
+        """The CUDA stream on which the library is working with a tensor that is on a GPU."""
+        return tvm_ffi.get_raw_stream(self.value.device)
 
     def on_its_device(self) -> AbstractContextManager:
         return restoring_current_gpu(tvm.device(*self.device))
@@ -104,13 +115,17 @@ class _NumPy(Tensor):
     def adopt(self, result: tvm.runtime.Tensor) -> np.ndarray:
         return result.numpy()
 
+    def address(self) -> int:
+        return int(self.value.ctypes.data)
+
 
 class _Torch(Tensor):
     def __init__(self, value: Any, name: str) -> None:
         self._torch = sys.modules["torch"]
         if value.layout != self._torch.strided or value.is_nested:
             raise TypeError(f"{name} is a sparse or nested tensor: make it dense")
-        device = Device(value.device.type, value.device.index or 0)
+        where = value.device
+        device = Device(where.type, where.index or 0)
         super().__init__(value, name, str(value.dtype).removeprefix("torch."), device)
 
     def view(self, shape: Sequence[int], dtype: str) -> Any:
@@ -119,6 +134,9 @@ class _Torch(Tensor):
             tensor = tensor.clone()
         tensor = with_compact_strides(tensor.view(tuple(shape)))
         return tensor if dtype == self.dtype else tensor.view(getattr(self._torch, dtype))
+
+    def as_typed(self, shape: Sequence[int], dtype: str) -> Any:
+        return self.value.view(getattr(self._torch, dtype)).view(tuple(shape))
 
     def _has_dtype(self, fmt: Format) -> bool:
         return hasattr(self._torch, fmt.name)
@@ -132,6 +150,9 @@ class _Torch(Tensor):
 
     def adopt(self, result: tvm.runtime.Tensor) -> Any:
         return self._torch.from_dlpack(result).to(self.value.device)
+
+    def stream(self) -> int:
+        return int(self._torch._C._cuda_getCurrentRawStream(self.device.number))
 
 
 class _TVM(Tensor):
