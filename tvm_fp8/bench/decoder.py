@@ -12,17 +12,10 @@ from ..model.compile import compile_model
 from ..support.timing import median_seconds
 from ..torch import quantize_
 from .gpu import race
+from .networks import LLAMA_3_8B
 
-_CONFIG = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-    "num_hidden_layers": 2,  # whose weights overflow L2 many times
-    "vocab_size": 1024,
-    "use_cache": False,
-}
+# The weights of two layers overflow L2 many times.
+_CONFIG = LLAMA_3_8B | {"num_hidden_layers": 2, "vocab_size": 1024}
 
 
 @functools.cache

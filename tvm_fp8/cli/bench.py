@@ -1,4 +1,4 @@
-"""`tvm-fp8 bench`: our `linear` beside what users would otherwise call."""
+"""`tvm-fp8 bench`: our kernels and compiled models beside what users would otherwise call."""
 
 import functools
 import subprocess
@@ -13,11 +13,14 @@ from tvm.target import Target
 
 from ..bench import cpu, grids
 from ..bench import records as tuned
+from ..bench.networks import NETWORKS
 from ..compat.thread_pool import cpu_threads
 from ..lowering.targets import describe, environment_for, gpu_index, is_cuda, runnable_target
 from ..support.extras import require_extra
 from . import bench_tables as tables
 from .output import AsJson, TargetName
+
+_SUBJECTS = ("linear", "attention", "models", *NETWORKS)
 
 
 def _machine(target: Target) -> str:
@@ -51,9 +54,9 @@ def bench(
         Path | None, _flag("--records", "Time these tuning records beside the default.")
     ] = None,
     decoder: Annotated[bool, _flag("--decoder", "Time Llama decoder layers beside bfloat16.")] = False,
-    operator: Annotated[str, typer.Argument(help="linear or attention.")] = "linear",
+    operator: Annotated[str, typer.Argument(help=f"One of {', '.join(_SUBJECTS)}.")] = "linear",
 ) -> None:
-    """Time linear or attention beside PyTorch, cuBLASLt and cuDNN on a GPU, or NumPy and PyTorch on a CPU."""
+    """Time linear, attention or whole models beside PyTorch, cuBLASLt, cuDNN or NumPy."""
     resolved = runnable_target(target)
     if gpu_index(resolved):  # the peers and their timers all use the first GPU that their process sees
         command = [sys.executable, "-m", "tvm_fp8", *sys.argv[1:], "--target", "cuda"]
@@ -69,14 +72,17 @@ def bench(
         raise ValueError(f"--records and {chosen[0]} do not go together")
     if chosen and not casts and not is_cuda(resolved):
         raise ValueError(f"{chosen[0]} measures a GPU, and the target is a CPU")
-    if operator not in ("linear", "attention"):
-        raise ValueError(f"bench times linear or attention, not {operator!r}")
-    if operator == "attention" and (chosen or shapes or records):
-        raise ValueError("bench attention takes only --target and --json")
+    if operator not in _SUBJECTS:
+        raise ValueError(f"bench times one of {', '.join(_SUBJECTS)}, not {operator!r}")
+    if operator != "linear" and (chosen or shapes or records):
+        raise ValueError(f"bench {operator} takes only --target and --json")
     machine = _machine(resolved)
     if operator == "attention":
         require_extra("timing attention's peers", "torch", "torch")
         tables.show_attention(resolved, machine, as_json)
+    elif operator != "linear":
+        require_extra("timing whole models", "torch", "torch", "transformers")
+        tables.show_models(operator, "cuda" if is_cuda(resolved) else "cpu", machine, as_json)
     elif casts:
         tables.show_casts(resolved, machine, as_json)
     elif paths:

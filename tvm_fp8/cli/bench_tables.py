@@ -1,5 +1,6 @@
 """Runs a benchmark over its shapes, and prints the times as tables or as JSON."""
 
+import contextlib
 import itertools
 import statistics
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from tvm.target import Target
 
 from ..bench import calls, casts, grids
 from ..bench.grids import Shape
+from ..bench.networks import NETWORKS
 from ..lowering.targets import is_cuda
 from ..support.progress import step
 from .output import show, show_json, table
@@ -135,3 +137,37 @@ def show_attention(target: Target, machine: str, as_json: bool) -> None:
         return
     for name, (compared, corner) in parts.items():
         _show_compared(compared, corner, f"{machine}, {name}")
+
+
+def show_models(chosen: str, device: str, machine: str, as_json: bool) -> None:
+    """`chosen` is a model's name, or "models" for all that are timed on this kind of device."""
+    from ..bench.models import races
+
+    names = [name for name, network in NETWORKS.items() if device in network.shapes]
+    if chosen not in ("models", *names):
+        raise ValueError(f"on the device {device!r}, bench times {' and '.join(names)}, not {chosen}")
+    results = []
+    for name in names if chosen == "models" else [chosen]:
+        with contextlib.ExitStack() as stack:
+            with step(f"Compiling {name}"):
+                ready = stack.enter_context(races(NETWORKS[name], device))
+            with step(f"Timing {name}"):
+                results += [{"model": name, **race.run()} for race in ready]
+    if as_json:
+        show_json({"machine": machine, "results": results})
+        return
+    labels = [f"{row['model']}, {' x '.join(map(str, row['shape']))}" for row in results]
+    cells = (
+        [label, *(f"{value:.3f}" for value in (*row["milliseconds"].values(), row["ratio"], row["error"]))]
+        for label, row in zip(labels, results, strict=True)
+    )
+    show(
+        f"{machine}. Median milliseconds, and the faster peer's time over ours.",
+        table(["Model", *results[0]["milliseconds"], "Ratio", "Error / FP8's own"], cells),
+    )
+    for label, row in zip(labels, results, strict=True):
+        if "kernels" in row:
+            cells = (
+                [each["kernel"], each["count"], f"{each['microseconds']:.1f}"] for each in row["kernels"]
+            )
+            show("", table([f"Kernels of {label}", "Launches", "Microseconds in all"], cells))

@@ -6,12 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tvm
 from tvm import ir
 from tvm.runtime import Executable
 from tvm.target import Target
 
-from ..compat.alignment import BUFFER_ALIGNMENT
 from ..compat.current_gpu import restoring_current_gpu
 from ..lowering.pipeline import build
 from ..lowering.targets import TargetLike, describe, device_of, is_cuda, runnable_target, why_not_here
@@ -92,12 +90,6 @@ class Model:
         tensors = {name: _as_tensor(value, name) for name, value in given.items()}
         first = next(iter(tensors.values()), _NO_INPUT)
         return self._runner.outputs(tensors, first, main_only)
-
-    def _on_device(self, array: np.ndarray) -> tvm.runtime.Tensor:
-        tensor = wrap(array, "array")
-        if tensor.is_dense_at(BUFFER_ALIGNMENT) and not is_cuda(self._target):
-            return tensor.argument(array.shape, array.dtype.name)
-        return tvm.runtime.tensor(array, self._device)
 
     def __repr__(self) -> str:
         names = ", ".join(spec.name for spec in self._program.signature.inputs)
