@@ -7,6 +7,7 @@ from tiny_models import saved_with_tokenizer
 
 import tvm_fp8 as fp8
 from tvm_fp8.bench import casts, grids
+from tvm_fp8.bench.networks import NETWORKS, Network
 from tvm_fp8.cli import main
 from tvm_fp8.model import importing
 
@@ -56,6 +57,20 @@ def test_bench_times_us_beside_torch_compile(run, monkeypatch, flag, grid, size)
     monkeypatch.setattr(grids, grid, [size])
     code, out = run("bench", flag, "--json")
     assert code == 0 and all(ratio > 0 for ratio in json.loads(out)["worst"].values())
+
+
+@pytest.mark.parametrize(
+    "where", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_bench_times_a_whole_model(run, monkeypatch, where):
+    small = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1}
+    monkeypatch.setitem(NETWORKS, "bert-base", Network("BertModel", small, {where: [(2, 64)]}))
+    code, out = run("bench", "bert-base", "--target", where, "--json")
+    (result,) = json.loads(out)["results"]
+    ours, *peers = result["milliseconds"].values()
+    assert code == 0 and result["ratio"] == pytest.approx(min(peers) / ours) and 0.5 < result["error"] < 1.3
+    if where == "cuda":
+        assert len(peers) == 2 and 0 < sum(each["microseconds"] for each in result["kernels"]) < 1e4
 
 
 def test_bench_prints_a_table(run):
@@ -173,6 +188,8 @@ def test_compile_an_encoder(run, tmp_path):
         (["bench", "--shape", "9999999,9999999,1"], "do not fit"),
         (["bench", "--mlp", "--target", "llvm"], "--mlp measures a GPU"),
         (["bench", "--calls", "--shape", "1,16,16"], "--shape and --calls do not go together"),
+        (["bench", "vit-base", "--target", "llvm"], "bench times bert-base and distilgpt2, not vit-base"),
+        (["bench", "models", "--casts"], "bench models takes only --target and --json"),
         (["demo", "--target", "tpu"], "not a target"),
     ],
 )

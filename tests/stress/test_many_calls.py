@@ -10,7 +10,6 @@ import tvm
 from support import unscaled
 
 import tvm_fp8 as fp8
-from tvm_fp8.model import model as models
 from tvm_fp8.runtime import kernels
 
 K = 64
@@ -42,8 +41,7 @@ def test_ten_thousand_calls(device):
     assert (torch.cuda.memory_allocated(), kernels.compiled.cache_info().misses) == before[1:]
 
 
-def test_a_model_does_not_keep_a_buffer_for_every_length(target, monkeypatch):
-    monkeypatch.setitem(models.ALLOCATORS, "llvm", "pooled")  # as on a GPU
+def test_a_model_does_not_keep_a_buffer_for_every_length(target):
     layer, x = torch.nn.Linear(16, 2**14), torch.randn(400, 16)
     model = fp8.compile_model(layer, "weight-only", target, example_inputs=x[:2], progress=False)
     expected, addresses = model(x), psutil.Process().memory_info().vms  # a GPU's memory takes them too

@@ -85,10 +85,10 @@ def prepare_ours(network: Network, shapes: list[Shape], device: str) -> dict[Sha
 
 
 def prepare_peers(network: Network, shape: Shape, device: str) -> dict[str, np.ndarray]:
-    torch.set_grad_enabled(False)
     model = _seeded(network, device)
     inputs = _inputs(model, shape)
 
+    @torch.no_grad()
     def main_output(**inputs: torch.Tensor) -> torch.Tensor:
         return model(**inputs)[0].float()
 
