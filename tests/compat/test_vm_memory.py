@@ -1,4 +1,3 @@
-import contextvars
 import weakref
 
 import numpy as np
@@ -7,7 +6,7 @@ import tvm
 from support import relax_module, variable
 from tvm import relax, tirx
 
-from tvm_fp8.compat.vm_memory import FORGET_RESULT, provider, with_provided_memory
+from tvm_fp8.compat.vm_memory import FORGET_RESULT, providing, with_provided_memory
 from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.relax.lower import lower
@@ -41,10 +40,9 @@ def test_ours_asks_for_the_same_blocks_in_each_call_and_can_let_them_go(lowered)
         spare = np.zeros(size + 64, np.uint8)
         return tvm.runtime.from_dlpack(blocks.setdefault(name, spare[-spare.ctypes.data % 64 :][:size]))
 
-    context = contextvars.copy_context()
-    context.run(provider.set, provide)
     for _ in range(2):
-        got = context.run(ours["main"], tvm.runtime.tensor(X)).numpy()
+        with providing(provide):
+            got = ours["main"](tvm.runtime.tensor(X)).numpy()
         np.testing.assert_allclose(got, np.exp(X.cumsum(0)) / np.exp(X.cumsum(0)).sum(0), rtol=1e-5)
     assert asked[: len(blocks)] == asked[len(blocks) :]
     assert any(name.startswith("softmax") and block.any() for name, block in blocks.items())

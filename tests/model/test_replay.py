@@ -1,6 +1,8 @@
 """Calls on a GPU, which replay a CUDA graph."""
 
 import gc
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +16,7 @@ import tvm_fp8 as fp8
 from tvm_fp8.model import gpu_runner
 
 ROWS, WIDTH = 50, 64
-gpu = pytest.mark.gpu
+pytestmark = pytest.mark.gpu
 
 
 class Lookups(torch.nn.Module):
@@ -62,7 +64,6 @@ def launches(call):
     return sum("GraphLaunch" in name for name in names), sum("LaunchKernel" in name for name in names)
 
 
-@gpu
 def test_a_shape_that_comes_again_is_one_replay(pair):
     model, given = pair[0], inputs(3, 17)
     first, *later = (launches(lambda: model(*given)) for _ in range(4))
@@ -70,7 +71,6 @@ def test_a_shape_that_comes_again_is_one_replay(pair):
     assert [graphs for graphs, _ in later] == [1, 1, 1] and later[-1] == (1, 0)
 
 
-@gpu
 @pytest.mark.parametrize("large", [False, True])
 def test_results_stay_valid_and_inputs_may_be_overwritten(pair, large, monkeypatch):
     model, original = pair
@@ -89,7 +89,6 @@ def test_results_stay_valid_and_inputs_may_be_overwritten(pair, large, monkeypat
         assert_equal(got, expected)
 
 
-@gpu
 def test_a_large_output_is_not_copied_nor_kept(pair):
     (model, original), given = pair, inputs(1024, 512)
     before = torch.cuda.memory_allocated()
@@ -102,7 +101,6 @@ def test_a_large_output_is_not_copied_nor_kept(pair):
     assert all(plan.large for plan in list(model._runner._plans.values())[-1:])
 
 
-@gpu
 def test_memory_is_flat_over_thousands_of_shapes(pair):
     (model, original), (ids, x) = pair, inputs(40, 60)
     expected = original(ids, x)["sums"]
@@ -112,16 +110,13 @@ def test_memory_is_flat_over_thousands_of_shapes(pair):
             for _ in range(2):
                 got = model(ids[:batch, :length], x[:batch, :length])
             assert torch.equal(got, expected[:batch, :length])
-        return sum(block.shape[0] for block in model._runner._arena._blocks.values())
+        return sum(block.shape[0] for block in model._runner._arena.blocks.values())
 
     shapes = [(batch, length) for batch in range(40, 0, -1) for length in range(60, 0, -1)]
     assert free_after(shapes[:100]) == free_after(shapes[100:])
-    assert (
-        sum(type(each) is gpu_runner.cuda_driver.Graph for each in gc.get_objects()) <= gpu_runner.MOST_SHAPES
-    )
+    assert sum(type(each) is gpu_runner.cuda.Graph for each in gc.get_objects()) <= gpu_runner.MOST_SHAPES
 
 
-@gpu
 def test_threads_with_streams_of_their_own_beside_torch(pair):
     model, original = pair
     busy = torch.randn(1024, 1024, device="cuda")
@@ -138,7 +133,26 @@ def test_threads_with_streams_of_their_own_beside_torch(pair):
         list(pool.map(work, range(4)))
 
 
-@gpu
+def test_other_threads_may_synchronize_the_device_while_graphs_are_captured(pair):
+    (model, original), done, interval = pair, threading.Event(), sys.getswitchinterval()
+
+    def synchronize(pause):
+        while not done.wait(pause):
+            torch.cuda.synchronize()
+
+    with ThreadPoolExecutor(3) as pool:
+        others = [pool.submit(synchronize, pause) for pause in (1e-4, 3e-4, 1e-3)]
+        try:
+            for length in range(300, 0, -1):
+                given = inputs(7, length)
+                for _ in range(2):
+                    assert torch.equal(model(*given), original(*given)["sums"])
+        finally:
+            done.set()
+    assert [each.result() for each in others] == [None] * 3
+    assert sys.getswitchinterval() == interval
+
+
 @pytest.mark.parametrize(
     "kind",
     [
@@ -159,7 +173,6 @@ def test_every_kind_of_input(pair, kind):
         assert_equal(torch.from_dlpack(got).cuda(), original(*given)["sums"])
 
 
-@gpu
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_bad_inputs_raise_in_a_replay_too(pair, device):
     model, original = pair
@@ -177,7 +190,6 @@ def test_bad_inputs_raise_in_a_replay_too(pair, device):
         assert_equal(model(ids, x).cuda(), original(ids.cuda(), x.cuda())["sums"])
 
 
-@gpu
 def test_a_size_that_depends_on_values_runs_launch_by_launch():
     model = compiled(Positives(), torch.randn(7, 3))
     for _ in range(3):
@@ -188,7 +200,6 @@ def test_a_size_that_depends_on_values_runs_launch_by_launch():
     assert launches(lambda: model(x))[0] == 0
 
 
-@gpu
 def test_replay_needs_no_torch(pair, tmp_path):
     model, original = pair
     ids, x = inputs(2, 6)

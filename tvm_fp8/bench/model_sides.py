@@ -107,7 +107,7 @@ def seconds(name: str, shape: Shape, device: str) -> float:
     call = _calls[name, shape]
     if device == "cpu":
         return median_seconds(call, repeats=3)
-    times = []
+    times: list[float] = []
     while len(times) < 4 or sum(times) < 0.1:
         start = time.perf_counter()
         call()

@@ -1,14 +1,15 @@
 """The virtual machine and its kernels take memory from pools that free it, or hand it to others, at will.
 
 A CUDA graph keeps the addresses that it was captured with. So a module that is to be captured asks the
-running thread's `provider` for each block of memory, by a name that is the same in every call.
+running thread's provider for each block of memory, by a name that is the same in every call.
 """
 
+import contextlib
 import contextvars
 import functools
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import tvm_ffi
 from tvm import ir, relax, tirx
@@ -17,21 +18,31 @@ from tvm.runtime import Tensor
 from ..support.search import find
 
 # Takes a block's name, its size in bytes, and whether a result lies in it. Gives a tensor of bytes.
-provider: contextvars.ContextVar[Callable[[str, int, bool], Tensor]] = contextvars.ContextVar("provider")
+Provider = Callable[[str, int, bool], Tensor]
+_provider: contextvars.ContextVar[Provider] = contextvars.ContextVar("provider")
 # The virtual machine holds on to the last result of any function. This one has none.
 FORGET_RESULT = "forget_result"
 _OWNER = "tvm_fp8.workspace_owner"
 _SAME_MEMORY = ("vm.builtin.reshape", "vm.builtin.make_tuple", "vm.builtin.tuple_getitem")
 
 
+@contextlib.contextmanager
+def providing(provider: Provider) -> Iterator[None]:
+    token = _provider.set(provider)
+    try:
+        yield
+    finally:
+        _provider.reset(token)
+
+
 @tvm_ffi.register_global_func("tvm_fp8.storage")
 def _storage(name: str, shape: tvm_ffi.Shape, is_result: int) -> Tensor:
-    return provider.get()(str(name), shape[0], bool(is_result))
+    return _provider.get()(str(name), shape[0], bool(is_result))
 
 
 @tvm_ffi.register_global_func("tvm_fp8.workspace")
 def _workspace(name: str, size: int) -> int:
-    return provider.get()(str(name), size, False).data_ptr()
+    return _provider.get()(str(name), size, False).data_ptr()
 
 
 def callee(expr: ir.Expr) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tvm
 
+from ..runtime.tensors import Device
+
 _LEAST_BYTES = 512
 
 
@@ -18,17 +20,18 @@ class Arena:
 
     def __init__(self, device: tvm.runtime.Device, before_moving: Callable[[], None]) -> None:
         self._device, self._before_moving = device, before_moving
-        self._blocks: dict[str, tvm.runtime.Tensor] = {}
+        self.where = Device(device.type, device.index)
+        self.blocks: dict[str, tvm.runtime.Tensor] = {}
 
     def block(self, name: str, size: int) -> tvm.runtime.Tensor:
-        if name in self._blocks and self._blocks[name].shape[0] < size:
+        if name in self.blocks and self.blocks[name].shape[0] < size:
             self._before_moving()
-            del self._blocks[name]
-        if name not in self._blocks:
+            del self.blocks[name]
+        if name not in self.blocks:
             # Up to an eighth is spare, so that inputs which grow a little with each call seldom move it.
             step = max(_LEAST_BYTES, 2 ** size.bit_length() // 16)
-            self._blocks[name] = tvm.runtime.empty((max(1, -(-size // step)) * step,), "uint8", self._device)
-        return self._blocks[name]
+            self.blocks[name] = tvm.runtime.empty((max(1, -(-size // step)) * step,), "uint8", self._device)
+        return self.blocks[name]
 
     def tensor(self, name: str, shape: Sequence[int], dtype: str) -> tvm.runtime.Tensor:
         return self.block(name, size_in_bytes(shape, dtype))._create_view(tuple(shape), dtype)

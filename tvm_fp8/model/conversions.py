@@ -20,7 +20,9 @@ def conversion(source: str, target: str) -> tirx.PrimFunc:
     count = tirx.Var("count", "int64")
 
     @T.prim_func(s_tir=True)
-    def main(x: T.Buffer((count,), source), y: T.Buffer((count,), target)):
+    def main(values: T.handle, result: T.handle) -> None:
+        x = T.match_buffer(values, (count,), source)
+        y = T.match_buffer(result, (count,), target)
         for block in T.thread_binding(T.ceildiv(count, _THREADS * _EACH), "blockIdx.x"):
             for thread in T.thread_binding(_THREADS, "threadIdx.x"):
                 for step in T.unroll(_EACH):
@@ -36,13 +38,10 @@ def checked_conversion(source: str, target: str) -> tirx.PrimFunc:
     count = tirx.Var("count", "int64")
 
     @T.prim_func(s_tir=True)
-    def main(
-        x: T.Buffer((count,), source),
-        y: T.Buffer((count,), target),
-        refused: T.Buffer((1,), "int32"),
-        least: T.int64,
-        most: T.int64,
-    ):
+    def main(values: T.handle, result: T.handle, flag: T.handle, least: T.int64, most: T.int64) -> None:
+        x = T.match_buffer(values, (count,), source)
+        y = T.match_buffer(result, (count,), target)
+        refused = T.match_buffer(flag, (1,), "int32")
         for block in T.thread_binding(T.ceildiv(count, _THREADS), "blockIdx.x"):
             for thread in T.thread_binding(_THREADS, "threadIdx.x"):
                 i = T.meta_var(block * _THREADS + thread)
@@ -57,7 +56,9 @@ def checked_conversion(source: str, target: str) -> tirx.PrimFunc:
 
 
 @functools.cache
-def kernel(function: Callable[[str, str], tirx.PrimFunc], source: str, target: str, gpu: int) -> Callable:
-    where = target_of(Device("cuda", gpu))
+def kernel(function: Callable[[str, str], tirx.PrimFunc], source: str, target: str, gpu: Device) -> Callable:
+    where = target_of(gpu)
     name = f"{function.__name__} {source} {target}"
-    return load_or_build(name, where, lambda: build(function(source, target), where))["main"]
+    main = load_or_build(name, where, lambda: build(function(source, target), where))["main"]
+    main.release_gil = False  # so that it can be captured
+    return main
