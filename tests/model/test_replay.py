@@ -10,6 +10,7 @@ import pytest
 import torch
 import tvm
 from support import python
+from tiny_models import tiny
 from torch.profiler import ProfilerActivity, profile
 
 import tvm_fp8 as fp8
@@ -69,6 +70,19 @@ def test_a_shape_that_comes_again_is_one_replay(pair):
     first, *later = (launches(lambda: model(*given)) for _ in range(4))
     assert first[0] == 0 and first[1] > 1
     assert [graphs for graphs, _ in later] == [1, 1, 1] and later[-1] == (1, 0)
+
+
+@pytest.mark.parametrize("architecture", ["bert", "llama"])
+def test_a_transformer_replays_with_the_same_bits_for_other_tokens_and_padding(architecture):
+    model = fp8.compile_model(tiny(architecture, depth=1), target="cuda", progress=False, check=False)
+    ids = torch.randint(99, (3, 4, 40), device="cuda")
+    masks = torch.arange(40, device="cuda") < torch.randint(1, 41, (3, 4, 1), device="cuda")
+    replayed = [[model(*each) for each in zip(ids, masks, strict=True)] for _ in range(2)][-1]
+    assert launches(lambda: model(ids[0], masks[0])) == (1, 0)
+    for each, mask, dtype, got in zip(
+        ids, masks, (torch.int8, torch.int16, torch.int32), replayed, strict=True
+    ):
+        assert_equal(got, model(each.to(dtype), mask))  # with a new dtype, it runs launch by launch
 
 
 @pytest.mark.parametrize("large", [False, True])

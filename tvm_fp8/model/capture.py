@@ -18,6 +18,8 @@ _CAPTURABLE = {
     *(f"relax.vm.{name}" for name in ("alloc_storage", "alloc_tensor", "kill_object", "call_tir_dyn")),
     "relax.null_value",
 }
+# These are compiled apart from the module. They allocate nothing, since their scratch memory is an operand.
+_OUR_KERNELS = "tvm_fp8_"
 
 
 def obstacles(mod: ir.IRModule) -> set[str]:
@@ -26,7 +28,7 @@ def obstacles(mod: ir.IRModule) -> set[str]:
     found = {"a branch"} if find(main, relax.If) else set()
     for value in (binding.value for block in main.body.blocks for binding in block.bindings):
         if name := callee(value):
-            found |= {name} - _CAPTURABLE
+            found |= set() if name in _CAPTURABLE or name.startswith(_OUR_KERNELS) else {name}
         elif isinstance(value, ir.Call) and not _is_kernel(mod, value.op):
             found.add("a call to another graph")
     return found
