@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tvm import ir
+from tvm import ir, tirx
 from tvm.script import tirx as T
 from tvm.script.ir_builder import IRBuilder
 
@@ -106,6 +106,17 @@ def exchange(value: ir.Expr, lane_mask: Any) -> ir.Expr:
         T.uint32(0xFFFFFFFF),
     )
     return result
+
+
+def count_in_warp(size: ir.Expr, lane: ir.Expr, holds: Callable[[ir.Expr], ir.Expr]) -> ir.Expr:
+    """How many indices below `size` meet a condition. The lanes share them, and ask about no other."""
+    count = register("uint32", T.uint32(0))
+    with T.serial((size + WARP - 1) // WARP, unroll=False) as turn:
+        index = turn * WARP + lane
+        is_counted = tirx.all(index < size, holds(T.min(index, size - 1)))
+        assign(count, count + is_counted.astype("uint32"))
+    emit("redux_sync.add.u32", count, count, T.uint32(0xFFFFFFFF))
+    return count.astype("int32")
 
 
 def cluster_address(pointer: ir.Expr, rank: Any) -> ir.Expr:

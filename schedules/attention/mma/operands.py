@@ -15,7 +15,7 @@ from ....lowering.casts import decode
 from ....lowering.paths import FP8_CAPABILITY
 from ....numerics.exact import holds
 from ....numerics.formats import BUILT_IN, NATIVE, Format
-from ...core.tensors import ceil_div, item_bytes, offset
+from ...core.tensors import FLOAT_DTYPES, ceil_div, item_bytes, offset
 
 Terms = list[list[ir.Expr]]  # pairs, for each of the terms that add up to the values, the largest first
 
@@ -60,15 +60,16 @@ class Operand:
     def registers(self, count: int) -> list[ir.Expr]:
         return [register("uint32") for _ in range(count * self.item_bytes // 4)]
 
+    def pointer(self, buffer: ir.Var, row: Any, column: Any) -> ir.Expr:
+        return buffer.ptr_to([offset(row, self.width, column)])
+
     def read(self, words: Sequence[ir.Expr], buffer: ir.Var, row: Any, column: Any) -> None:
         """Fills the words. Past the row's end it repeats the last elements."""
         size = self.item_bytes
         unit = math.gcd(CHUNK_BYTES, self.width * size, 4 * len(words))
         unit = unit if unit >= 4 else size
         for byte in range(0, 4 * len(words), unit):
-            pointer = buffer.ptr_to(
-                [offset(row, self.width, T.min(column + byte // size, self.width - unit // size))]
-            )
+            pointer = self.pointer(buffer, row, T.min(column + byte // size, self.width - unit // size))
             if unit >= 4:
                 load_words("global", words[byte // 4 : (byte + unit) // 4], pointer)
                 continue
@@ -79,6 +80,8 @@ class Operand:
     def values(self, words: Sequence[ir.Expr]) -> list[ir.Expr]:
         if self.format is None:
             return [T.reinterpret("float32", word) for word in words]
+        if self.format.name in FLOAT_DTYPES:
+            return [value for word in words for value in floats.unpack(word, self.format.name)]
         codes = (word >> 8 * byte for word in words for byte in range(0, 4, self.item_bytes))
         return [bind(decode(code.astype(self.format.storage), self.format)) for code in codes]
 

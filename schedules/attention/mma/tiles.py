@@ -5,6 +5,7 @@ keys once. A block takes one tile, one slice of the output's columns, and one sp
 """
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from tvm.script import tirx as T
 from ....intrinsics import floats, ptx
 from ....intrinsics.floats import exp2
 from ....intrinsics.mma import ROWS
-from ....intrinsics.ptx import WARP, assign, bind, emit, named, register, when
+from ....intrinsics.ptx import WARP, assign, bind, named, when
 from ...core.tensors import ceil_div, offset
 from ..problem import NO_KEY_YET
 from ..sequences import Sequence as KeySequence
@@ -59,6 +60,21 @@ class Tile(NamedTuple):
     first_row: ir.Expr
     rows: ir.Expr  # that exist, which may be none
     first_column: Any
+    split: Any  # of the keys
+
+    def row(self, row: Any) -> ir.Expr:
+        """Among the sequence's. Rows that do not exist repeat the last."""
+        return self.first_row + T.min(row, self.rows - 1)
+
+    def query_row(self, sequences: Sequences, row: Any) -> ir.Expr:
+        return sequences.query_row(self.sequence, self.kv_head, self.row(row))
+
+    def visible(self, sequences: Sequences, row: Any) -> tuple[Any, Any]:
+        return sequences.visible(self.sequence, self.row(row) // sequences.problem.group)
+
+    def bias_row(self, sequences: Sequences, row: Any) -> ir.Expr:
+        own, group = self.row(row), sequences.problem.group
+        return sequences.bias_row(self.sequence, self.kv_head * group + own % group, own // group)
 
 
 class Tiles:
@@ -78,20 +94,18 @@ class Tiles:
 
     def _first_tile(self, batch: ir.Expr, first_query: ir.Expr) -> ir.Expr:
         """Of a sequence of packed queries. It leaves room for each one before to round its rows up."""
-        return (first_query * self.problem.group + batch * (ROWS - 1)) // ROWS
+        group = self.problem.group
+        return (first_query * group + batch * (ROWS - math.gcd(group, ROWS))) // ROWS
 
     def _find_packed(self, tile: ir.Expr, lane: ir.Expr) -> ir.Expr:
-        """The last sequence that starts at or before a tile. A warp counts them."""
-        sequences, count = self.sequences, register("uint32", T.uint32(0))
-        with T.serial(ceil_div(sequences.batch, WARP)) as turn:
-            batch = turn * WARP + lane
-            first_query = sequences.end(T.min(batch, sequences.batch) - 1)
-            has_started = tirx.all(batch < sequences.batch, self._first_tile(batch, first_query) <= tile)
-            assign(count, count + has_started.astype("uint32"))
-        emit("redux_sync.add.u32", count, count, T.uint32(0xFFFFFFFF))
-        return count.astype("int32") - 1
+        """The last sequence that starts at or before a tile."""
+        sequences = self.sequences
+        started = ptx.count_in_warp(
+            sequences.batch, lane, lambda batch: self._first_tile(batch, sequences.end(batch - 1)) <= tile
+        )
+        return started - 1
 
-    def at(self, index: ir.Expr, lane: ir.Expr) -> Tile:
+    def at(self, index: ir.Expr, lane: ir.Expr, split: Any = 0) -> Tile:
         """Heads come first, since they are neighbours in memory."""
         problem, heads = self.problem, self.problem.kv_heads
         tile = bind(index // (heads * self._slices))
@@ -106,13 +120,21 @@ class Tiles:
         first_row = bind(own * ROWS)
         rows = bind(T.min(sequence.queries * problem.group - first_row, ROWS))
         return Tile(
-            sequence, bind(index % heads), first_row, rows, index // heads % self._slices * self.columns
+            sequence,
+            bind(index % heads),
+            first_row,
+            rows,
+            index // heads % self._slices * self.columns,
+            split,
         )
+
+    def of_block(self, block: ir.Expr, lane: ir.Expr) -> Tile:
+        return self.at(T.truncmod(block, self.count), lane, T.truncdiv(block, self.count))
 
     def store(self, tile: Tile, row: ir.Expr, column: ir.Expr, whole: Partial) -> None:
         """One element of the output."""
         sequences, width, out = self.sequences, self.problem.width, self.sequences.tensors["out"]
-        at = bind(sequences.query_row(tile.sequence, tile.kv_head, tile.first_row + row))
+        at = bind(tile.query_row(sequences, row))
         factor = normalizer(sequences, tile.sequence, at % self.problem.heads, whole.top, whole.total)
         with when(tile.first_column + column < width):
             floats.store(out, offset(at, width, tile.first_column + column), [whole.sums[0] * factor])
