@@ -9,7 +9,7 @@ from typing import Any, Self
 from tvm.target import Target
 
 from ..lowering.targets import compute_capability, is_cuda
-from ..numerics.formats import Format
+from ..numerics.formats import E4M3, Format
 from ..numerics.scaling import Encoding
 from ..schedules.attention.problem import MOST_WIDTH, View
 from ..schedules.attention.store_heads import StoreProblem, cpu_variant, gpu_variant
@@ -35,6 +35,8 @@ class StoreHeads(StoreProblem, GraphOperator):
             raise ValueError(
                 f"heads that are not quantized are {' or '.join(FLOAT_DTYPES)}, not {self.held_as}"
             )
+        if self.shares_scale and not (isinstance(self.held_as, Encoding) and self.held_as.format == E4M3):
+            raise ValueError(f"only heads in e4m3 can share a scale, not those in {self.held_as}")
         if self.heads < 1 or not 1 <= self.width <= MOST_WIDTH:
             raise ValueError(
                 f"needs heads of a width from 1 to {MOST_WIDTH}, not {self.heads} of {self.width}"
@@ -45,15 +47,19 @@ class StoreHeads(StoreProblem, GraphOperator):
 
     def __str__(self) -> str:
         pages = f", into pages of {self.page_tokens}" if self.page_tokens else ""
-        return (
-            f"store {self.heads} heads of {self.width}{', rotated' * self.rotates}, as {self.held_as}{pages}"
-        )
+        how = f"{', rotated' * self.rotates}, as {self.held_as}{', sharing a scale' * self.shares_scale}"
+        return f"store {self.heads} heads of {self.width}{how}{pages}"
 
     @property
     def key(self) -> str:
         shape = {"heads": self.heads, "width": self.width, "page_tokens": self.page_tokens}
         return make_key(
-            "store_heads", x=self.x_dtype, data=held_key(self.held_as), rotates=self.rotates, **shape
+            "store_heads",
+            x=self.x_dtype,
+            data=held_key(self.held_as),
+            rotates=self.rotates,
+            shares_scale=self.shares_scale,
+            **shape,
         )
 
     @property
@@ -99,6 +105,7 @@ class StoreHeads(StoreProblem, GraphOperator):
             if isinstance(self.held_as, str)
             else {"encoding": self.held_as.to_json()},
             "rotates": self.rotates,
+            "shares_scale": self.shares_scale,
             "first_head": self.view.first_head if self.view else 0,
         }
         return {"options": json.dumps(options)}
@@ -116,6 +123,7 @@ class StoreHeads(StoreProblem, GraphOperator):
             held_as if isinstance(held_as, str) else Encoding.from_json(held_as["encoding"]),
             options["rotates"],
             view=None if view == (0, heads) else view,
+            shares_scale=options["shares_scale"],
         )
 
     def results(self, arguments: Sequence[Operand]) -> list[Operand]:

@@ -9,6 +9,7 @@ from tvm import ir, relax
 from tvm.relax import op as R
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
+from ..numerics.formats import E4M3
 from ..numerics.scaling import Encoding
 from ..ops import Attention, StoreHeads
 from ..schedules.attention.problem import KEY_BIAS, BiasAxes
@@ -168,7 +169,8 @@ class _Fuser(PyExprMutator):
         assert self.held_as
         x = self.builder_.normalize(x)
         *_, heads, width = graph.shape_of(x) or []
-        op = StoreHeads(heads, width, graph.dtype_of(x), self.held_as, rotates=name != "v")
+        shares = name != "q" and self.held_as.format == E4M3
+        op = StoreHeads(heads, width, graph.dtype_of(x), self.held_as, name != "v", shares_scale=shares)
         pair = self.builder_.emit(operators.call_of(op, [x]))
         return [relax.TupleGetItem(pair, index) for index in (0, 1)]
 

@@ -27,11 +27,13 @@ class Batch:
         return {name: wrap(value, name) for name, value in vars(self).items()}
 
 
-def store_heads(x: Any, held_as: HeldAs, rotates: bool) -> Any:
+def store_heads(x: Any, held_as: HeldAs, rotates: bool, shares_scale: bool = False) -> Any:
     """An operand of attention, from `x` as (..., heads, width). Rotate both q and k, or neither."""
     source = wrap(x, "x")
     op, shapes = (
-        StoreHeads(source.shape[-2], source.shape[-1], source.dtype, held_as, rotates),
+        StoreHeads(
+            source.shape[-2], source.shape[-1], source.dtype, held_as, rotates, shares_scale=shares_scale
+        ),
         {"x": source.shape},
     )
     outputs = {
@@ -50,11 +52,18 @@ class PagedCache:
     """`like` is a tensor of keys, whose kind, device, heads and width the cache takes."""
 
     def __init__(
-        self, like: Any, pages: int, page_tokens: int, held_as: HeldAs, rotates: bool = False
+        self,
+        like: Any,
+        pages: int,
+        page_tokens: int,
+        held_as: HeldAs,
+        rotates: bool = False,
+        shares_scale: bool = False,
     ) -> None:
         keys = wrap(like, "like")
         self.heads, self.width = keys.shape[-2:]
         self.page_tokens, self.held_as, self.rotates = page_tokens, held_as, rotates
+        self.shares_scale = shares_scale
         shape = pages, self.heads, page_tokens, self.width
         self.pools = {
             name: keys.new(*each)
@@ -66,23 +75,41 @@ class PagedCache:
         """`k` and `v` are (tokens, heads, width)."""
         for name, x in (("k", wrap(k, "k")), ("v", wrap(v, "v"))):
             op = StoreHeads(
-                self.heads, self.width, x.dtype, self.held_as, self.rotates and name == "k", self.page_tokens
+                self.heads,
+                self.width,
+                x.dtype,
+                self.held_as,
+                self.rotates and name == "k",
+                self.page_tokens,
+                shares_scale=self.shares_scale,
             )
             tensors = {"x": x} | batch.tensors()
             tensors |= {f"data{own[1:]}": pool for own, pool in self.pools.items() if own[0] == name}
             run(op, op.sizes_in({own: each.shape for own, each in tensors.items()}), tensors)
 
     def attend(
-        self, q: Any, batch: Batch, out_dtype: str = "float32", sinks: Any = None, **options: Any
+        self,
+        q: Any,
+        batch: Batch,
+        out_dtype: str = "float32",
+        sinks: Any = None,
+        q_held_as: HeldAs | None = None,
+        **options: Any,
     ) -> Any:
-        """Causal, for `q` as (tokens, heads, width). `options` are the scale, window and softcap."""
-        inputs = {"q": wrap(store_heads(q, "float32", rotates=True) if self.rotates else q, "q")}
+        """Causal, for `q` as (tokens, heads, width). `options` are the scale, window and softcap.
+
+        On Hopper, long queries run on wgmma only in 16 bits or quantized, which `q_held_as` can ask for.
+        """
+        if q_held_as or self.rotates:
+            q = store_heads(q, q_held_as or "float32", self.rotates)
+        parts = {"q": q.data, "q_scale": q.scale} if isinstance(q, QuantizedTensor) else {"q": q}
+        inputs = {name: wrap(each, name) for name, each in parts.items()}
         inputs |= self.pools | batch.tensors() | ({} if sinks is None else {"sinks": wrap(sinks, "sinks")})
         op = Attention(
             heads=inputs["q"].shape[1],
             kv_heads=self.heads,
             width=self.width,
-            q=inputs["q"].dtype,
+            q=q_held_as or inputs["q"].dtype,
             k=self.held_as,
             v=self.held_as,
             out_dtype=out_dtype,
