@@ -3,9 +3,10 @@
 Each step is computed in float32 and rounded to its own dtype, as it would be in a kernel of its own.
 """
 
+import itertools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -33,7 +34,14 @@ OPERATIONS: Operations = {
     "sqrt": tirx.sqrt,
     "rsqrt": tirx.rsqrt,
 }
-GPU_OPERATIONS: Operations = {**OPERATIONS, "sigmoid": floats.sigmoid}
+# Those that OPERATIONS lacks each stand for several steps: see `Formula.steps_with`.
+GPU_OPERATIONS: Operations = {
+    **OPERATIONS,
+    "sigmoid": floats.sigmoid,
+    "gelu": floats.gelu,
+    "one_plus_erf": floats.one_plus_erf,
+    "one_plus_tanh": floats.one_plus_tanh,
+}
 
 
 @dataclass(frozen=True)
@@ -61,9 +69,10 @@ class Step:
     start: int = 0  # the column of the source that is the formula's first
 
     def apply(self, args: Sequence[ir.Expr], operations: Operations) -> ir.Expr:
-        if self.op == "number":
-            return tirx.const(self.number, "float32")
-        return self.rounded(operations[self.op](*args))
+        return self.rounded(self.unrounded(args, operations))
+
+    def unrounded(self, args: Sequence[ir.Expr], operations: Operations) -> ir.Expr:
+        return tirx.const(self.number, "float32") if self.op == "number" else operations[self.op](*args)
 
     def rounded(self, value: ir.Expr) -> ir.Expr:
         return value.astype(self.dtype).astype("float32")
@@ -83,19 +92,39 @@ class Formula:
     def spans_rows(self) -> bool:
         return any(step.op == "mean" for step in self.steps)
 
+    def _shortcuts(self, index: int) -> Iterator[Step]:
+        """Single steps that give the same value as this one and those that lead to it."""
+        step = self.steps[index]
+        for first, second in itertools.permutations(step.args) if len(step.args) == 2 else ():
+            inner, other = self.steps[first], self.steps[second]
+            if Draft(self.steps).activate("gelu", first, step.dtype) == index:
+                yield Step("gelu", step.dtype, (first,))
+            if step.op == "add" and inner.dtype == "float32" and other == Step("number", number=1):
+                yield Step(f"one_plus_{inner.op}", step.dtype, inner.args)
+
+    def steps_with(self, operations: Operations) -> dict[int, Step]:
+        """By their numbers, the steps that are needed if these operations are at hand."""
+        needed, found = {len(self.steps) - 1}, {}
+        while needed:
+            needed.remove(index := max(needed))
+            shortcuts = (each for each in self._shortcuts(index) if each.op in operations)
+            found[index] = next(shortcuts, self.steps[index])
+            needed.update(found[index].args)
+        return dict(sorted(found.items()))
+
     def evaluate(
         self, product: ir.Expr, load: Callable[[Source], ir.Expr], operations: Operations
     ) -> ir.Expr:
         """One element of a linear layer's epilogue, which takes no means and no slices."""
-        values: list[ir.Expr] = []
-        for step in self.steps:
+        values: dict[int, ir.Expr] = {}
+        for index, step in self.steps_with(operations).items():
             if step.source:
-                values.append(load(step.source))
+                values[index] = load(step.source)
             elif step.op == "product":
-                values.append(step.rounded(product))
+                values[index] = step.rounded(product)
             else:
-                values.append(step.apply([values[arg] for arg in step.args], operations))
-        return values[-1]
+                values[index] = step.apply([values[arg] for arg in step.args], operations)
+        return values[len(self.steps) - 1]
 
     @property
     def arithmetic(self) -> list[str]:
@@ -114,8 +143,8 @@ class Formula:
 class Draft:
     """A formula that is being written. Its methods take and give the numbers of steps."""
 
-    def __init__(self) -> None:
-        self.steps: list[Step] = []
+    def __init__(self, steps: Sequence[Step] = ()) -> None:
+        self.steps = list(steps)
 
     def put(self, step: Step) -> int:
         if step not in self.steps:

@@ -12,6 +12,20 @@ from ..core.formula import Formula
 
 
 @dataclass(frozen=True)
+class RowCast:
+    """The values of x, or of a prologue, which are of `x_dtype`. No scale has to be found for them.
+
+    With an encoding, data = encode(x / scale), for one scale that is given, and is positive and finite.
+    """
+
+    k: int
+    x_dtype: str
+    encoding: Encoding | None = None
+    prologue: Formula | None = None
+    keeps_values: bool = False  # as a further output, or as the only one if there is no encoding
+
+
+@dataclass(frozen=True)
 class Quantization:
     """A scale for each block, from its largest magnitude, and data = encode(x / scale).
 

@@ -7,13 +7,13 @@ from ..core.selection import sm_count
 from ..core.variant import Variant
 from ..core.vectors import vectors_of
 from . import cpu, cuda_blocks, cuda_rows
-from .problem import Quantization
+from .problem import Quantization, RowCast
 
 
-def in_one_pass(problem: Quantization, target: Target) -> bool:
+def in_one_pass(problem: Quantization | RowCast, target: Target) -> bool:
     """Whether a kernel that takes a row at a time fits. Only those compute a prologue."""
     if not is_cuda(target):
-        return problem.encoding.block[0] == 1 and problem.k > 0
+        return isinstance(problem, Quantization) and problem.encoding.block[0] == 1 and problem.k > 0
     return not cuda_rows.decline(problem, compute_capability(target))
 
 
@@ -25,7 +25,13 @@ def variants(problem: Quantization, target: Target) -> list[Variant]:
     return cuda_rows.variants(problem, sm_count(), _has_dependent_launch(target))
 
 
-def candidates(problem: Quantization, target: Target) -> list[Variant]:
+def cast_variants(problem: RowCast, target: Target) -> list[Variant]:
+    if not in_one_pass(problem, target):
+        raise NotImplementedError(f"no kernel for {target.kind.name} computes {problem}")
+    return cuda_rows.variants(problem, sm_count(), _has_dependent_launch(target))
+
+
+def candidates(problem: Quantization | RowCast, target: Target) -> list[Variant]:
     configs = cuda_rows.configs(problem) if is_cuda(target) and in_one_pass(problem, target) else ()
     return [cuda_rows.variant(problem, config, _has_dependent_launch(target)) for config in configs]
 

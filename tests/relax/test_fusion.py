@@ -81,14 +81,14 @@ def widened_at_the_end(x):
     return R.astype(emit(R.nn.relu(R.matmul(half, weight(K, K, dtype="float16"), "float16"))), "float32")
 
 
-# For each kernel in turn: Q or L, with + if it takes in neighbours, and = if it also stores their values.
+# For each kernel in turn: Q, L or C (CastRows), with + if it takes in neighbours, and = if it also stores their values.
 CASES = [
     (llama, {}, "Q+ L Q+ L+"),
     (llama, {"weights": (16, 128), "activations": (1, 128)}, "Q+ L Q+ L+"),
-    (llama, {"weights": "tensor", "activations": "tensor"}, "Q L Q L+"),
-    (llama, {"activations": None}, "L L+"),
+    (llama, {"weights": "tensor", "activations": "tensor"}, "C+= Q L C+= Q L+"),
+    (llama, {"activations": None}, "C+= L C+= L+"),
     (bert, {}, "Q+= L Q+ L+"),
-    (bert, {"activations": None}, "L+ L+"),
+    (bert, {"activations": None}, "C+= L+ L+"),
     (split_by_hand, {"format": "e5m2"}, "Q+ L Q+ L"),
     (one_value_for_each_row, {}, "Q+ L+"),
     (product_needed_elsewhere, {}, "Q L"),
@@ -103,7 +103,10 @@ CASES = [
 def quantized(body, recipe, leading=None):
     weight.count = 0
     x = variable("x", (*(leading or (tirx.Var("batch", "int64"), tirx.Var("length", "int64"))), K))
-    return fp8.quantize_module(relax_module([x], body), fp8.Recipe(**recipe))[0]
+    batches = (
+        [np.random.default_rng(1).standard_normal((2, 99, K), np.float32)] if "static" in recipe else None
+    )
+    return fp8.quantize_module(relax_module([x], body), fp8.Recipe(**recipe), calibration=batches)[0]
 
 
 @pytest.mark.parametrize(("body", "recipe", "expected"), CASES)
@@ -129,7 +132,12 @@ def test_what_each_kernel_takes_in(body, recipe, expected):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("body", "recipe", "leading"),
-    [*((*case[:2], None) for case in CASES), (llama, {}, (1, 1)), (bert, {}, (3, 70))],
+    [
+        *((*case[:2], None) for case in CASES),
+        (llama, {}, (1, 1)),
+        (bert, {}, (3, 70)),
+        *((body, {"activations": "tensor", "static": True}, None) for body in (llama, bert)),
+    ],
 )
 def test_fused_kernels_agree_with_tvms_own_operators(body, recipe, leading):
     executables = {

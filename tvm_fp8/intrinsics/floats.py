@@ -6,14 +6,20 @@ Every load stays behind `griddepcontrol.wait`. The compiler may hoist a plain on
 from collections.abc import Sequence
 from typing import Any
 
-from tvm import ir
+import numpy as np
+from tvm import ir, tirx
 from tvm.script import tirx as T
 
 from .mma import CHUNK_BYTES, load_words, store_words
-from .ptx import PTX_TYPES, assign, bind, emit, register
+from .ptx import PTX_TYPES, assign, bind, emit, register, when
 
 _WORDS = CHUNK_BYTES // 4
-LOG2_E = 1.4426950216293335  # the nearest float32
+LOG2_E, _SQRT_2 = 1.4426950216293335, 1.4142135381698608  # the nearest float32
+# log2 of the normal distribution's tail beyond t, as a polynomial. It is a minimax fit of the tail itself.
+_LOG2_TAIL = np.array(
+    [2.6061778e-05, -0.00070392655, 0.007857775, -0.053062204, -0.45902735, -1.1511236, -1], np.float32
+).tolist()
+_TAIL_END = 14.0  # where that flushes to zero
 
 
 def unpack(word: ir.Expr, dtype: str) -> list[ir.Expr]:
@@ -50,6 +56,17 @@ def pack(values: Sequence[ir.Expr], dtype: str) -> list[ir.Expr]:
     return words
 
 
+def pack_fp8(values: Sequence[ir.Expr], dtype: str) -> list[ir.Expr]:
+    """The same, saturating, for e4m3 or e5m2."""
+    pairs = [register("uint16") for _ in values[::2]]
+    for pair, low, high in zip(pairs, values[::2], values[1::2], strict=True):
+        emit(f"cvt.rn.satfinite.{PTX_TYPES[dtype]}x2.f32", pair, high, low)
+    words = [register("uint32") for _ in pairs[::2]]
+    for word, low, high in zip(words, pairs[::2], pairs[1::2], strict=True):
+        emit("mov.b32", word, low, high)
+    return words
+
+
 def store(buffer: ir.Var, index: Any, values: Sequence[ir.Expr]) -> None:
     if len(values) == 1:
         assign(buffer[index], values[0].astype(buffer.dtype))
@@ -77,6 +94,30 @@ def sigmoid(x: ir.Expr) -> ir.Expr:
     return reciprocal(exp2(x * T.float32(-LOG2_E)) + T.float32(1))
 
 
+def _normal_tail(t: ir.Expr) -> ir.Expr:
+    """Within 2^-21, for t from zero to its end."""
+    power = T.float32(_LOG2_TAIL[0])
+    for coefficient in _LOG2_TAIL[1:]:
+        power = fused(power, t, T.float32(coefficient))
+    return exp2(power)
+
+
+def gelu(x: ir.Expr) -> ir.Expr:
+    """Within 2^-21 |x|, in a third of the instructions that erf takes."""
+    t = bind(T.min(T.abs(x), T.float32(_TAIL_END)))
+    return fused(_negated(t), _normal_tail(t), maximum(x, T.float32(0)))
+
+
+def one_plus_erf(x: ir.Expr) -> ir.Expr:
+    """Within 2^-20."""
+    tail = bind(_normal_tail(bind(T.min(T.abs(x) * T.float32(_SQRT_2), T.float32(_TAIL_END)))) * T.float32(2))
+    return T.Select(x < 0.0, tail, T.Select(x >= 0.0, T.float32(2) - tail, x))
+
+
+def one_plus_tanh(x: ir.Expr) -> ir.Expr:
+    return sigmoid(x * T.float32(2)) * T.float32(2)
+
+
 def maximum(a: ir.Expr, b: ir.Expr) -> ir.Expr:
     """NaN if either is."""
     result = register("float32")
@@ -96,20 +137,25 @@ def _negated(value: ir.Expr) -> ir.Expr:
     return result
 
 
-def divide_all(values: Sequence[ir.Expr], divisor: ir.Expr) -> list[ir.Expr]:
+def divide_all(values: Sequence[ir.Expr], divisor: ir.Expr, clamps: bool = False) -> list[ir.Expr]:
     """IEEE's quotients by one positive divisor, wherever they lie between 2^-24 and 2^24.
 
-    One reciprocal serves them all: Brisebarre, Muller and Raina (2004), algorithm 1.
+    One reciprocal serves them all: Brisebarre, Muller and Raina (2004), algorithm 1. Where a quotient may be
+    greater than that, or infinite, `clamps` makes it 2^24.
     """
+    dividends, shifted = [bind(value) for value in values], bind(divisor)
     # A power of two brings the divisor to where neither its reciprocal nor a remainder underflows.
-    smaller = T.Select(divisor > T.float32(2.0**60), T.float32(2.0**-70), T.float32(1))
-    shift = bind(T.Select(divisor < T.float32(2.0**-60), T.float32(2.0**70), smaller))
-    shifted, reciprocal = bind(divisor * shift), register("float32")
+    with when(tirx.any(divisor < T.float32(2.0**-60), divisor > T.float32(2.0**60))):
+        shift = bind(T.Select(divisor < T.float32(1), T.float32(2.0**70), T.float32(2.0**-70)))
+        for each in (*dividends, shifted):
+            assign(each, each * shift)
+    reciprocal = register("float32")
     emit("rcp.rn.f32", reciprocal, shifted)
     finite = bind(T.min(shifted, T.float32(2.0**100)))  # so that a number over infinity is zero
     quotients = []
-    for value in values:
-        dividend = bind(value * shift)
+    for dividend in dividends:
+        if clamps:
+            emit("min.NaN.xorsign.abs.f32", dividend, dividend, finite * T.float32(2.0**24))
         estimate = bind(dividend * reciprocal)
         excess = fused(estimate, finite, _negated(dividend))  # this way round, -0 keeps its sign
         quotients.append(fused(_negated(excess), reciprocal, estimate))

@@ -1,9 +1,11 @@
 """The operators, one in each module. Those in `OPERATORS` are Relax operators too."""
 
 from .attention import Attention
+from .cast_rows import CastRows
 from .graph_operator import GraphOperator
 from .linear import Linear
 from .quantize import Quantize
+from .rotary import Rotary
 from .store_heads import StoreHeads
 
-OPERATORS: tuple[type[GraphOperator], ...] = Quantize, Linear, Attention, StoreHeads
+OPERATORS: tuple[type[GraphOperator], ...] = Quantize, Linear, Attention, StoreHeads, Rotary, CastRows

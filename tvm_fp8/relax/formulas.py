@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Container
+from typing import NamedTuple
 
 import tvm_ffi
 from tvm import ir, relax
 
 from ..schedules.core.formula import OPERATIONS, Draft, Formula, Source
 from ..schedules.core.tensors import FLOAT_DTYPES
-from ..schedules.quantize.cuda_rows import LANES
+from ..schedules.quantize.row_tile import LANES
 from . import graph
 from .graph import Bindings, dtype_of, last_size, op_name, producer, shape_of
 
+ROW_REDUCTIONS = ("mean", "nn.rms_norm", "nn.layer_norm")
 _ACTIVATIONS = ("nn.relu", "nn.gelu", "nn.gelu_tanh", "nn.silu")
 _ELEMENTWISE = {*OPERATIONS, *_ACTIVATIONS, "square", "power"}
 
@@ -56,7 +58,7 @@ def is_elementwise(value: ir.Expr) -> bool:
 def spans_row(value: ir.Expr, width: int) -> bool:
     """Whether it is a mean or a normalization of whole rows of this width."""
     name = op_name(value)
-    if name not in ("mean", "nn.rms_norm", "nn.layer_norm") or last_size(value.args[0]) != width:
+    if name not in ROW_REDUCTIONS or last_size(value.args[0]) != width:
         return False
     if name == "mean":
         is_plain, axes = value.attrs.keepdims, value.attrs.axis
@@ -65,8 +67,14 @@ def spans_row(value: ir.Expr, width: int) -> bool:
     return bool(is_plain) and graph.is_last_axis(axes, value.args[0]) and _has_plain_rows(value)
 
 
-def columns_of(value: ir.Expr, bindings: Bindings) -> tuple[ir.Expr, int] | None:
-    """For a range of a tensor's columns that vector loads can read: the tensor, and the first column."""
+class Columns(NamedTuple):
+    whole: ir.Expr
+    start: int
+    width: int
+
+
+def sliced_columns(value: ir.Expr, bindings: Bindings) -> Columns | None:
+    """For a slice or a part of a split that takes a known range of a tensor's columns."""
     if (
         isinstance(value, relax.TupleGetItem)
         and (split := producer(value.tuple_value, "split", bindings)) is not None
@@ -84,14 +92,18 @@ def columns_of(value: ir.Expr, bindings: Bindings) -> tuple[ir.Expr, int] | None
     else:
         return None
     width, taken = last_size(whole), last_size(value)
-    if start is None or not width or not taken or dtype_of(whole) not in FLOAT_DTYPES:
+    if start is None or not width or not taken or not graph.is_last_axis(axes, whole):
         return None
-    is_aligned = start % LANES == width % LANES == taken % LANES == 0
-    return (
-        (whole, start)
-        if is_aligned and 0 <= start <= width - taken and graph.is_last_axis(axes, whole)
-        else None
-    )
+    start += width * (start < 0)
+    return Columns(whole, start, taken) if 0 <= start <= width - taken else None
+
+
+def columns_of(value: ir.Expr, bindings: Bindings) -> tuple[ir.Expr, int] | None:
+    """For a range of a tensor's columns that vector loads can read: the tensor, and the first column."""
+    if not (found := sliced_columns(value, bindings)) or dtype_of(found.whole) not in FLOAT_DTYPES:
+        return None
+    is_aligned = math.gcd(found.start, found.width, last_size(found.whole) or 0) % LANES == 0
+    return (found.whole, found.start) if is_aligned else None
 
 
 def last_size_of(ty: relax.TensorType) -> int | None:

@@ -19,7 +19,10 @@ from .byoc import BACKEND, add_partition
 from .call_kernels import call_kernels
 from .head_views import view_heads
 from .library import Library
+from .reshapes import join_reshapes, view_reshapes
+from .rotary import fuse_rotary
 from .small_floats import retype_as_codes, widen_operators
+from .static_scales import find_static_scales
 
 
 class _Pipeline:
@@ -33,21 +36,25 @@ class _Pipeline:
         """FoldConstant is left out on purpose: it would evaluate FP8 casts with stock TVM."""
         return [
             # Operators on small floats compute in float32, and every pure call joins a dataflow block.
+            lambda mod: find_static_scales(mod, self.target),
             widen_operators,
             keep_size_names,
             relax.transform.DecomposeOpsForInference(),
             relax.transform.ConvertToDataflow(min_size=1),
             # Our operators, with the neighbours that they take in, become calls to kernels.
+            fuse_rotary,
             view_heads,
             self.call_kernels,
             self.run_codegen,
             # TVM turns the other operators into loops and fuses them, and the rules schedule those.
+            join_reshapes,
             self.dispatch_libraries,
             relax.transform.LegalizeOps(KEEPS_NAN),
             relax.transform.AnnotateTIROpPattern(),
             relax.transform.FuseOps(),
             relax.transform.FuseTIR(),
             define_sizes_first,
+            view_reshapes,
             self.schedule_functions,
             # What is left becomes code for the virtual machine.
             retype_as_codes,

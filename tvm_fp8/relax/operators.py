@@ -15,6 +15,7 @@ from .graph import dtype_of, op_name, shape_of
 
 QUANTIZE, LINEAR = "tvm_fp8.quantize", "tvm_fp8.linear"
 ATTENTION, STORE_HEADS = "tvm_fp8.attention", "tvm_fp8.store_heads"
+ROTARY, CAST_ROWS = "tvm_fp8.rotary", "tvm_fp8.cast_rows"
 
 registered: dict[str, type[GraphOperator]] = {}
 

@@ -1,18 +1,26 @@
 """Decides which neighbouring operators each of our kernels computes as well."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tvm import ir, relax
 from tvm.target import Target
 
-from ..ops import GraphOperator
+from ..ops import CastRows, GraphOperator
 from . import graph
-from .formulas import columns_of, is_elementwise, is_shared, keeps_rows, read_formula, spans_row
+from .formulas import (
+    ROW_REDUCTIONS,
+    columns_of,
+    is_elementwise,
+    is_shared,
+    keeps_rows,
+    read_formula,
+    spans_row,
+)
 from .matching import match_bias, match_call, match_unquantized
 from .operators import Match
 
-# What a kernel has the registers for.
+# The operators that a kernel has the registers for, less casts and reshapes.
 _MOST_BEFORE, _MOST_AFTER = 24, 12
 
 
@@ -36,6 +44,7 @@ def regions_of(block: relax.DataflowBlock, target: Target) -> Iterator[Region]:
                 yield region
             else:
                 unfused.append((result, layer))
+        yield from finder.formulas_alone({next(iter(layer.inputs.values())) for _, layer in unfused})
         for result, layer in unfused:
             yield finder.with_epilogue(result, layer) or Region(*layer, [result])
 
@@ -63,9 +72,13 @@ class _Finder:
         self.bindings, self.users, self.target = bindings, users, target
         self.place = {var: index for index, var in enumerate(run)}
         self.free = set(run)
+        self.casts = {var for var in run if graph.op_name(bindings[var]) in ("astype", "reshape")}
 
     def _is_only_for(self, var: ir.Var, readers: set[ir.Var]) -> bool:
         return isinstance(var, relax.DataflowVar) and self.users[var] <= readers
+
+    def _work(self, among: Iterable[ir.Var]) -> int:
+        return sum(var not in self.casts for var in among)
 
     def match(self, var: ir.Var) -> Match | None:
         """The linear kernels are also the best schedules for weights that are not quantized."""
@@ -96,12 +109,41 @@ class _Finder:
         self.free -= inside
         return Region(fused, sources | dict(others), [result, root] if keeps else [result])
 
+    def formulas_alone(self, operands: set[ir.Expr]) -> Iterator[Region]:
+        """Those that no kernel has taken in: any normalization, and a gate that gives one of `operands`."""
+        for operand in list(operands):
+            while operand in self.free and keeps_rows(self.bindings[operand]):
+                operands.add(operand := self.bindings[operand].args[0])
+        for root in sorted((self._after_means() | operands) & self.free, key=self.place.__getitem__)[::-1]:
+            width, is_a_view = graph.last_size(root), keeps_rows(self.bindings[root])
+            if not width or is_a_view or not graph.before_widening(root, self.bindings).same_as(root):
+                continue
+            inside = self._producers(root, width)
+            values = [self.bindings[var] for var in inside]
+            is_gate = root in operands and sum(bool(columns_of(each, self.bindings)) for each in values) > 1
+            if not is_gate and not any(spans_row(each, width) for each in values):
+                continue
+            formula, sources = read_formula(root, inside, self.bindings)
+            if fused := CastRows(width, graph.dtype_of(root)).with_prologue(formula, True, self.target):
+                self.free -= inside
+                yield Region(fused, sources, [root])
+
+    def _after_means(self) -> set[ir.Var]:
+        """The free means and normalizations, and what follows from them element by element."""
+        waiting = {var for var in self.free if graph.op_name(self.bindings[var]) in ROW_REDUCTIONS}
+        found: set[ir.Var] = set()
+        while waiting:
+            found.add(var := waiting.pop())
+            users = (self.users[var] & self.free) - found
+            waiting |= {user for user in users if is_elementwise(self.bindings[user])}
+        return found
+
     def _producers(self, root: ir.Expr, width: int) -> set[ir.Var]:
         """`root`, and all that serves only to compute it."""
         inside: set[ir.Var] = set()
         in_registers: set[ir.Var] = set()  # a slice reads its operand from memory
         waiting = {root} & self.free
-        while waiting and len(inside) < _MOST_BEFORE:
+        while waiting and self._work(inside) < _MOST_BEFORE:
             waiting.remove(var := max(waiting, key=self.place.__getitem__))
             if inside and not self._is_only_for(var, in_registers):
                 continue
@@ -120,7 +162,7 @@ class _Finder:
     def with_epilogue(self, product: ir.Var, layer: Match) -> Region | None:
         """Takes the longest chain from the product in which only the last value is needed elsewhere."""
         chain, waiting = [product], self.users[product] & self.free
-        while waiting and len(chain) <= _MOST_AFTER:
+        while waiting and self._work(chain) <= _MOST_AFTER:
             waiting.remove(var := min(waiting, key=self.place.__getitem__))
             if not is_elementwise(self.bindings[var]):
                 break
