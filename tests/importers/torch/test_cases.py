@@ -138,6 +138,7 @@ def test_a_size_that_the_trace_does_not_hold_for_is_refused(function, right, wro
         lambda x, y: x.select_scatter(y[:, 0], 1, 2),
         lambda x, y: x.index_put([x[:, 0].argsort()], y),
         lambda x, y: x.index_put([y > 0], x[0, 0]),
+        lambda x, y: x.masked_select(y > 0),
     ],
 )
 def test_sizes_that_torch_forgets_to_compare_must_agree(function):

@@ -244,12 +244,18 @@ def _guard_index_put(
     return NotImplemented
 
 
+def _guard_masked_select(x: Tensor, mask: Tensor) -> Any:
+    torch.broadcast_tensors(x, mask)
+    return NotImplemented
+
+
 # torch traces these without comparing their operands' sizes. Comparing them here leaves the guards, and
 # NotImplemented then leaves the operator to its converter.
 _GUARDED: dict[Any, Callable[..., Any]] = {
     aten.slice_scatter.default: lambda x, part, *where: _require_shape(part, aten.slice(x, *where).shape),
     aten.select_scatter.default: lambda x, part, dim, index: _require_shape(part, x.select(dim, 0).shape),
     aten.index_put.default: _guard_index_put,
+    aten.masked_select.default: _guard_masked_select,
 }
 
 
