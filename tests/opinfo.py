@@ -190,7 +190,7 @@ def _judge_together(samples, target, is_free):
     if imported is not None:
         signature, device = imported.signature, device_of(target)
         main = relax.VirtualMachine(built(imported, target), device)["main"]
-        weights = [each.copyto(device) for each in imported.module["main"].attrs["params"]]
+        weights = [each.load(device) for each in imported.module["main"].attrs["params"]]
         for inputs in _cases(imported):
             arrays = (tvm.runtime.tensor(each, device) for each in signature.checked_inputs(inputs))
             returned, expected = main(*arrays, *weights), imported.original.outputs(inputs)

@@ -6,6 +6,7 @@ from torch import nn
 
 import tvm_fp8 as fp8
 from tvm_fp8.model import check
+from tvm_fp8.relax import executable
 
 
 @pytest.mark.parametrize(
@@ -18,9 +19,10 @@ from tvm_fp8.model import check
     ],
 )
 def test_only_much_work_is_optimized(layer, shape, is_optimized, monkeypatch):
-    def stop(mod, target):
+    def stop(mod, target, **_):
         raise InterruptedError("opt-level" not in target.attrs)
 
     monkeypatch.setattr(check, "lower", stop)
+    monkeypatch.setattr(executable, "lower", stop)
     with pytest.raises(InterruptedError, match=str(is_optimized)):
         fp8.compile_model(layer(), None, "llvm", example_inputs=torch.randn(shape), progress=False)

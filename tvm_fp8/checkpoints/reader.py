@@ -56,14 +56,14 @@ def _input_scale(checkpoint: Checkpoint, prefix: str) -> float:
 
 
 def read_layer(checkpoint: Checkpoint, layout: Layout, key: str, name: str) -> Prequantized:
-    """`key` is that of its weight, and `name` is the layer's in the model."""
+    """`key` is that of its weight, and `name` is the layer's in the model. Its codes map the file."""
     prefix, entry = key.removesuffix(".weight"), checkpoint.entries[key]
     scale_key, fmt = _scale_key(checkpoint, prefix, _WEIGHT_SCALES), _FORMATS[entry.dtype]
     scheme = layout.scheme(Stored((name, prefix), fmt, set(checkpoint.entries[scale_key].shape) <= {1}))
     data, scale = checkpoint.read(key), _weight_scale(checkpoint, scale_key, scheme.weights, entry.shape)
     if data.numel() and (data.view(torch.uint8) & 0x7F).max() > fmt._max_code:
         raise ValueError(f"{key} in {entry.path} holds NaN or infinity")
-    weight = QuantizedTensor(data.clone(), scale, fmt, scheme.weights.scaling)  # the file may change later
+    weight = QuantizedTensor(checkpoint.read(key), scale, fmt, scheme.weights.scaling)
     return Prequantized(scheme, weight, _input_scale(checkpoint, prefix) if scheme.is_static else None)
 
 

@@ -38,7 +38,8 @@ class Original(Protocol):
 
 @dataclass(frozen=True)
 class Imported:
-    module: ir.IRModule  # "main" takes the inputs, then the weights, whose values are its "params" attribute
+    # "main" takes the inputs, then the weights. Its "params" attribute has a tensor or a `Weight` for each.
+    module: ir.IRModule
     signature: Signature
     naming: Naming
     tokenizer: str | None = None  # the text of a tokenizer.json

@@ -4,12 +4,14 @@ import dataclasses
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import ir, relax, sym, tirx
+from tvm.relax.expr_functor import PyExprMutator, mutator
 
 from ..compat.thread_pool import use_all_cores
 from ..importers.agreement import TOLERANCE, difference, resized, sizes_of
@@ -19,8 +21,11 @@ from ..importers.signature import Signature
 from ..lowering.pipeline import build
 from ..lowering.targets import resolve_target
 from ..relax import graph
+from ..relax.embeddings import simplify_embeddings
+from ..relax.executable import Compilation
 from ..relax.lower import lower
-from ..runtime.cache import load_or_build
+from ..relax.weights import loaded
+from ..schedules.core.records import Records
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -121,18 +126,45 @@ def _work(main: relax.Function, inputs: list[np.ndarray]) -> int:
     return sum(math.prod(sizes(var)) * steps(value) for var, value in graph.bindings_of(main).items())
 
 
+_FETCH = "tvm_fp8.fetch_weight"
+tvm_ffi.register_global_func(_FETCH, lambda fetch, place: fetch(place), override=True)
+
+
+@mutator
+class _Fetcher(PyExprMutator):
+    """Asks for each weight where it is used, so that the virtual machine drops it afterwards."""
+
+    def __init__(self, weights: Sequence[ir.Var]) -> None:
+        super().__init__()
+        self.fetch = relax.Var("fetch", relax.AnyType())
+        self.places = {weight: place for place, weight in enumerate(weights)}
+
+    def visit_var_(self, var: ir.Var) -> ir.Expr:
+        if var not in self.places:
+            return super().visit_var_(var)
+        place = relax.prim_value(self.places[var])
+        return self.builder_.emit(relax.op.call_pure_packed(_FETCH, self.fetch, place, ty_args=var.ty))
+
+
 def _compiled(main: relax.Function, signature: Signature, example: Arrays) -> Callable[[Arrays], Any]:
-    target, weights = resolve_target("llvm"), list(main.attrs["params"])
-    mod = ir.IRModule({"main": main.without_attr("params")})
+    target, values, count = resolve_target("llvm"), list(main.attrs["params"]), len(signature.inputs)
+    fetcher = _Fetcher(list(main.params)[count:])
+    body = fetcher.visit_expr(simplify_embeddings(main).body)
+    func = relax.Function([*list(main.params)[:count], fetcher.fetch], body)
+    mod = ir.IRModule({"main": func.with_attr("global_symbol", "main")})
     if _work(main, signature.checked_inputs(example)) < _LITTLE_WORK:
         # It is not cached, since TVM exports unoptimized code as a system library, and warns of a second one.
         quick = resolve_target({**target.export(), "opt-level": 0})
         library = build(lower(mod, quick)[0], quick).jit()
     else:
-        library = load_or_build(ir.save_json(mod), target, lambda: build(lower(mod, target)[0], target))
+        library = Compilation(mod, target, Records.open(None, target)).load()
     function = relax.VirtualMachine(library, tvm.cpu(), "naive")["main"]
     use_all_cores()
-    return lambda inputs: function(*map(tvm.runtime.tensor, signature.checked_inputs(inputs)), *weights)
+
+    def fetch(place: int) -> tvm.runtime.Tensor:
+        return loaded(values[place], tvm.cpu())
+
+    return lambda inputs: function(*map(tvm.runtime.tensor, signature.checked_inputs(inputs)), fetch)
 
 
 def _first_difference(imported: Imported, original: Original, inputs: Arrays) -> str:

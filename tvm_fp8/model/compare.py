@@ -8,6 +8,7 @@ import torch
 
 from ..importers.imported import Original
 from ..importers.torch.original import MainOutput, Source
+from ..importers.torch.streamed import hold_weights
 from ..support.timing import median_seconds
 from ..torch.samples import Batch, judged, task_of
 from .model import Model
@@ -44,6 +45,7 @@ def speed_of(model: Model, source: Source) -> dict[str, float]:
     inputs = [torch.tensor(each) for each in inputs_in({"input_ids": ids}, model._program.signature).values()]
     # Timed with the attention that transformers chooses, as its users would run it.
     original.inner.set_attn_implementation(source.module.config._attn_implementation)
+    hold_weights(original.inner)
     return {
         "timed_tokens": length,
         "milliseconds_torch_cpu": 1e3 * median_seconds(lambda: original(*inputs)),

@@ -154,7 +154,7 @@ def _from_torch(model: Any, recipe: Recipe | None, data: Data, progress: bool) -
         )
     )
     batches = given or (None if recipe.static else text)
-    check_data(recipe, layer_specs(studied), bool(batches), data.budget)
+    check_data(recipe, layer_specs(original.hollow), bool(batches), data.budget)
     with step("Tracing", progress):
         imported = import_torch(source, original)
     layers, attention = _layers(imported, recipe, ignores_padding=isinstance(source.module, PreTrainedModel))

@@ -6,21 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tvm import ir
-from tvm.runtime import Executable
 from tvm.target import Target
 
 from ..compat.current_gpu import restoring_current_gpu
-from ..lowering.pipeline import build
 from ..lowering.targets import TargetLike, describe, device_of, is_cuda, runnable_target, why_not_here
 from ..programs import remember_choices
 from ..quantization.report import Report
+from ..relax.executable import Compilation
 from ..relax.graph import constant_results
-from ..relax.lower import lower
-from ..runtime.cache import load_or_build
 from ..runtime.tensors import Tensor, wrap
 from ..schedules.core.records import Folder, Records
-from ..schedules.core.selection import Choice
 from . import saved
 from .capture import for_replay
 from .cpu_runner import CpuRunner
@@ -39,23 +34,14 @@ class Model:
     def __init__(self, program: Program, target: Target, records: Records) -> None:
         self._program, self._target, self._runs_here = program, target, not why_not_here(target)
         self._device = device_of(target)
-        resolved, (graph, weights) = self._target, program.for_target(target)
-        choices: list[Choice] = []
-
-        def lowered() -> tuple[ir.IRModule, list[Choice]]:
-            with records.in_use():
-                return lower(graph, resolved)
-
-        def compile_graph() -> Executable:
-            mod, choices[:] = lowered()
-            return build(for_replay(mod) if is_cuda(resolved) else mod, resolved)
-
-        remember_choices(self, lambda: choices or lowered()[1])
+        graph, weights = program.for_target(target)
+        compilation = Compilation(graph, target, records, [for_replay] if is_cuda(target) else [])
+        remember_choices(self, compilation.choices)
         if not self._runs_here:
-            compile_graph()  # for the CUDA compiler's verdict
+            compilation.check()
             self._program = dataclasses.replace(program, arch=str(target.attrs["arch"]))
             return
-        library = load_or_build(f"{ir.save_json(graph)}{records}", resolved, compile_graph)
+        library = compilation.load()
         with restoring_current_gpu(self._device):
             self._program, held = program.placed(weights, self._device)
             self._runner: CpuRunner | GpuRunner = (

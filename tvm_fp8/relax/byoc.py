@@ -74,7 +74,7 @@ def add_partition(library: Library, func: relax.Function) -> None:
     places = {name: params[value] for name, value in found.inputs.items()}
     outputs = [name for name in found.op.unit_operands if name not in places]
     places |= {name: place for place, name in enumerate(outputs, start=len(params))}
-    library.add(symbol, found.op, [*(each.ty for each in params), *types_of(composite.body.body)], places)
+    library.add(found.op, [*(each.ty for each in params), *types_of(composite.body.body)], places, symbol)
 
 
 @tvm_ffi.register_global_func(f"relax.ext.{BACKEND}", override=True)
@@ -93,7 +93,7 @@ def _codegen(funcs: Sequence[relax.Function], options: Mapping[str, Any] | None,
     library = Library(target, cast)
     for func in funcs:
         add_partition(library, func)
-    return [library.build()]
+    return library.build()
 
 
 _register_patterns()

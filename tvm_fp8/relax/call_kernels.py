@@ -1,15 +1,11 @@
 """Replaces each region of a module by a call to its kernel."""
 
-from tvm import ir, relax, tirx
+from tvm import ir, relax
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
 from ..ops import GraphOperator
-from .library import Library, types_of
+from .library import Library, static_part, types_of
 from .regions import Region, regions_of
-
-
-def _static_part(ty: relax.TensorType) -> tuple[int | None, ...]:
-    return tuple(size.value if isinstance(size, tirx.IntImm) else None for size in ty.shape.values)
 
 
 @mutator
@@ -35,10 +31,9 @@ class _Caller(PyExprMutator):
 
     def _symbol(self, op: GraphOperator, types: list[ir.Type]) -> str:
         """Layers that compute the same, in the same shapes, share a kernel."""
-        if (key := (op, *map(_static_part, types))) not in self.symbols:
-            self.symbols[key] = f"tvm_fp8_kernel{len(self.symbols)}"
+        if (key := (op, *map(static_part, types))) not in self.symbols:
             places = {name: place for place, name in enumerate(op.unit_operands)}
-            self.library.add(self.symbols[key], op, types, places)
+            self.symbols[key] = self.library.add(op, types, places)
         return self.symbols[key]
 
     def _call(self, region: Region) -> None:
@@ -64,5 +59,5 @@ def call_kernels(mod: ir.IRModule, library: Library) -> ir.IRModule:
             calling[name] = relax.analysis.remove_all_unused(caller.visit_expr(func))
     if not library.kernels:
         return mod
-    libraries = [*(mod.attrs or {}).get("external_mods", ()), library.build()]
+    libraries = [*(mod.attrs or {}).get("external_mods", ()), *library.build()]
     return relax.transform.CanonicalizeBindings()(calling).with_attr("external_mods", libraries)

@@ -1,6 +1,6 @@
 """The one way from Relax to a kernel, which both our own pipeline and BYOC's code generator take."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tvm import ir, relax, tirx
 from tvm.runtime import Module
@@ -19,6 +19,13 @@ def types_of(value: ir.Expr) -> list[ir.Type]:
     return list(value.ty.fields) if isinstance(value.ty, ir.TupleType) else [value.ty]
 
 
+def static_part(ty: ir.Type) -> tuple | None:
+    """What a kernel knows of an argument's type."""
+    if not isinstance(ty, relax.TensorType):
+        return None
+    return str(ty.dtype), *(size.value if isinstance(size, tirx.IntImm) else None for size in ty.shape.values)
+
+
 def _parameter(ty: ir.Type, name: str) -> ir.Var:
     if not isinstance(ty, relax.TensorType):  # the symbolic sizes, which the tensors give too
         return tirx.Var(name, "handle")
@@ -31,22 +38,33 @@ class Library:
 
     def __init__(self, target: Target, cast: Path | None) -> None:
         self.target, self._cast = target, cast
-        self.kernels: dict[str, tirx.PrimFunc] = {}
+        self.kernels: dict[str, Callable[[], tirx.PrimFunc]] = {}  # each generates its kernel
         self.choices: list[Choice] = []
 
+    def symbol(self, name: str, description: str) -> str:
+        """For a new kernel of the operator `name`."""
+        return f"tvm_fp8_kernel{len(self.kernels)}"
+
     def add(
-        self, symbol: str, op: GraphOperator, types: Sequence[ir.Type], places: Mapping[str, int]
-    ) -> None:
+        self, op: GraphOperator, types: Sequence[ir.Type], places: Mapping[str, int], symbol: str = ""
+    ) -> str:
         """A kernel whose arguments have these types. `places` says which of them each operand is."""
-        op, signature = (
-            op.with_cast(self._cast),
-            [_parameter(ty, f"arg{nth}") for nth, ty in enumerate(types)],
-        )
+        op = op.with_cast(self._cast)
+        signature = [_parameter(ty, f"arg{nth}") for nth, ty in enumerate(types)]
         tensors = op.tensors({name: signature[place] for name, place in places.items()})
         variants = records.variants(op, self.target, tensors.static_sizes)
-        func = dispatch(variants, tensors, signature, op.has_output(tensors))
-        self.kernels[symbol] = func.with_attr("global_symbol", symbol)
-        self.choices += choices_among(str(op), op, variants, tensors.static_sizes)
+        schedules = [(each.schedule, each.config, each.limits) for each in variants]
+        symbol = symbol or self.symbol(op.name, repr((op, [*map(static_part, types)], places, schedules)))
 
-    def build(self) -> Module:
-        return build(ir.IRModule(self.kernels), self.target).mod
+        def generate() -> tirx.PrimFunc:
+            func = dispatch(variants, tensors, signature, op.has_output(tensors))
+            return func.with_attr("global_symbol", symbol)
+
+        self.kernels[symbol] = generate
+        self.choices += choices_among(str(op), op, variants, tensors.static_sizes)
+        return symbol
+
+    def build(self) -> list[Module]:
+        """What the executable must be linked with."""
+        kernels = {symbol: generate() for symbol, generate in self.kernels.items()}
+        return [build(ir.IRModule(kernels), self.target).mod]

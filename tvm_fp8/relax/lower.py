@@ -28,8 +28,8 @@ from .static_scales import find_static_scales
 class _Pipeline:
     """Its passes note each kernel's schedule in `choices`."""
 
-    def __init__(self, target: Target, cast: Path | None) -> None:
-        self.target, self.cast = target, cast
+    def __init__(self, target: Target, cast: Path | None, library: Library) -> None:
+        self.target, self.cast, self.library = target, cast, library
         self.choices: list[Choice] = []
 
     def passes(self) -> list[Callable[[ir.IRModule], ir.IRModule]]:
@@ -63,9 +63,8 @@ class _Pipeline:
         ]
 
     def call_kernels(self, mod: ir.IRModule) -> ir.IRModule:
-        library = Library(self.target, self.cast)
-        mod = call_kernels(mod, library)
-        self.choices += library.choices
+        mod = call_kernels(mod, self.library)
+        self.choices += self.library.choices
         return mod
 
     def run_codegen(self, mod: ir.IRModule) -> ir.IRModule:
@@ -97,8 +96,11 @@ class _Pipeline:
         return Sequential(finalize_passes(mod, self.target))(mod)
 
 
-def lower(mod: ir.IRModule, target: Target, cast: Path | None = None) -> tuple[ir.IRModule, list[Choice]]:
-    pipeline = _Pipeline(target, cast)
+def lower(
+    mod: ir.IRModule, target: Target, cast: Path | None = None, library: Library | None = None
+) -> tuple[ir.IRModule, list[Choice]]:
+    """`library` takes our kernels. By default they become part of the executable."""
+    pipeline = _Pipeline(target, cast, library or Library(target, cast))
     with target:
         for each in pipeline.passes():
             mod = each(mod)

@@ -4,6 +4,7 @@ A library appears by an atomic rename, so processes need no lock: at worst two b
 Each file ends with its own checksum, because loading a damaged library can crash the process.
 """
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -62,11 +63,27 @@ def _store(executable: Executable, path: Path) -> Module:
         return tvm.runtime.load_module(str(own))
 
 
+def describe_device(target: Target) -> str:
+    """All that a library's code depends on."""
+    return f"{on_any_gpu(target)} {sm_count() if is_cuda(target) else ''}"
+
+
+def _path(description: str, target: Target) -> Path:
+    key = hashlib.sha256(f"{_compiler_fingerprint()} {describe_device(target)} {description}".encode())
+    return cache_folder().absolute() / f"{key.hexdigest()[:40]}.so"
+
+
+def cached(description: str, target: Target) -> Module | None:
+    """The library that `description` identifies, if the cache holds it."""
+    with contextlib.suppress(RuntimeError, ValueError):  # of which `load_or_build` warns
+        if _is_intact(path := _path(description, target)):
+            return load_once(path)
+    return None
+
+
 def load_or_build(description: str, target: Target, build: Callable[[], Executable]) -> Module:
     """The library that `description` identifies. `build` runs only if the cache does not hold it."""
-    device = f"{on_any_gpu(target)} {sm_count() if is_cuda(target) else ''}"
-    key = hashlib.sha256(f"{_compiler_fingerprint()} {device} {description}".encode()).hexdigest()
-    path = cache_folder().absolute() / f"{key[:40]}.so"
+    path = _path(description, target)
     if _is_intact(path):
         try:
             return load_once(path)

@@ -1,7 +1,9 @@
 """Opens a Hugging Face model, with our layers for those that its checkpoint holds in FP8."""
 
+import functools
+import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -25,7 +27,11 @@ def layers_by_key(model: Module, stand_ins: Mapping[str, Tensor]) -> dict[str, t
     }
 
 
-def open_model(checkpoint: Checkpoint) -> Any:
+def map_model(checkpoint: Checkpoint) -> tuple[Any, dict[int, Callable[[], Tensor]]]:
+    """The model's tensors are maps of the files, and take no memory until they are read.
+
+    Also gives, by its id, what maps a tensor anew. One that transformers has converted is not among those.
+    """
     layout = Layout(checkpoint)
     quantized = fp8_weights(checkpoint, layout)
     stand_ins = {key: checkpoint.stand_in(key) for key in quantized}
@@ -41,11 +47,28 @@ def open_model(checkpoint: Checkpoint) -> Any:
     if strays := [key for key, each in stand_ins.items() if key not in layers or each.data_ptr() in embedded]:
         path = checkpoint.entries[strays[0]].path
         raise ValueError(f"{strays[0]} in {path} is FP8, which is read only for a torch.nn.Linear of its own")
-    new = {}
+    new, mapped = {}, dict(others)
     for key, (name, old) in layers.items():
         scheme, weight, input_scale = read_layer(checkpoint, layout, key, name)
         new[old] = Linear(scheme, weight, old.bias, input_scale, old.weight)
+        mapped[key] = new[old].weight_data
     replace(model, new)
+    keys = {_place(tensor): key for key, tensor in mapped.items()}
+    return model, {
+        id(tensor): functools.partial(checkpoint.read, keys[_place(tensor)])
+        for tensor in itertools.chain(model.parameters(), model.buffers())
+        if _place(tensor) in keys
+    }
+
+
+def _place(tensor: Tensor) -> tuple:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def open_model(checkpoint: Checkpoint) -> Any:
+    model, remappers = map_model(checkpoint)
+    for layer in (each for each in model.modules() if isinstance(each, Linear)):
+        layer.weight_data = remappers[id(layer.weight_data)]().clone()  # the file may change later
     return model
 
 

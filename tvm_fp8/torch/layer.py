@@ -85,6 +85,10 @@ class Linear(torch.nn.Module):
         values = _dequantize(self.weight_data, self.weight_scale, self._scheme_text).to(self._dtype)
         return values.T if self._is_transposed else values
 
+    def _dequantized(self, codes: Tensor) -> Tensor:
+        """In float32, as (N, K). `codes` are those of `weight_data`."""
+        return QuantizedTensor._unchecked(self._scheme.weights, codes, self.weight_scale).dequantize()
+
     def forward(self, input: Tensor) -> Tensor:
         # The operator costs an eager call as much again as the kernels' launch.
         run = _linear if torch.is_grad_enabled() or torch.compiler.is_compiling() else _forward

@@ -14,6 +14,7 @@ from tvm import ir, relax
 from ..imported import Imported
 from .converters.table import name_of
 from .decompositions import decompositions
+from .equal_layers import decomposed
 from .free_sizes import FreeSizes, free_axes
 from .original import MainOutput, Source, TorchOriginal, as_array, example_inputs
 from .symbols import Symbols
@@ -30,11 +31,11 @@ class Trace(NamedTuple):
 class _EveryOutput(torch.nn.Module):
     def __init__(self, module: MainOutput, names: list[str]) -> None:
         super().__init__()
-        self.inner, self.run = module.inner, module.outputs
+        self.inner, self.run = module.hollow, module.outputs_of
         self.record = names.extend
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        outputs = self.run(*inputs)
+        outputs = self.run(self.inner, *inputs)
         self.record(outputs)
         return tuple(outputs.values())
 
@@ -47,7 +48,8 @@ def trace(source: Source, module: MainOutput, examples: tuple[torch.Tensor, ...]
         try:
             exported = torch.export.export(
                 _EveryOutput(module, names), examples, dynamic_shapes=(free,) if free else None, strict=False
-            ).run_decompositions(decompositions())
+            )
+            exported = decomposed(exported, decompositions())
         except Exception as error:
             reason = (str(error).strip().splitlines() or [repr(error)])[0]
             raise ValueError(f"torch.export cannot trace the model: {reason}") from error
@@ -57,12 +59,14 @@ def trace(source: Source, module: MainOutput, examples: tuple[torch.Tensor, ...]
             raise NotImplementedError(
                 f"the model changes {changed} as it runs, and a compiled one keeps no state"
             )
+    weights = dict(module.inner.named_parameters("inner", remove_duplicate=False))
+    exported.state_dict.update({path: weights[path] for path in exported.state_dict.keys() & weights.keys()})
     return Trace(exported, examples, list(dict.fromkeys(names)))
 
 
 def convert(source: Source, module: MainOutput, traced: Trace) -> Imported:
     builder, free = relax.BlockBuilder(), FreeSizes(source, traced.exported)
-    symbols, weights = Symbols(builder, free.variables()), Weights(source.module, traced.exported, builder)
+    symbols, weights = Symbols(builder, free.variables()), Weights(source, traced.exported, builder)
     inputs = {}
     for nth, (name, node) in enumerate(free.nodes.items()):
         fake = node.meta["val"]

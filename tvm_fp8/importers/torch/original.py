@@ -1,7 +1,6 @@
 """The torch module that is imported, as torch runs it."""
 
-import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,10 +10,9 @@ from torch import fx
 from tvm import ir
 
 from ...runtime.tensors import wrap
-from ...torch.layer import Linear
-from ...torch.modules import linear_layers, replace
 from ...torch.outputs import named_outputs
 from ..imported import Probe
+from .streamed import float32_views
 from .walk import describe_module, modules_of
 
 
@@ -30,34 +28,37 @@ class Source:
     tokenizer: Any = None
     axes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # names for an input's leading sizes
     ignored: tuple[str, ...] = ()
+    # By a tensor's id: maps it from its file anew, so that the pages leave memory with the result.
+    remappers: Mapping[int, Callable[[], torch.Tensor]] = field(default_factory=dict)
 
-
-def _dequantized(layer: Linear) -> torch.nn.Linear:
-    plain = torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
-    weight = layer.weight.T if layer._is_transposed else layer.weight
-    plain.weight, plain.bias = torch.nn.Parameter(weight), layer.bias
-    return plain
+    def read(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The values of one of the module's parameters or buffers."""
+        return self.remappers.get(id(tensor), tensor.detach)()
 
 
 class MainOutput(torch.nn.Module):
-    """A float32 copy of the module on the CPU, in evaluation mode, that takes its inputs by position.
+    """The module in float32 on the CPU, in evaluation mode, with its inputs by position.
 
-    Layers that are quantized already become plain ones, with the values that they hold.
+    It holds no large weight, and reads each from the source. Quantized layers become plain ones, with the
+    values that they hold.
     """
 
     def __init__(self, source: Source) -> None:
         super().__init__()
-        self.inner = copy.deepcopy(source.module).to("cpu", torch.float32).eval()
-        ours = [layer for layer in linear_layers(self.inner).values() if isinstance(layer, Linear)]
-        replace(self.inner, {layer: _dequantized(layer) for layer in ours})
-        if hasattr(self.inner, "set_attn_implementation"):
-            self.inner.set_attn_implementation("eager")
+        self.hollow, self.inner = float32_views(source.module, source.read)
+        for each in (self.hollow, self.inner):
+            if hasattr(each, "set_attn_implementation"):
+                each.set_attn_implementation("eager")
         self.names, self.options = list(source.examples), dict(source.options)
 
-    def outputs(self, *inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+    def outputs_of(self, module: torch.nn.Module, *inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         """The module gets copies, since it may write to its inputs."""
         copies = {name: each.clone() for name, each in zip(self.names, inputs, strict=True)}
-        return named_outputs(self.inner(**copies, **self.options))
+        return named_outputs(module(**copies, **self.options))
+
+    def outputs(self, *inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+        with torch.compiler.set_stance("force_eager"):  # torch.cond would compile, and trip over the weights
+            return self.outputs_of(self.inner, *inputs)
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
         return next(iter(self.outputs(*inputs).values()))

@@ -11,7 +11,7 @@ import transformers
 
 from ...checkpoints.hub import Checkpoint, read_json
 from ...runtime.tensors import wrap
-from ...torch.checkpoint_reader import open_model
+from ...torch.checkpoint_reader import map_model
 from ...torch.samples import max_length
 from .original import Source
 
@@ -22,10 +22,10 @@ _OPTIONAL = ("token_type_ids", "attention_mask", "pixel_mask")
 
 
 def open_source(model: Any, examples: Any, revision: str | None = None) -> Source:
-    tokenizer, processor = None, {}
+    tokenizer, processor, remappers = None, {}, {}
     if isinstance(model, str | os.PathLike):
         checkpoint = Checkpoint(model, revision)
-        model, tokenizer = open_model(checkpoint), checkpoint.tokenizer()
+        (model, remappers), tokenizer = map_model(checkpoint), checkpoint.tokenizer()
         if examples is None and model.main_input_name == "pixel_values":
             processor = read_json(path) if (path := checkpoint.file("preprocessor_config.json")) else {}
         if not any("pooler." in key for key in checkpoint.entries) and _has_weights(model, "pooler"):
@@ -36,7 +36,7 @@ def open_source(model: Any, examples: Any, revision: str | None = None) -> Sourc
             f"not {type(model).__name__}"
         )
     arguments = inspect.signature(model.forward).parameters
-    source = Source(model, {}, tokenizer=tokenizer)
+    source = Source(model, {}, tokenizer=tokenizer, remappers=remappers)
     if isinstance(model, transformers.PreTrainedModel):
         options = {"use_cache": False} if "use_cache" in arguments else {}
         ignored = tuple(name for name in _OPTIONAL if name not in arguments)

@@ -1,20 +1,26 @@
 """The parameters, buffers and constants of an exported module, as weights of a Relax function."""
 
+import functools
 import re
+from collections.abc import Callable
 
 import torch
 import tvm
 from torch import fx
 from torch.export import ExportedProgram
 from tvm import ir, relax
+from tvm.runtime import Device
 
 from ...quantization.weights import Prequantized
 from ...relax.matmuls import Naming
+from ...relax.weights import Weight
 from ...runtime.quantized import QuantizedTensor
 from ...runtime.tensors import wrap
 from ...torch.layer import Linear
 from ...torch.modules import heads_of, linear_layers
 from .converters.table import name_of
+from .original import Source
+from .streamed import Streamed
 from .walk import DTYPES
 
 _MOST_IN_THE_GRAPH = 1024  # integers of a buffer, which the graph's own file may hold
@@ -30,9 +36,24 @@ def held_tensors(exported: ExportedProgram) -> dict[str, tuple[str, torch.Tensor
     }
 
 
-def _prequantized(layer: Linear) -> Prequantized:
-    data, scale = (wrap(each, "weight").numpy() for each in (layer.weight_data, layer.weight_scale))
-    weight = QuantizedTensor._unchecked(layer._scheme.weights, data, scale)
+def _weight(shape: torch.Size, dtype: torch.dtype, read: Callable[[], torch.Tensor]) -> Weight:
+    def part(device: Device) -> torch.Tensor:
+        """A GPU quantizes its own weights, if this build of torch can reach it."""
+        if device.type != "cuda" or not torch.cuda.is_available():
+            return read().to("cpu", dtype)
+        values = read().to(f"cuda:{device.index}").to(dtype).contiguous()
+        torch.cuda.synchronize(values.device)  # TVM copies on another stream
+        return values
+
+    return Weight(tuple(shape), name_of(dtype), [part])
+
+
+def _prequantized(layer: Linear, source: Source) -> Prequantized:
+    codes = layer.weight_data
+    data = _weight(codes.shape, codes.dtype, functools.partial(source.read, codes))
+    weight = QuantizedTensor._unchecked(
+        layer._scheme.weights, data, wrap(layer.weight_scale, "scale").numpy()
+    )
     return Prequantized(
         layer._scheme, weight, None if layer.input_scale is None else float(layer.input_scale)
     )
@@ -41,12 +62,11 @@ def _prequantized(layer: Linear) -> Prequantized:
 class Weights:
     """Tied weights get one parameter, and 16-bit matrices are stored as the user's module has them."""
 
-    def __init__(
-        self, module: torch.nn.Module, exported: ExportedProgram, builder: relax.BlockBuilder
-    ) -> None:
-        self.module, self.builder, self.held = module, builder, held_tensors(exported)
-        self.originals = dict(module.named_parameters(remove_duplicate=False))
-        self.values: dict[ir.Var, tvm.runtime.Tensor] = {}
+    def __init__(self, source: Source, exported: ExportedProgram, builder: relax.BlockBuilder) -> None:
+        self.source, self.module, self.builder = source, source.module, builder
+        self.held = held_tensors(exported)
+        self.originals = dict(self.module.named_parameters(remove_duplicate=False))
+        self.values: dict[ir.Var, Weight] = {}
         self._stored: dict[int, ir.Expr] = {}
         self._paths: dict[str, tuple[str, int]] = {}
 
@@ -57,20 +77,20 @@ class Weights:
             raise NotImplementedError(f"it reads {path}, which is {name_of(traced.dtype)}")
         original = self.originals.get(path, traced)
         if id(original) not in self._stored:
-            is_narrow = original.ndim == 2 and original.itemsize == 2
-            array = tvm.runtime.tensor(wrap(original if is_narrow else traced, "a weight").numpy())
+            kept = original if original.ndim == 2 and original.itemsize == 2 else traced
+            weight = _weight(
+                kept.shape, kept.dtype, traced.read if isinstance(traced, Streamed) else kept.detach
+            )
             is_small = traced.numel() <= (1 if traced.is_floating_point() else _MOST_IN_THE_GRAPH)
             if is_small and (path not in self.originals or not traced.ndim):
-                self._stored[id(original)] = relax.const(array)
+                self._stored[id(original)] = relax.const(weight.load(tvm.cpu()))
             else:
                 name = "w_" + re.sub(r"\W", "_", path, flags=re.ASCII)
                 name += f"_{len(self._paths)}" * (name in self._paths)
-                var = relax.Var(name, relax.TensorType(array.shape, str(array.dtype)))
-                self._stored[id(original)], self.values[var], self._paths[name] = (
-                    var,
-                    array,
-                    (path, id(original)),
+                var = self._stored[id(original)] = relax.Var(
+                    name, relax.TensorType(weight.shape, weight.dtype)
                 )
+                self.values[var], self._paths[name] = weight, (path, id(original))
         stored, dtype = self._stored[id(original)], name_of(traced.dtype)
         return stored if str(stored.ty.dtype) == dtype else self.builder.emit(relax.op.astype(stored, dtype))
 
@@ -82,5 +102,9 @@ class Weights:
         names = {
             name: owners.get(key, path.removesuffix(".weight")) for name, (path, key) in self._paths.items()
         }
-        given = {name: _prequantized(layer) for name, layer in layers.items() if isinstance(layer, Linear)}
+        given = {
+            name: _prequantized(layer, self.source)
+            for name, layer in layers.items()
+            if isinstance(layer, Linear)
+        }
         return Naming(names, heads=heads_of(self.module), given=given or None)

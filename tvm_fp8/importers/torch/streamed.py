@@ -1,0 +1,102 @@
+"""A float32 view of a torch module that holds none of its large weights, and reads each when it is used."""
+
+import copy
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.utils._pytree import tree_map_only
+
+from ...torch.layer import Linear
+from ...torch.modules import linear_layers
+
+aten = torch.ops.aten
+
+LEAST_STREAMED = 2**12  # elements of a weight
+_WIDENED_AT_ONCE = 2**21
+
+
+class Streamed(Tensor):
+    """To torch, a float32 tensor on the CPU. `read` gives its values, in any dtype and on any device."""
+
+    read: Callable[[], Tensor]
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls: Any, shape: Any, strides: Any, read: Callable[[], Tensor]) -> "Streamed":
+        tensor = Tensor._make_wrapper_subclass(cls, shape, strides, dtype=torch.float32, device="cpu")
+        tensor.read = read
+        return tensor
+
+    def whole(self) -> Tensor:
+        return self.read().cpu().float()
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Products and lookups widen a part at a time. Any other operator gets the whole weight."""
+        first, last = args[0], args[-1]
+        if op is aten.t.default or (op is aten.permute.default and list(last) == [1, 0]):
+            return Streamed(first.shape[::-1], first.stride()[::-1], lambda: first.read().T)
+        if op is aten.embedding.default:
+            return _rows_of(first.read(), args[1])
+        is_product = op in (aten.mm.default, aten.addmm.default) and not kwargs
+        if is_product and not any(isinstance(each, Streamed) for each in args[:-1]):
+            product = _multiplied(args[-2], last.read())
+            return product if op is aten.mm.default else product.add_(first)
+        args, kwargs = tree_map_only(Streamed, Streamed.whole, (args, kwargs or {}))
+        return op(*args, **kwargs)
+
+
+def _rows_of(table: Tensor, indices: Tensor) -> Tensor:
+    """On a GPU, torch would answer an index that is out of range by ending the process's use of it."""
+    if indices.numel() and not 0 <= indices.min() <= indices.max() < len(table):
+        raise IndexError("index out of range in an embedding")
+    return table[indices.to(table.device)].cpu().float()
+
+
+def _multiplied(x: Tensor, weight: Tensor) -> Tensor:
+    """Where the weight is. A GPU takes float64, since its user may have let float32 round to TF32."""
+    dtype = torch.float32 if weight.is_cpu else torch.float64
+    x, parts = x.to(weight.device, dtype), weight.split(max(_WIDENED_AT_ONCE // len(weight), 1), 1)
+    return torch.cat([(x @ part.to(dtype)).float() for part in parts], 1).cpu()
+
+
+def float32_views(module: Module, read: Callable[[Tensor], Tensor]) -> tuple[Module, Module]:
+    """One copy to trace, whose large weights are memory that is never touched, and one to run.
+
+    `read` gives the values of a tensor of `module`. Quantized layers become plain ones.
+    """
+    copies: dict[int, Any] = {}
+    streamed: dict[int, Any] = {}
+
+    def stand_in(shape: Any, values: Callable[[], Tensor]) -> Parameter:
+        hollow = Parameter(torch.empty(shape, dtype=torch.float32, device="cpu"))
+        streamed[id(hollow)] = Streamed(shape, hollow.stride(), values)
+        streamed[id(hollow)]._is_param = True  # as torch marks a parameter of another class
+        return hollow
+
+    for each in filter(_can_stream, module.parameters()):
+        copies[id(each)] = stand_in(each.shape, lambda each=each: read(each))  # type: ignore[misc]
+    for layer in (each for each in linear_layers(module).values() if isinstance(each, Linear)):
+        plain = copies[id(layer)] = torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
+        plain.weight = stand_in(plain.weight.shape, lambda x=layer: x._dequantized(read(x.weight_data)))  # type: ignore[misc]
+        plain.bias = copy.deepcopy(layer.bias, copies)
+    hollow = copy.deepcopy(module, copies).to("cpu", torch.float32).eval()
+    shared = {id(each): each for each in itertools.chain(hollow.parameters(), hollow.buffers())}
+    return hollow, copy.deepcopy(hollow, shared | streamed)
+
+
+def hold_weights(module: Module) -> None:
+    """Makes a module of `float32_views` an ordinary one, which is as fast as torch can be."""
+    wholes = {each: Parameter(each.whole()) for each in module.parameters() if isinstance(each, Streamed)}
+    for owner in module.modules():
+        owner._parameters.update({name: wholes.get(each, each) for name, each in owner._parameters.items()})
+
+
+def _can_stream(weight: Parameter) -> bool:
+    is_plain = type(weight) is Parameter and weight.layout == torch.strided and not weight.is_meta
+    is_large = is_plain and weight.ndim > 1 and weight.numel() >= LEAST_STREAMED
+    return is_large and weight.is_floating_point() and weight.is_contiguous()
