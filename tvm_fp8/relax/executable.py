@@ -48,7 +48,7 @@ class Compilation:
         records: Records,
         last_pass: Callable[[ir.IRModule], ir.IRModule] = lambda mod: mod,
     ) -> None:
-        """`last_pass` changes the lowered module. The cache takes it to follow from the graph and the target."""
+        """`last_pass` changes the lowered module. It must follow from the target, for the cache's sake."""
         self._graph, self._target, self._records, self._last_pass = graph, target, records, last_pass
         self._choices: list[Choice] | None = None
 

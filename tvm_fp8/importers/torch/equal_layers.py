@@ -1,6 +1,6 @@
 """Decomposes only one of each kind of layer, since torch takes three times as long for that as to trace it.
 
-Layers are equal if the trace has the same operators for them, on tensors of the same sizes, strides and dtypes.
+Layers are equal if they have the same operators, on tensors of the same sizes, strides and dtypes.
 While torch decomposes the graph, opaque calls mark the ends of the first and stand for the others.
 """
 
