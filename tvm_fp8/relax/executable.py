@@ -4,7 +4,7 @@ import functools
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -20,7 +20,7 @@ from ..schedules.core.selection import Choice
 from .library import Library
 from .lower import lower
 
-_SYMBOL = re.compile(r"\btvm_fp8_\w+_[0-9a-f]{24}\b")
+_SYMBOL = re.compile(r"\btvm_fp8_kernel_\w+_[0-9a-f]{24}\b")
 
 
 class _Apart(Library):
@@ -32,7 +32,7 @@ class _Apart(Library):
 
     def symbol(self, name: str, description: str) -> str:
         digest = hashlib.sha256(f"{describe_device(self.target)} {description}".encode())
-        return f"tvm_fp8_{name}_{digest.hexdigest()[:24]}"
+        return f"tvm_fp8_kernel_{name}_{digest.hexdigest()[:24]}"
 
     def build(self) -> list[Module]:
         for symbol, generate in self.kernels.items():
@@ -46,10 +46,10 @@ class Compilation:
         graph: ir.IRModule,
         target: Target,
         records: Records,
-        last_pass: Callable[[ir.IRModule], ir.IRModule] = lambda mod: mod,
+        last_passes: Sequence[Callable[[ir.IRModule], ir.IRModule]] = (),
     ) -> None:
-        """`last_pass` changes the lowered module. It must follow from the target, for the cache's sake."""
-        self._graph, self._target, self._records, self._last_pass = graph, target, records, last_pass
+        """`last_passes` change the lowered module. They must follow from the target, for the cache's sake."""
+        self._graph, self._target, self._records, self._last = graph, target, records, last_passes
         self._choices: list[Choice] | None = None
 
     def choices(self) -> list[Choice]:
@@ -81,7 +81,7 @@ class Compilation:
     def _lowered(self, start: Callable[[str, Callable[[], tirx.PrimFunc]], None]) -> ir.IRModule:
         with self._records.in_use():
             mod, self._choices = lower(self._graph, self._target, library=_Apart(self._target, start))
-        return self._last_pass(mod)
+        return functools.reduce(lambda mod, change: change(mod), self._last, mod)
 
     def _start(self, submit: Callable[..., None], symbol: str, generate: Callable[[], tirx.PrimFunc]) -> None:
         """Generating a kernel is Python, which no thread would speed up."""
