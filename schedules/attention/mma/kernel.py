@@ -8,6 +8,7 @@ import itertools
 import operator
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 from tvm import ir, tirx
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
@@ -27,7 +28,7 @@ from ..softmax import MINUS_INFINITY, across_quad, capped, in_base_2, tree
 from .loader import KEYS, Layout, Loader, RingLoader, Steps, own_slots, prefetch
 from .operands import Operand, Terms, split
 from .queries import Queries
-from .tiles import MOST_SPLIT_BLOCKS, MOST_SPLITS, Partial, Tiles, merged
+from .tiles import MOST_SPLIT_BLOCKS, MOST_SPLITS, QUAD, Partial, PartialRow, Tiles, merged
 
 _LEAST_SHARED_BYTES = 99 * 1024  # that any GPU from sm_80 on gives a block
 _RESERVED_BYTES = 1024  # by the driver, for each block
@@ -99,7 +100,7 @@ class _Kernel:
     def emit(self, splits: ir.Expr) -> None:
         is_lean = self.stages and self.k.terms == self.v.terms == 1
         ptx.enter_device(self.config.blocks_per_sm if is_lean and self.problem.width <= 128 else 1)
-        block = named("block", T.cta_id([self.tiles.count * splits]))
+        self.index, self.split = map(named, ("tile", "split"), T.cta_id([self.tiles.count, splits]))
         self.thread = named("thread", T.thread_id([self.config.warps * WARP]))
         self.warp, self.lane = ptx.warp_uniform(self.thread // WARP), self.thread % WARP
         pool = SMEMPool()
@@ -109,45 +110,41 @@ class _Kernel:
             (self.config.warps, self.stages * self.layout.stage_bytes or 1), "uint8", align=128
         )
         pool.move_base_to(start)
-        self.shares = pool.alloc((self.config.warps, ROWS, self.columns + 3), "float32")
+        self.shares = pool.alloc((self.config.warps, ROWS, self.columns + QUAD), "float32", align=16)
         pool.commit()
+        turn, stride = bind(self.split * self.config.warps + self.warp), splits * self.config.warps
         if self.capability >= 90:
-            self._warm_l2(block, splits)
+            if self.problem.page_tokens:
+                self._warm_l2(turn, stride)
             emit("griddepcontrol.wait")
             emit("griddepcontrol.launch_dependents")
-        self.tile = self.tiles.of_block(block, self.lane)
+        self.tile = self.tiles.at(self.index, self.lane)
         with when(self.tile.rows > 0):
-            self._attend(splits)
+            self._attend(Steps(self.sequences, self.tile, turn, stride))
             ptx.sync()  # the shares lie over the rings
             self._share()
             ptx.sync()
-            self._merge_warps(block, splits)
+            self._merge_warps(splits)
 
-    def _warm_l2(self, block: ir.Expr, splits: ir.Expr) -> None:
-        """While the kernel before ends, it follows the table to a warp's first keys.
+    def _warm_l2(self, turn: ir.Expr, stride: ir.Expr) -> None:
+        """While the kernel before ends, it follows the table to a warp's first steps.
 
         What it reads may be out of date, so that passes L1 by, and serves only to prefetch.
         """
         guess = replace(self.sequences, load=functools.partial(gpu_load, space="global.cg"))
-        tile = Tiles(guess).of_block(block, self.lane)
-        with when(tile.rows > 0):
-            steps = Steps(guess, tile, splits, self.warp, self.config.warps)
-            prefetch(self.layout, steps, self.config.prefetch, self.lane)
-            q, row = self.tensors["q"], tile.query_row(guess, self.thread % ROWS)
-            column = T.min(self.thread // ROWS * (1024 // q.dtype.bits), self.problem.width - 1)
-            emit("prefetch.global.L2", q.ptr_to([guess.start("q", row, column)]))
+        batch, kv_head = self.tiles.likely_sequence(self.index), self.tiles.kv_head(self.index)
+        with when(tirx.all(self.lane < self.config.prefetch, guess.most_keys > 0)):
+            emit("prefetch.global.L2", self.tensors["ends"].ptr_to([batch]))
+            prefetch(self.layout, guess, batch, kv_head, turn + self.lane * stride)
 
-    def _attend(self, splits: ir.Expr) -> None:
-        sequences, tile, warps = self.sequences, self.tile, self.config.warps
-        queries = self.queries.read(tile, self.warp, warps)
-        steps = Steps(sequences, tile, splits, self.warp, warps)
+    def _attend(self, steps: Steps) -> None:
+        sequences, tile = self.sequences, self.tile
         self.loader = (
             RingLoader(self.layout, steps, self.lane, self.rings.ptr_to([self.warp, 0]), self.stages)
             if self.stages
             else Loader(self.layout, steps, self.lane)
         )
-        for row in queries:
-            self.queries.stage(row)
+        self.queries.stage(tile, self.warp, self.config.warps)
         ptx.sync()
 
         self.top = [register("float32", T.float32(NO_KEY_YET)) for _ in range(2)]
@@ -165,7 +162,7 @@ class _Kernel:
             self.scales = {name: self.loader.scales(name) for name in self.layout.scaled}
             self._add_values(self._weights(self._logits(keys, biases)))
             self.loader.release()
-            assign(step, step + warps)
+            assign(step, step + steps.stride)
 
     def _multiply(self, dtype: str, sums: list[ir.Expr], a: Terms, b: Terms) -> None:
         for left, right in _products(len(a), len(b)):
@@ -238,6 +235,9 @@ class _Kernel:
                         self.v.dtype, self.sums[start // 8 + word * per_word + nth], weights, values
                     )
 
+    def _share_of(self, warp: Any, row: ir.Expr) -> PartialRow:
+        return PartialRow("shared", lambda at: self.shares.ptr_to([warp, row, at]))
+
     def _share(self) -> None:
         """A warp puts its rows in shared memory."""
         unit = self.v_unit if "v" in self.layout.scaled else self.sequences.scale("v", 0)
@@ -245,41 +245,22 @@ class _Kernel:
         for half, row in enumerate((self.lane // 4, self.lane // 4 + 8)):
             total = across_quad(self.total[half], operator.add)
             with when(row < self.tile.rows):
-                for nth, sums in enumerate(self.sums):
-                    for second in (0, 1):
-                        column = (
-                            self.layout.starts["v"][nth // run]
-                            + (self.lane % 4 * 2 + second) * run
-                            + nth % run
-                        )
-                        assign(
-                            self.shares[self.warp, row, column],
-                            bind(sums[2 * half + second] * T.float32(1 / _HEADROOM)) * unit,
-                        )
-                with when(self.lane % 4 == 0):
-                    assign(self.shares[self.warp, row, self.columns], self.top[half])
-                    assign(self.shares[self.warp, row, self.columns + 1], total)
+                for start, second, nth in itertools.product(
+                    self.layout.starts["v"], (0, 1), range(0, run, QUAD)
+                ):
+                    sums = [each[2 * half + second] for each in self.sums[start // 8 + nth :][:QUAD]]
+                    sums = [bind(each * T.float32(1 / _HEADROOM)) * unit for each in sums]
+                    column = start + (self.lane % 4 * 2 + second) * run + nth
+                    self._share_of(self.warp, row).write(column, Partial(self.top[half], total, sums))
 
-    def _merge_warps(self, block: ir.Expr, splits: ir.Expr) -> None:
-        shares, columns, partials = self.shares, self.columns, self.tensors["partials"]
-        element = register("int32", self.thread)
-        with T.While(element < self.tile.rows * columns):
-            row, column = bind(element // columns), bind(element % columns)
-            warps = range(self.config.warps)
-            whole = merged(
-                [
-                    Partial(shares[w, row, columns], shares[w, row, columns + 1], [shares[w, row, column]])
-                    for w in warps
-                ]
-            )
-
-            def keep_for_the_merge() -> None:
-                assign(partials[self.tiles.partial_index(block, row, column)], whole.sums[0])
-                with when(column < 2):
-                    value = T.Select(column == 0, whole.top, whole.total)
-                    assign(partials[self.tiles.partial_index(block, row, columns + column)], value)
-
+    def _merge_warps(self, splits: ir.Expr) -> None:
+        quads, quad = self.columns // QUAD, register("int32", self.thread)
+        with T.While(quad < self.tile.rows * quads):
+            row, column = bind(quad // quads), bind(quad % quads * QUAD)
+            whole = merged([self._share_of(warp, row).read(column) for warp in range(self.config.warps)])
             ptx.either(
-                splits > 1, keep_for_the_merge, lambda: self.tiles.store(self.tile, row, column, whole)
+                splits > 1,
+                lambda: self.tiles.kept(self.index, self.split, row).write(column, whole),
+                lambda: self.tiles.store(self.tile, row, column, whole),
             )
-            assign(element, element + self.config.warps * WARP)
+            assign(quad, quad + self.config.warps * WARP)

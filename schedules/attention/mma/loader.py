@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from tvm import ir, tirx
+from tvm import ir
 from tvm.script import tirx as T
 
 from ....intrinsics import ptx
@@ -59,16 +59,13 @@ def own_slots(lane: ir.Expr) -> list[Any]:
 
 
 class Steps:
-    """Those of one of a tile's splits. A block's warps take them in turn."""
+    """A warp's. The warps of all a tile's splits take its steps in turn."""
 
-    def __init__(self, sequences: Sequences, tile: Tile, splits: ir.Expr, warp: ir.Expr, warps: int) -> None:
-        self.sequences, self.tile, self.stride = sequences, tile, warps
+    def __init__(self, sequences: Sequences, tile: Tile, turn: ir.Expr, stride: ir.Expr) -> None:
+        self.sequences, self.tile, self.stride = sequences, tile, stride
         self._begin, self._end = tile.visible(sequences, 0)[0], bind(tile.visible(sequences, ROWS)[1])
-        first = self._begin // KEYS
-        count = T.Select(self._end > self._begin, ceil_div(self._end, KEYS) - first, 0)
-        each = bind(T.truncdiv(count + splits - 1, splits))
-        self.first = bind(first + tile.split * each + warp)
-        self.stop = bind(first + T.min((tile.split + 1) * each, count))
+        self.first = bind(self._begin // KEYS + turn)
+        self.stop = bind(T.Select(self._end > self._begin, ceil_div(self._end, KEYS), 0))
 
     def page(self, step: ir.Expr) -> ir.Expr:
         return self.sequences.page(self.tile.sequence, T.min(step, self.stop - 1) * KEYS)
@@ -79,19 +76,18 @@ class Steps:
         return bind(self.sequences.stored_row(name, self.sequences.key_row(page, key, self.tile.kv_head)))
 
 
-def prefetch(layout: Layout, steps: Steps, count: int, lane: ir.Expr) -> None:
-    """Asks for a warp's first steps in L2."""
-    tensors, width = steps.sequences.tensors, steps.sequences.problem.width
-    with when(steps.first < steps.stop):
-        wanted = [steps.first + nth * steps.stride for nth in range(count)]
-        for step, page in zip(wanted, [bind(steps.page(each)) for each in wanted], strict=True):
-            for half, (name, operand) in enumerate(layout.operands.items()):
-                with when(tirx.all(step < steps.stop, lane // KEYS == half)):
-                    row = steps.row(name, step, page, lane % KEYS)
-                    for column in range(0, width, _LINE_BYTES // operand.item_bytes):
-                        emit("prefetch.global.L2", operand.pointer(tensors[name], row, column))
-                    if name in layout.scaled:
-                        emit("prefetch.global.L2", tensors[f"{name}_scale"].ptr_to([row]))
+def prefetch(layout: Layout, sequences: Sequences, batch: ir.Expr, kv_head: ir.Expr, nth: ir.Expr) -> None:
+    """Asks for the `nth` step of a sequence's last query in L2. Hopper copies a step of a page in one go."""
+    sequence, tensors = sequences.at(batch), sequences.tensors
+    key = bind((sequences.visible(sequence, sequence.queries - 1)[0] // KEYS + nth) * KEYS)
+    page = sequences.page(sequence, T.min(key, sequences.most_keys - 1))
+    with when(key < sequence.length):
+        row = bind(sequences.key_row(page, key, kv_head))
+        for name, operand in layout.operands.items():
+            size = KEYS * operand.width * operand.item_bytes
+            emit("cp.async.bulk.prefetch.L2.global", operand.pointer(tensors[name], row, 0), T.uint32(size))
+        for name in layout.scaled:
+            emit("prefetch.global.L2", tensors[f"{name}_scale"].ptr_to([row]))
 
 
 class Loader:

@@ -2,9 +2,8 @@
 
 import functools
 import math
-from typing import NamedTuple
 
-from tvm import ir, tirx
+from tvm import ir
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.script import tirx as T
 
@@ -16,12 +15,6 @@ from .operands import Operand, Terms, split, term_count
 from .tiles import Tile
 
 _QUAD = 4  # the neighbours along a row that a lane gives to one instruction
-
-
-class Row(NamedTuple):
-    number: ir.Expr
-    quads: list[list[ir.Expr]]  # a lane's
-    scale: ir.Expr
 
 
 class Queries:
@@ -37,25 +30,27 @@ class Queries:
         self.factors = pool.alloc((ROWS,), "float32")  # from each row's products to its logits
         self._columns = [start + lane * _QUAD for start in range(0, self._layout.depth, _QUAD * WARP)]
 
-    def read(self, tile: Tile, warp: ir.Expr, warps: int) -> list[Row]:
-        """The warps take the rows in turn."""
-        sequences, rows = self._sequences, []
-        k_scale = T.float32(1) if "k" in self._layout.scaled else sequences.scale("k", 0)
-        for first in range(0, ROWS, warps):
-            at, quads = bind(tile.query_row(sequences, first + warp)), []
-            for column in self._columns:
-                quads.append(self._q.registers(_QUAD))
-                self._q.read(quads[-1], sequences.tensors["q"], sequences.stored_row("q", at), column)
-            rows.append(Row(first + warp, quads, sequences.scale("q", at) * k_scale))
-        return rows
+    def stage(self, tile: Tile, warp: ir.Expr, warps: int) -> None:
+        """The warps take the rows in turn. Those that do not exist are zeros."""
+        row = register("int32", warp)
+        with T.While(row < tile.rows):
+            self._write(row, *self._read(bind(tile.query_row(self._sequences, row))))
+            assign(row, row + warps)
+        with T.While(row < ROWS):
+            self._write(row, [[T.uint32(0)] * 2 * len(self._columns)] * self._terms, T.float32(0))
+            assign(row, row + warps)
 
-    def stage(self, row: Row) -> None:
+    def _read(self, at: ir.Expr) -> tuple[Terms, ir.Expr]:
         """For float16, a power of two puts the row's largest value high in that range."""
-        problem, run = self._sequences.problem, self._layout.runs["k"]
-        factor = T.float32(problem.logit_scale) * row.scale
+        sequences, problem = self._sequences, self._sequences.problem
+        quads = [self._q.registers(_QUAD) for _ in self._columns]
+        for words, column in zip(quads, self._columns, strict=True):
+            self._q.read(words, sequences.tensors["q"], sequences.stored_row("q", at), column)
+        k_scale = T.float32(1) if "k" in self._layout.scaled else sequences.scale("k", 0)
+        factor = T.float32(problem.logit_scale) * sequences.scale("q", at) * k_scale
         values = [
             bind(T.Select(column + nth < problem.width, value, T.float32(0)))
-            for words, column in zip(row.quads, self._columns, strict=True)
+            for words, column in zip(quads, self._columns, strict=True)
             for nth, value in enumerate(self._q.values(words))
         ]
         if self._dtype == "float16":
@@ -68,15 +63,19 @@ class Queries:
                 for each in (T.uint32(268) - exponent, exponent - T.uint32(14))
             )
             values, factor = [value * up for value in values], factor * down
-        with when(tirx.all(row.number < ROWS, self._lane == 0)):
-            assign(self.factors[row.number], factor)
-        for term, pairs in enumerate(split(values, self._dtype, self._terms)):
+        return split(values, self._dtype, self._terms), factor
+
+    def _write(self, row: ir.Expr, terms: Terms, factor: ir.Expr) -> None:
+        run = self._layout.runs["k"]
+        with when(self._lane == 0):
+            assign(self.factors[row], factor)
+        for term, pairs in enumerate(terms):
             for nth, column in enumerate(self._columns):
                 instruction = column // (4 * run) * (run // _QUAD) + column % run // _QUAD
-                holder = row.number % 8 * 4 + column // run % 4
-                with when(tirx.all(row.number < ROWS, column < self._layout.depth)):
+                holder = row % 8 * 4 + column // run % 4
+                with when(column < self._layout.depth):
                     for second in (0, 1):
-                        word = self._fragments[instruction, term, holder, 2 * second + row.number // 8]
+                        word = self._fragments[instruction, term, holder, 2 * second + row // 8]
                         assign(word, pairs[2 * nth + second])
 
     def fragment(self, instruction: int) -> Terms:

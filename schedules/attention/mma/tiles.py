@@ -7,7 +7,7 @@ keys once. A block takes one tile, one slice of the output's columns, and one sp
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tvm import ir, tirx
@@ -15,8 +15,9 @@ from tvm.script import tirx as T
 
 from ....intrinsics import floats, ptx
 from ....intrinsics.floats import exp2
-from ....intrinsics.mma import ROWS
-from ....intrinsics.ptx import WARP, assign, bind, named, when
+from ....intrinsics.mma import ROWS, load_words, store_words
+from ....intrinsics.ptx import WARP, assign, bind, named, register, when
+from ....lowering.lanes import float_bits
 from ...core.tensors import ceil_div, offset
 from ..problem import NO_KEY_YET
 from ..sequences import Sequence as KeySequence
@@ -27,8 +28,8 @@ _MOST_COLUMNS = 128
 _MERGING_WARPS, _SPLITS_PER_WARP = 8, 8
 MOST_SPLITS = _MERGING_WARPS * _SPLITS_PER_WARP
 MOST_SPLIT_BLOCKS = 4 * 132
-# The scratch tensor "partials" has a row's columns, then its top logit and its total, for each block.
-PARTIAL_FLOATS = MOST_SPLIT_BLOCKS * ROWS * (_MOST_COLUMNS + 2)
+QUAD = 4  # the neighbouring columns that a thread merges
+PARTIAL_FLOATS = MOST_SPLIT_BLOCKS * ROWS * (_MOST_COLUMNS + QUAD)
 
 
 class Partial(NamedTuple):
@@ -37,6 +38,27 @@ class Partial(NamedTuple):
     top: ir.Expr
     total: ir.Expr
     sums: Sequence[ir.Expr]
+
+
+class PartialRow(NamedTuple):
+    """In memory: a quad that starts with the top logit and the total, and then the sums."""
+
+    space: str
+    pointer: Callable[[Any], ir.Expr]
+
+    def read(self, column: Any, exists: Any = True) -> Partial:
+        """A row that does not exist has seen no key."""
+        words = [register("uint32", T.uint32(float_bits(each))) for each in (NO_KEY_YET, *[0] * (1 + QUAD))]
+        with when(tirx.convert(exists)):
+            load_words(self.space, words[:2], self.pointer(0))
+            load_words(self.space, words[2:], self.pointer(QUAD + column))
+        top, total, *sums = (T.reinterpret("float32", word) for word in words)
+        return Partial(top, total, sums)
+
+    def write(self, column: Any, part: Partial) -> None:
+        store_words(self.space, self.pointer(QUAD + column), floats.pack(part.sums, "float32"))
+        with when(column == 0):
+            store_words(self.space, self.pointer(0), floats.pack([part.top, part.total], "float32"))
 
 
 def merged(parts: Sequence[Partial]) -> Partial:
@@ -60,7 +82,6 @@ class Tile(NamedTuple):
     first_row: ir.Expr
     rows: ir.Expr  # that exist, which may be none
     first_column: Any
-    split: Any  # of the keys
 
     def row(self, row: Any) -> ir.Expr:
         """Among the sequence's. Rows that do not exist repeat the last."""
@@ -85,6 +106,7 @@ class Tiles:
             ceil_div(self.problem.width, self.columns),
             ceil_div(tensors.m * self.problem.group, ROWS),
         )
+        self._spare_rows = ROWS - math.gcd(self.problem.group, ROWS)
         down = (
             self._first_tile(sequences.batch, tensors.m)
             if self.problem.page_tokens
@@ -94,23 +116,39 @@ class Tiles:
 
     def _first_tile(self, batch: ir.Expr, first_query: ir.Expr) -> ir.Expr:
         """Of a sequence of packed queries. It leaves room for each one before to round its rows up."""
-        group = self.problem.group
-        return (first_query * group + batch * (ROWS - math.gcd(group, ROWS))) // ROWS
+        return (first_query * self.problem.group + batch * self._spare_rows) // ROWS
 
-    def _find_packed(self, tile: ir.Expr, lane: ir.Expr) -> ir.Expr:
-        """The last sequence that starts at or before a tile."""
-        sequences = self.sequences
-        started = ptx.count_in_warp(
-            sequences.batch, lane, lambda batch: self._first_tile(batch, sequences.end(batch - 1)) <= tile
+    def likely_sequence(self, index: ir.Expr) -> ir.Expr:
+        """That of a tile, if each sequence has one packed query."""
+        tile = index // (self.problem.kv_heads * self._slices)
+        return bind(
+            T.min(
+                (tile * ROWS + ROWS - 1) // (self.problem.group + self._spare_rows), self.sequences.batch - 1
+            )
         )
-        return started - 1
 
-    def at(self, index: ir.Expr, lane: ir.Expr, split: Any = 0) -> Tile:
+    def _find_packed(self, index: ir.Expr, tile: ir.Expr, lane: ir.Expr) -> KeySequence:
+        """The last sequence that starts at or before a tile. The likely one is tried first."""
+        sequences = self.sequences
+        found = KeySequence(*(bind(tirx.convert(each)) for each in sequences.at(self.likely_sequence(index))))
+        following = self._first_tile(found.batch + 1, found.first_query + found.queries)
+        with when(tirx.any(tile < self._first_tile(found.batch, found.first_query), tile >= following)):
+            started = ptx.count_in_warp(
+                sequences.batch, lane, lambda batch: self._first_tile(batch, sequences.end(batch - 1)) <= tile
+            )
+            for held, value in zip(found, sequences.at(bind(started - 1)), strict=True):
+                assign(held, value)
+        return found
+
+    def kv_head(self, index: ir.Expr) -> ir.Expr:
         """Heads come first, since they are neighbours in memory."""
+        return bind(index % self.problem.kv_heads)
+
+    def at(self, index: ir.Expr, lane: ir.Expr) -> Tile:
         problem, heads = self.problem, self.problem.kv_heads
         tile = bind(index // (heads * self._slices))
         if problem.page_tokens:
-            sequence = self.sequences.at(bind(self._find_packed(tile, lane)))
+            sequence = self._find_packed(index, tile, lane)
             own = T.max(tile - self._first_tile(sequence.batch, sequence.first_query), 0)
         else:
             sequence, own = (
@@ -120,56 +158,45 @@ class Tiles:
         first_row = bind(own * ROWS)
         rows = bind(T.min(sequence.queries * problem.group - first_row, ROWS))
         return Tile(
-            sequence,
-            bind(index % heads),
-            first_row,
-            rows,
-            index // heads % self._slices * self.columns,
-            split,
+            sequence, self.kv_head(index), first_row, rows, index // heads % self._slices * self.columns
         )
 
-    def of_block(self, block: ir.Expr, lane: ir.Expr) -> Tile:
-        return self.at(T.truncmod(block, self.count), lane, T.truncdiv(block, self.count))
-
     def store(self, tile: Tile, row: ir.Expr, column: ir.Expr, whole: Partial) -> None:
-        """One element of the output."""
+        """A quad of the output."""
         sequences, width, out = self.sequences, self.problem.width, self.sequences.tensors["out"]
-        at = bind(tile.query_row(sequences, row))
+        at, run = bind(tile.query_row(sequences, row)), math.gcd(width, QUAD)
         factor = normalizer(sequences, tile.sequence, at % self.problem.heads, whole.top, whole.total)
-        with when(tile.first_column + column < width):
-            floats.store(out, offset(at, width, tile.first_column + column), [whole.sums[0] * factor])
+        for nth in range(0, QUAD, run):
+            with when((own := tile.first_column + column + nth) < width):
+                floats.store(
+                    out, offset(at, width, own), [each * factor for each in whole.sums[nth : nth + run]]
+                )
 
-    def partial_index(self, block: ir.Expr, row: ir.Expr, column: Any) -> ir.Expr:
-        return (block * ROWS + row) * (self.columns + 2) + column
+    def kept(self, index: ir.Expr, split: ir.Expr, row: ir.Expr) -> "PartialRow":
+        """Where a split leaves a row for the merge."""
+        first = ((split * self.count + index) * ROWS + row) * (self.columns + QUAD)
+        return PartialRow("global", lambda at: self.sequences.tensors["partials"].ptr_to([first + at]))
 
     def emit_merge(self, splits: ir.Expr, dependent_launch: bool) -> None:
         """The kernel that merges the splits, with a block for each row."""
         ptx.enter_device()
         block = named("block", T.cta_id([self.count * ROWS]))
         thread = named("thread", T.thread_id([_MERGING_WARPS * WARP]))
-        shared = T.alloc_shared((_MERGING_WARPS, self.columns + 2), "float32")
-        index, row, warp, lane = block // ROWS, block % ROWS, thread // WARP, thread % WARP
-        tile, columns = self.at(index, lane), range(0, self.columns, WARP)
+        shared = T.alloc_shared((_MERGING_WARPS, self.columns + QUAD), "float32", align=16)
+        index, row, warp, column = block // ROWS, block % ROWS, thread // WARP, thread % WARP * QUAD
+        tile = self.at(index, thread % WARP)
+
+        def of_warp(nth: Any) -> PartialRow:
+            return PartialRow("shared", lambda at: shared.ptr_to([nth, at]))
+
         if dependent_launch:  # this kernel starts only when the ends and lengths are final
             ptx.wait_for_kernel_before()
-        with when(row < tile.rows):
-            parts = []
-            for split in (warp + nth * _MERGING_WARPS for nth in range(_SPLITS_PER_WARP)):
-                first = self.partial_index(T.min(split, splits - 1) * self.count + index, row, 0)
-                places = [self.columns, self.columns + 1, *(lane + start for start in columns)]
-                top, *rest = (floats.load(self.sequences.tensors["partials"], first + at)[0] for at in places)
-                total, *sums = (T.Select(split < splits, value, T.float32(0)) for value in rest)
-                parts.append(Partial(T.Select(split < splits, top, T.float32(NO_KEY_YET)), total, sums))
-            own = merged(parts)
-            for start, value in zip(columns, own.sums, strict=True):
-                assign(shared[warp, start + lane], value)
-            with when(lane == 0):
-                assign(shared[warp, self.columns], own.top)
-                assign(shared[warp, self.columns + 1], own.total)
+        with when(tirx.all(row < tile.rows, column < self.columns)):
+            own = [warp + nth * _MERGING_WARPS for nth in range(_SPLITS_PER_WARP)]
+            parts = [self.kept(index, split, row).read(column, split < splits) for split in own]
+            of_warp(warp).write(column, merged(parts))
         ptx.sync()
-        with when(tirx.all(row < tile.rows, thread < self.columns)):
-            parts = [
-                Partial(shared[each, self.columns], shared[each, self.columns + 1], [shared[each, thread]])
-                for each in range(_MERGING_WARPS)
-            ]
-            self.store(tile, row, thread, merged(parts))
+        with when(tirx.all(row < tile.rows, column < self.columns, warp == 0)):
+            self.store(
+                tile, row, column, merged([of_warp(nth).read(column) for nth in range(_MERGING_WARPS)])
+            )
