@@ -63,6 +63,7 @@ def candidates(problem: AttentionProblem, target: Target) -> list[Variant]:
         return cpu.candidates(problem, vectors_of(target))
     own = [] if _without_wgmma(problem, target) or problem.page_tokens else configs(problem)
     general = [
-        mma.variant(problem, config, compute_capability(target), sm_count()) for config in mma.configs()
+        mma.variant(problem, config, compute_capability(target), sm_count())
+        for config in mma.configs(compute_capability(target))
     ]
     return [*(hopper.variant(problem, config, sm_count()) for config in own), *general]

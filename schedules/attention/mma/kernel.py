@@ -39,12 +39,16 @@ _HEADROOM = 2.0**14  # puts the largest weight high in float16's range
 class Config:
     warps: int = 4
     blocks_per_sm: int = 2  # that the splits aim for, and that share the SM's shared memory
-    stages: int = 5  # of each warp's ring, if they fit
+    # Of each warp's ring, if they fit. Rings that leave room for a further block are slower: a dependent
+    # launch then puts three blocks on some SMs, and one on others.
+    stages: int = 5
     prefetch: int = 2  # steps that a warp asks for in L2 while the kernel before ends
 
 
-def configs() -> Iterator[Config]:
-    return (Config(*shape, stages) for shape in ((4, 2), (8, 1), (2, 4), (4, 3)) for stages in (3, 5))
+def configs(capability: int) -> Iterator[Config]:
+    """Eight warps may need more shared memory than other cards give a block."""
+    shapes = [(4, 2), (2, 4), (4, 3), *[(8, 1)] * (capability == 90)]
+    return (Config(*shape, stages) for shape in shapes for stages in (3, 5))
 
 
 def variant(problem: AttentionProblem, config: Config, capability: int, sm_count: int) -> Variant:

@@ -57,6 +57,20 @@ def test_sequences_that_grow_unevenly(held_as, dtype, width, page_tokens, option
                 assert_attention(got[None], own[None], *stored, causal=True, **options)
 
 
+@pytest.mark.gpu
+def test_many_long_sequences_with_one_query_each():
+    """So many tiles are not split, and a warp then looks up more pages than it has lanes."""
+    held_as, lengths = CACHES[0][0], [4800 - 67 * nth for nth in range(70)]
+    k, v = (operand((sum(lengths), 2, 128), "bfloat16", "cuda") for _ in "kv")
+    table, q = torch.randperm(70 * 300).view(70, 300), operand((70, 6, 128), "bfloat16", "cuda")
+    cache = filled(PagedCache(k, 70 * 300, 16, held_as), 0xFF)
+    cache.append(k, v, batch_of(lengths, lengths, table, "cuda"))
+    outputs = cache.attend(q, batch := batch_of([1] * 70, lengths, table, "cuda"))
+    assert torch.equal(outputs, cache.attend(q, batch))
+    for got, own, *stored in zip(outputs, q, k.split(lengths), v.split(lengths), strict=True):
+        assert_attention(got[None, None], own[None, None], *(fp8.quantize(each[None]) for each in stored))
+
+
 def test_the_other_slots_of_a_page_may_hold_nan(device):
     k, v = (
         torch.ones(3, 1, 64, device=device),
