@@ -7,6 +7,7 @@ from tvm.s_tir.dlight.base import ScheduleRule
 from tvm.target import Target
 
 from ...compat.dlight_arch import for_dlight
+from ...compat.gemv_axes import keeps_axis_order
 from ...compat.grid_axes import fold_grids, skip_empty_grids
 from ...compat.host_loops import bind_host_loops, host_stores
 from ...compat.inlining import limit_inlining
@@ -94,6 +95,8 @@ def apply_rules(
     func = without_unit_reductions(func)
     for rule_name, rule in _rules(func, target).items():
         try:
+            if isinstance(rule, dlight.gpu.GEMV) and _reductions(func) and not keeps_axis_order(func):
+                continue
             schedule = rule.apply(func, for_dlight(target), False)
         except (s_tir.ScheduleError, AssertionError, ValueError, TypeError, RuntimeError):
             declined.append(f"{rule_name} could not schedule it")
