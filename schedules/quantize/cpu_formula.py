@@ -6,11 +6,14 @@ from collections.abc import Callable
 from tvm import ir, tirx
 from tvm.script import tirx as T
 
-from ...lowering.lanes import convert
+from ...lowering.casts import encode
+from ...lowering.lanes import convert, splat
 from ..core.cpu_math import CPU_OPERATIONS, rounded
-from ..core.formula import Formula
-from ..core.tensors import Tensors, spaced
+from ..core.formula import Formula, Source, Step
+from ..core.tensors import Tensors, offset, spaced
+from ..core.variant import Variant, function
 from ..core.vectors import Vectors, variable
+from .problem import RowCast
 
 Visit = Callable[[ir.Expr, ir.Expr], None]  # takes a first column, and the values from there on
 
@@ -67,3 +70,27 @@ class RowFormula:
                 value = rounded(CPU_OPERATIONS[step.op](*args), step.dtype)
             done[index] = variable(convert("float32", value))
         return done[index]
+
+
+def variant(op: RowCast, vectors: Vectors) -> Variant:
+    return Variant(
+        "cpu_cast_rows",
+        vectors.name,
+        lambda tensors: function(lambda: _cast_rows(op, vectors, tensors)),
+        "cpu_cast_rows",
+    )
+
+
+def _cast_rows(op: RowCast, vectors: Vectors, tensors: Tensors) -> None:
+    plain = Formula((Step("load", op.x_dtype, source=Source("x", op.x_dtype, op.k)),))
+    with T.parallel(tensors.m) as row:
+
+        def store(column: ir.Expr, values: ir.Expr) -> None:
+            at = spaced(offset(row, op.k, column), values.ty.dtype.lanes)
+            if op.keeps_values:
+                T.buffer_store(tensors["values"], convert(op.x_dtype, values), [at])
+            if op.encoding:
+                codes = encode(values / splat(tensors["scale"][0], values), op.encoding.format)
+                T.buffer_store(tensors["data"], codes, [at])
+
+        RowFormula(op.prologue or plain, op.k, vectors, tensors, row).emit(store)

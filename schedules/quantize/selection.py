@@ -6,14 +6,14 @@ from ...lowering.targets import compute_capability, is_cuda
 from ..core.selection import sm_count
 from ..core.variant import Variant
 from ..core.vectors import vectors_of
-from . import cpu, cuda_blocks, cuda_rows
+from . import cpu, cpu_formula, cuda_blocks, cuda_rows
 from .problem import Quantization, RowCast
 
 
 def in_one_pass(problem: Quantization | RowCast, target: Target) -> bool:
     """Whether a kernel that takes a row at a time fits. Only those compute a prologue."""
     if not is_cuda(target):
-        return isinstance(problem, Quantization) and problem.encoding.block[0] == 1 and problem.k > 0
+        return problem.k > 0 and (isinstance(problem, RowCast) or problem.encoding.block[0] == 1)
     return not cuda_rows.decline(problem, compute_capability(target))
 
 
@@ -28,6 +28,8 @@ def variants(problem: Quantization, target: Target) -> list[Variant]:
 def cast_variants(problem: RowCast, target: Target) -> list[Variant]:
     if not in_one_pass(problem, target):
         raise NotImplementedError(f"no kernel for {target.kind.name} computes {problem}")
+    if not is_cuda(target):
+        return [cpu_formula.variant(problem, vectors_of(target))]
     return cuda_rows.variants(problem, sm_count(), _has_dependent_launch(target))
 
 

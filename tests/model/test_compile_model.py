@@ -92,9 +92,10 @@ def test_the_default_recipe_stays_close_and_ignores_what_is_masked(gpt2):
 
 def test_the_report_names_every_matmul(gpt2):
     layers = {layer.name: layer for layer in gpt2.report.layers}
-    assert len(layers) == 13 and sum(layer.quantized for layer in layers.values()) == 8
+    assert len(layers) == 9 and sum(layer.quantized for layer in layers.values()) == 8
     assert layers["transformer.h.1.mlp.c_fc"].shape == (256, 64)
     assert "output head" in layers["lm_head"].note
+    assert list(gpt2.report.attention) == ["transformer.h.0.attn", "transformer.h.1.attn"]
     assert any(choice.kernel.startswith("linear N=256 K=64") for choice in fp8.explain(gpt2))
 
 

@@ -35,3 +35,23 @@ def test_it_quantizes_exactly_the_values_that_it_computed(dtype, activations):
     blocks = [torch_quantize(each) for each in values.split(K if activations == "row" else 16, 1)]
     exact = torch.cat([data.double() * 448 * scales for data, scales in blocks], 1)
     torch.testing.assert_close(product.double(), exact, rtol=torch.finfo(kind).eps, atol=0)
+
+
+def test_a_norm_alone_and_before_a_static_scale():
+    x, gain = (
+        np.random.default_rng(0).standard_normal((300, K), np.float32),
+        np.linspace(0.5, 2, K, dtype="f4"),
+    )
+
+    def body(x):
+        first, second = (R.nn.rms_norm(x, relax.const(each), -1, 1e-5) for each in (gain, -gain))
+        return R.concat([first, R.matmul(second, relax.const(448 * np.eye(K, dtype="f4")))])
+
+    mod = relax_module([variable("x", (tirx.Var("m", "int64"), K))], body)
+    executable = fp8.compile(fp8.quantize_module(mod, "static", calibration=[x[:5]])[0], "llvm")
+    assert [each.schedule for each in fp8.explain(executable)].count("cpu_cast_rows") == 2
+    normal, product = torch.from_numpy(run_relax(executable, "llvm", x)).chunk(2)
+    torch.testing.assert_close(normal, torch.rms_norm(torch.tensor(x), [K], torch.tensor(gain), 1e-5))
+    scale = normal[:5].abs().max() / 448  # beyond which the later rows saturate
+    codes = (-normal / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    assert torch.isclose(product, codes * scale * 448, rtol=1e-5, atol=0).float().mean() > 0.999

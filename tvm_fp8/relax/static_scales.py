@@ -6,7 +6,6 @@ from tvm import ir, relax
 from tvm.relax.expr_functor import mutator
 from tvm.target import Target
 
-from ..lowering.targets import is_cuda
 from ..numerics.formats import NATIVE
 from ..numerics.scaling import Encoding
 from ..ops import CastRows
@@ -46,4 +45,4 @@ class _Finder(BlockRewriter):
 
 def find_static_scales(mod: ir.IRModule, target: Target) -> ir.IRModule:
     """A graph spells one as a division by a constant and a cast, which any target can compute."""
-    return rewrite_blocks(mod, _Finder(target)) if is_cuda(target) else mod
+    return rewrite_blocks(mod, _Finder(target))
