@@ -81,7 +81,7 @@ def widened_at_the_end(x):
     return R.astype(emit(R.nn.relu(R.matmul(half, weight(K, K, dtype="float16"), "float16"))), "float32")
 
 
-# For each kernel in turn: Q, L or C (CastRows), with + if it takes in neighbours, and = if it also stores their values.
+# For each kernel in turn: its initial, with + if it takes in neighbours, and = if it stores their values.
 CASES = [
     (llama, {}, "Q+ L Q+ L+"),
     (llama, {"weights": (16, 128), "activations": (1, 128)}, "Q+ L Q+ L+"),

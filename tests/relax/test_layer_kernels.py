@@ -14,7 +14,10 @@ from tvm_fp8.relax import graph
 from tvm_fp8.relax.lower import lower
 from tvm_fp8.tuning.tasks import _Collector
 
-RECIPES = NAMED | {"attention": fp8.Recipe(attention=True)}
+RECIPES = NAMED | {
+    "attention": fp8.Recipe(attention=True),
+    "block": fp8.Recipe(weights=(16, 128), activations=(1, 128)),  # a taller block keeps tiny layers apart
+}
 LETTERS = {
     "Attention": "A",
     "Linear": "L",

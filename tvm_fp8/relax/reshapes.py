@@ -18,6 +18,8 @@ class _Joiner(BlockRewriter):
             first = before
         if first is call or graph.shape_of(call) is None or graph.shape_of(first.args[0]) is None:
             return None
+        if graph.op_name(self.bindings.get(first.args[0], first.args[0])) not in ("", "call_dps_packed"):
+            return None  # the chain joins the kernel of TVM's that comes before it
         return R.reshape(self.visit_expr(first.args[0]), call.ty.shape)
 
 
