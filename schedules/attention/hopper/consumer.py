@@ -276,7 +276,7 @@ class Consumer:
         return [self.tile.first_query + accumulator_position(self.thread, index)[0] for index in (0, 2)]
 
     def _row(self, query: ir.Expr) -> ir.Expr:
-        return (self.tile.sequence.first_query + T.max(query, 0)) * self.problem.heads + self.tile.head
+        return bind((self.tile.sequence.first_query + T.max(query, 0)) * self.problem.heads + self.tile.head)
 
     def _factors(self) -> list[ir.Expr]:
         """A negative scale would turn the largest score into the least, so it gives NaN."""
@@ -312,9 +312,11 @@ class Consumer:
         if self.problem.bias:
             self._add_bias(scores, first_key)
         begin, end = self._seen_by_all(self.first_query, wgmma.ROWS)
-        with when(tirx.any(first_key < begin, first_key + self.keys > end)):
-            visible = [self.sequences.visible(self.tile.sequence, query) for query in self._queries()]
-            scores.mask([(low - first_key, high - first_key) for low, high in visible], self.lane)
+        edges = [(first_key < begin, operator.ge), (first_key + self.keys > end, operator.lt)]
+        for nth, (is_crossed, is_seen) in enumerate(edges[: 1 + self.problem.is_causal]):
+            with when(is_crossed):
+                visible = [self.sequences.visible(self.tile.sequence, query) for query in self._queries()]
+                scores.mask(is_seen, [each[nth] - first_key - self.lane % 4 * 2 for each in visible])
         return scores, self.softmax.step(scores.largest_logits())
 
     def _add_bias(self, scores: Scores, first_key: ir.Expr) -> None:

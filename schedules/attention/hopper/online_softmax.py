@@ -65,13 +65,12 @@ class Scores:
         for factor in self._factors:
             assign(factor, T.float32(1))
 
-    def mask(self, visible: Sequence[tuple[Any, Any]], lane: ir.Expr) -> None:
-        """`visible` has each row's first column that counts, and the one past its last."""
-        bounds = [[bind(each - lane % 4 * 2) for each in row] for row in visible]
+    def mask(self, is_seen: Callable[[int, ir.Expr], ir.Expr], bounds: Rows) -> None:
+        """`is_seen` compares a column with its row's bound. Both count from the lane's first column."""
+        bounds = [bind(each) for each in bounds]
         for nth, score in enumerate(self._values):
-            (begin, end), column = bounds[nth // 2 % 2], accumulator_position(0, nth)[1]
-            is_seen = tirx.all(begin <= column, end > column) if self._problem.is_causal else begin <= column
-            assign(score, T.Select(is_seen, score, MINUS_INFINITY))
+            column = accumulator_position(0, nth)[1]
+            assign(score, T.Select(is_seen(column, bounds[nth // 2 % 2]), score, MINUS_INFINITY))
 
     def largest_logits(self) -> Rows:
         """Among this lane's."""
