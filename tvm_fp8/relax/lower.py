@@ -9,7 +9,6 @@ from tvm.target import Target
 
 from ..compat.grid_axes import fold_grids
 from ..compat.memory_planner import finalize_passes
-from ..compat.relu_nan import KEEPS_NAN
 from ..compat.sizes_from_tensors import define_sizes_first, keep_size_names
 from ..lowering.paths import Path
 from ..lowering.targets import is_cuda
@@ -18,6 +17,7 @@ from ..schedules.rules.apply import schedule_functions
 from .byoc import BACKEND, add_partition
 from .call_kernels import call_kernels
 from .head_views import view_heads
+from .legalize import legalize
 from .library import Library
 from .reshapes import join_reshapes, view_reshapes
 from .rotary import fuse_rotary
@@ -49,7 +49,7 @@ class _Pipeline:
             # TVM turns the other operators into loops and fuses them, and the rules schedule those.
             join_reshapes,
             self.dispatch_libraries,
-            relax.transform.LegalizeOps(KEEPS_NAN),
+            legalize,
             relax.transform.AnnotateTIROpPattern(),
             relax.transform.FuseOps(),
             relax.transform.FuseTIR(),

@@ -34,7 +34,7 @@ class EveryUse(nn.Module):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @torch.no_grad()
 def test_it_gives_what_a_float32_copy_gives(dtype, device, monkeypatch):
-    monkeypatch.setattr(streamed, "_WIDENED_AT_ONCE", 1000)
+    monkeypatch.setitem(streamed._WIDENED_AT_ONCE, device, 1000)
     module, ids = EveryUse().to(device, dtype), torch.randint(70, (3, 5))
     original = MainOutput(open_source(module, ids))
     assert all(isinstance(each, Streamed) == (each.ndim > 1) for each in original.inner.parameters())

@@ -1,9 +1,10 @@
 """Which sizes of its inputs a trace holds for."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch.export import ExportedProgram
 from tvm import ir, tirx
 
 from ..agreement import difference, resized, sizes_of
-from ..guards import Guard, evaluate, holds, sizes_in
+from ..guards import Guard, Term, evaluate, holds, sizes_in
 from ..signature import Input, Signature
 from .converters.table import name_of
 from .empties import takes_empty, tensors_at
@@ -53,6 +54,7 @@ class FreeSizes:
             zip(source.examples, placeholders[len(placeholders) - len(source.examples) :], strict=True)
         )
         self.labels: dict[Any, str] = {}  # by symbol, or by the term of a size that torch derived from others
+        self._claims = functools.cache(_claims)
         self._sizes: list[torch.SymInt] = []
         for name, node in self.nodes.items():
             for size, label in zip(node.meta["val"].shape, free_axes(source, name), strict=False):
@@ -141,7 +143,9 @@ class FreeSizes:
     ) -> bool:
         held = [tensor for _, tensor in held_tensors(self.exported).values()]
         replay = _Replay(
-            self.exported.graph_module, {symbol: sizes[label] for symbol, label in self.labels.items()}
+            self.exported.graph_module,
+            {symbol: sizes[label] for symbol, label in self.labels.items()},
+            self._claims,
         )
         try:
             with torch.no_grad():
@@ -152,25 +156,38 @@ class FreeSizes:
         return len(got) == len(expected) and not any(map(difference, map(as_array, got), expected))
 
 
+class _Claims(NamedTuple):
+    """What a trace says of a node."""
+
+    sizes: Sequence[Term]  # of its result
+    not_zero: Collection[Term]
+
+
+def _claims(node: fx.Node) -> _Claims:
+    fake = node.meta.get("val")
+    sizes = fake.shape if isinstance(fake, torch.Tensor) else [fake] * isinstance(fake, (*SYMBOLIC, int))
+    is_strict = isinstance(node.target, torch._ops.OperatorBase) and not takes_empty(node)
+    terms = {term_of(size) for each in tensors_at(node) for size in each.shape} if is_strict else ()
+    return _Claims([*map(term_of, sizes)], [term for term in terms if sizes_in(term)])
+
+
 class _Replay(fx.Interpreter):
     """Runs a trace in torch, and fails if a size is not what the trace says, or is 0 where it may not be."""
 
-    def __init__(self, module: fx.GraphModule, sizes: Mapping[str, int]) -> None:
+    def __init__(
+        self, module: fx.GraphModule, sizes: Mapping[str, int], claims: Callable[[fx.Node], _Claims]
+    ) -> None:
         super().__init__(module)
-        self.sizes, self.extra_traceback = sizes, False
+        self.claims, self.extra_traceback = claims, False
+        self.value_of = functools.cache(
+            lambda term: evaluate(term, sizes) if sizes_in(term) <= sizes.keys() else None
+        )
 
     def run_node(self, node: fx.Node) -> Any:
-        result, fake = super().run_node(node), node.meta.get("val")
-        if isinstance(fake, torch.Tensor):
-            pairs = list(zip(fake.shape, result.shape, strict=True))
-        else:
-            pairs = [(fake, result)] if isinstance(fake, (*SYMBOLIC, int)) else []
-        for term, got in ((term_of(size), got) for size, got in pairs):
-            if sizes_in(term) <= self.sizes.keys() and evaluate(term, self.sizes) != got:
-                raise ValueError(f"{node} has another size than in the trace")
-        if isinstance(node.target, torch._ops.OperatorBase) and not takes_empty(node):
-            terms = (term_of(size) for each in tensors_at(node) for size in each.shape)
-            free = (term for term in terms if sizes_in(term) and sizes_in(term) <= self.sizes.keys())
-            if any(evaluate(term, self.sizes) == 0 for term in free):
-                raise ValueError(f"{node} meets an empty tensor")
+        result, claims = super().run_node(node), self.claims(node)
+        found = result.shape if isinstance(result, torch.Tensor) else [result] * len(claims.sizes)
+        if any(self.value_of(term) not in (None, got) for term, got in zip(claims.sizes, found, strict=True)):
+            raise ValueError(f"{node} has another size than in the trace")
+        if 0 in map(self.value_of, claims.not_zero):
+            raise ValueError(f"{node} meets an empty tensor")
         return result

@@ -16,7 +16,7 @@ from ...torch.modules import linear_layers
 aten = torch.ops.aten
 
 LEAST_STREAMED = 2**12  # elements of a weight
-_WIDENED_AT_ONCE = 2**21
+_WIDENED_AT_ONCE = {"cpu": 2**21, "cuda": 2**25}
 
 
 class Streamed(Tensor):
@@ -60,7 +60,8 @@ def _rows_of(table: Tensor, indices: Tensor) -> Tensor:
 def _multiplied(x: Tensor, weight: Tensor) -> Tensor:
     """Where the weight is. A GPU takes float64, since its user may have let float32 round to TF32."""
     dtype = torch.float32 if weight.is_cpu else torch.float64
-    x, parts = x.to(weight.device, dtype), weight.split(max(_WIDENED_AT_ONCE // len(weight), 1), 1)
+    columns = max(_WIDENED_AT_ONCE[weight.device.type] // len(weight), 1)
+    x, parts = x.to(weight.device, dtype), weight.split(columns, 1)
     return torch.cat([(x @ part.to(dtype)).float() for part in parts], 1).cpu()
 
 
@@ -97,6 +98,10 @@ def hold_weights(module: Module) -> None:
 
 
 def _can_stream(weight: Parameter) -> bool:
-    is_plain = type(weight) is Parameter and weight.layout == torch.strided and not weight.is_meta
+    is_plain = (
+        type(weight) is Parameter
+        and weight.layout == torch.strided
+        and weight.device.type in _WIDENED_AT_ONCE
+    )
     is_large = is_plain and weight.ndim > 1 and weight.numel() >= LEAST_STREAMED
     return is_large and weight.is_floating_point() and weight.is_contiguous()
