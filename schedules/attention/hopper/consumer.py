@@ -346,6 +346,8 @@ class Consumer:
             assign(held, value)
 
     def _store(self) -> None:
+        # The shuffle makes the compiler work out the rows again, and not hold them all through the loop.
+        self.tile = self.tile._replace(first_query=ptx.warp_uniform(self.tile.first_query))
         problem, tile, softmax = self.problem, self.tile, self.softmax
         unit = T.float32(1) if has_row_scales(problem) else self.sequences.scale("v", 0)
         for half, query in enumerate(self._queries()):
