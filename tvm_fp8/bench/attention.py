@@ -51,11 +51,18 @@ def _draw(
 def time_prefill(
     batch: int, tokens: int, heads: int, kv_heads: int, width: int, causal: int
 ) -> dict[str, float | None]:
-    """FP8 operands are quantized already, for the peer too. Those by row have q and k rotated."""
+    """FP8 operands are quantized already, for the peer too. Those by row have q and k rotated.
+
+    In the recipe's form most heads of k and v share a scale, and in "fp8_by_row" each has its own.
+    """
     wide, is_causal = _draw(batch, tokens, tokens, heads, kv_heads, width), bool(causal)
     forms = {
         "bf16": wide,
         "fp8_by_tensor": [[quantize(x, scaling="tensor") for x in each] for each in wide],
+        "fp8_recipe": [
+            [store_heads(x, _BY_ROW, nth < 2, shares_scale=nth > 0) for nth, x in enumerate(each)]
+            for each in wide
+        ],
         "fp8_by_row": [[store_heads(x, _BY_ROW, nth < 2) for nth, x in enumerate(each)] for each in wide],
     }
 

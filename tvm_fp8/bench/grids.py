@@ -37,7 +37,12 @@ GPU_RATIOS = [
     ("torch_block", "block"),
     ("cublas_bf16", "weight_only"),
 ]
-PREFILL_RATIOS = [("cudnn_bf16", "bf16"), ("cudnn_fp8", "fp8_by_tensor"), ("cudnn_bf16", "fp8_by_row")]
+PREFILL_RATIOS = [
+    ("cudnn_bf16", "bf16"),
+    ("cudnn_fp8", "fp8_by_tensor"),
+    ("cudnn_bf16", "fp8_recipe"),
+    ("cudnn_bf16", "fp8_by_row"),
+]
 DECODE_RATIOS = [("cudnn_bf16", "fp8_pages"), ("cudnn_bf16", "bf16")]
 CPU_ATTENTION_RATIOS = [("torch_float32", "float32"), ("torch_float32", "fp8_k_and_v")]
 QUANTIZE_RATIOS = [("torch_by_row", "by_row"), ("torch_by_block", "by_block")]

@@ -3,9 +3,7 @@
 The tensor cores add FP8 products in about 14 bits, so each tile of those with v is promoted to float32.
 """
 
-import contextlib
 import operator
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from tvm import ir, tirx
@@ -21,16 +19,14 @@ from ...sm90.accumulator import Accumulator, Steps
 from ..sequences import Sequences
 from ..softmax import NAN, normalizer
 from . import staging
-from .config import MOST_PROMOTED, Config
-from .online_softmax import OnlineSoftmax, Rows, Scores, Step, rescale, with_lane
+from .config import MOST_PROMOTED, TILE_M, Config
+from .online_softmax import OnlineSoftmax, Rows, Scores, Step, rescale
 from .operands import dtype_of, element_bytes, has_row_scales, in_fp8, padded_width, tile_keys
 from .scheduler import WorkTile
 from .stages import ONES_ROWS, Stages
 
 _FIRST_TURN_BARRIER = 2
 _LEAST_FACTOR = 2.0**-100  # so that a masked score stays minus infinity
-
-X: list[str] = ["bar"]
 
 
 def _promote(sums: list[ir.Expr], product: list[ir.Expr], shares: Rows) -> None:
@@ -57,7 +53,7 @@ class Consumer:
         self.sums = wgmma.registers(width) if self.in_fp8 else self.product.values
         self.weights = [register("uint32") for _ in range(self.keys * element_bytes(problem) // 8)]
         self.shares = [register("float32"), register("float32")]
-        with when(self.nth == config.consumers - 1):
+        with when(self.nth == 1):
             self._pass_turn()
 
     def attend(self, tile: WorkTile) -> None:
@@ -65,48 +61,24 @@ class Consumer:
         self.softmax, self.factors = OnlineSoftmax(self.problem, self.in_fp8), self._factors()
         for value in self.sums:
             assign(value, T.float32(0))
-        first_tile = self._skip_unseen()
         self.stages.wait("q")
-        (self._overlapped_loop if self.config.overlaps else self._plain_loop)(first_tile)
+        (self._overlapped_loop if self.config.overlaps else self._plain_loop)()
         self._store()
 
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        self._take_turn()
-        yield
-        self._pass_turn()
-
-    def _take_turn(self, shifts: Rows = ()) -> None:
-        if self.config.takes_turns and "bar" not in X:
-            self.stages.turns.take(self.nth, shifts)
-        elif self.config.takes_turns:
+    def _take_turn(self) -> None:
+        if self.config.takes_turns:
             emit("bar.sync", T.Cast("uint32", _FIRST_TURN_BARRIER + self.nth), T.uint32(2 * WARPGROUP))
 
     def _pass_turn(self) -> None:
-        if self.config.takes_turns and "bar" not in X:
-            self.stages.turns.give((self.nth + 1) % self.config.consumers, self.lane)
-        elif self.config.takes_turns:
-            barrier = _FIRST_TURN_BARRIER + (self.nth + 1) % self.config.consumers
+        if self.config.takes_turns:
+            barrier = _FIRST_TURN_BARRIER + (self.nth + 1) % 2
             emit("bar.arrive", T.Cast("uint32", barrier), T.uint32(2 * WARPGROUP))
 
     def _release(self, name: str) -> None:
         self.stages.release(name, self.lane)
 
-    def _skip_unseen(self) -> Any:
-        """Lets those tiles of keys pass that only later consumers see, and gives their number."""
-        if self.config.consumers == 2:
-            return 0
-        tile, last_query = self.tile, self.first_query + wgmma.ROWS - 1
-        end = T.Select(last_query >= 0, self.sequences.visible(tile.sequence, last_query)[1], -self.keys)
-        count = bind(T.min((tile.end - end) // self.keys, tile.key_tiles - 1))
-        with T.serial(count, unroll=False), self._turn():
-            for name in "kv":
-                self.stages.wait(name)
-                self._release(name)
-        return count
-
-    def _plain_loop(self, first_tile: Any) -> None:
-        key_tile = register("int32", T.int32(0) + first_tile)
+    def _plain_loop(self) -> None:
+        key_tile = register("int32", T.int32(0))
         with T.While(key_tile < self.tile.key_tiles):
             self.stages.wait("k")
             if self.config.pairs:
@@ -122,7 +94,7 @@ class Consumer:
         self.stages.wait("v")
         wgmma.wait(self.scores.values)
         scores, step = self._logits(key_tile)
-        self._take_turn(step.shifts)
+        self._take_turn()
         self._exponentiate(scores, step)
         self._hold_weights(scores, step)
         if not self.in_fp8:
@@ -135,16 +107,16 @@ class Consumer:
         assign(key_tile, key_tile + 1)
 
     def _starts_pair(self, key_tile: ir.Expr) -> ir.Expr:
-        """Whether every query of the block sees all of this tile and the next, and those have common scales."""
+        """Whether all the block's queries see this tile and the next whole, unbiased and at common scales."""
         tile, stages, end = self.tile, self.stages, self.tile.end - key_tile * self.keys
-        least, most = self._seen_by_all(tile.first_query, self.config.tile_m)
+        least, most = self._seen_by_all(tile.first_query, TILE_M)
+        most = T.min(most, tile.sequence.unbiased) if self.problem.bias else most
         is_pair = bind(tirx.all(end - 2 * self.keys >= least, end <= most))
-        if not has_row_scales(self.problem):
-            return is_pair
-        with when(is_pair):
-            stages.wait("k", ahead=1)
-            own, other = (stages.units(ahead) for ahead in (0, 1))
-            assign(is_pair, ptx.in_any_lane(tirx.all(*map(operator.eq, own, other))))
+        if has_row_scales(self.problem):
+            with when(is_pair):
+                stages.wait("k", ahead=1)
+                own, other = (stages.units(ahead) for ahead in (0, 1))
+                assign(is_pair, ptx.in_any_lane(tirx.all(*map(operator.eq, own, other))))
         return is_pair
 
     def _pair(self, key_tile: ir.Expr) -> None:
@@ -160,60 +132,41 @@ class Consumer:
             self._issue_scores(half, ahead)
         scores, largest = [Scores(self.problem, half.values, factors) for half in halves], []
         for ahead, (half, own) in enumerate(zip(halves, scores, strict=True)):
-            if "early" in X:
-                stages.wait("v", ahead)
-            elif not ahead:
-                stages.wait("v", 0), stages.wait("v", 1)
+            stages.wait("v", ahead)
             wgmma.wait(half.values, pending=1 - ahead)
             own.cap()
             largest.append(own.largest_logits())
-            if "early" in X and not ahead:
-                largest[0] = [with_lane(each, 1) for each in largest[0]]
-        self._release("k")
-        self._release("k")
+        for _ in halves:
+            self._release("k")
         step = self.softmax.step([T.max(*each) for each in zip(*largest, strict=True)])
-        self._take_turn(step.shifts)
-        product = self._new_product(2 * len(self.sums) + (ONES_ROWS if "noones" not in X else 0))
-        weights = []
+        self._take_turn()
+        product = self._new_product(2 * len(self.sums) + ONES_ROWS)
         for ahead, own in enumerate(scores):
-            own.exponentiate(step.shifts)
-            weights.append(list(own.packed(self.weights_dtype)))
-            if "split" in X and not ahead:
-                product.issue(self._product_steps(weights[0], 0, 0), keep_sums=False)
-                if "late" not in X:
-                    self._pass_turn()
-        if "noones" in X:
-            self.softmax.add(step, [a + b for a, b in zip(scores[0].totals(), scores[1].totals())])
-        if "split" in X:
-            product.issue(self._product_steps(weights[1], 0, 1), keep_sums=True)
-        else:
-            product.issue(
-                [*self._product_steps(weights[0], 0, 0), *self._product_steps(weights[1], 0, 1)], False
-            )
-        if "split" not in X or "late" in X:
-            self._pass_turn()
+            product.issue(self._product_steps(own.e4m3_weights(step.shifts), 0, ahead), keep_sums=ahead > 0)
+        self._pass_turn()
         rescale(self.sums, step.rescales)
         wgmma.wait(product.values)
-        self._release("v")
-        self._release("v")
-        if "noones" not in X:
-            self.softmax.add(step, [each * T.float32(0.25) for each in product.values[-4::2]])
+        for _ in halves:
+            self._release("v")
+        # Each of a row's four lanes has the whole total, and they add theirs up in the end.
+        self.softmax.add(step, [each * T.float32(0.25) for each in product.values[-4::2]])
         _promote(self.sums, product.values, [bind(each * v_unit) for each in step.shares])
         assign(key_tile, key_tile + 2)
 
-    def _overlapped_loop(self, first_tile: Any) -> None:
+    def _overlapped_loop(self) -> None:
         self.stages.wait("k")
         self._issue_scores(self.scores)
         wgmma.wait(self.scores.values)
-        scores, step = self._logits(first_tile)
+        scores, step = self._logits(0)
         self._exponentiate(scores, step)
         self._hold_weights(scores, step)
-        with T.serial(first_tile + 1, self.tile.key_tiles, unroll=False) as key_tile:
+        with T.serial(1, self.tile.key_tiles, unroll=False) as key_tile:
             self.stages.wait("k")
-            with self._turn():
-                self._issue_scores(self.scores)
-                self.stages.wait("v")
-                self._issue_product(0)
+            self._take_turn()
+            self._issue_scores(self.scores)
+            self.stages.wait("v")
+            self._issue_product(0)
+            self._pass_turn()
             wgmma.wait(self.scores.values, pending=1)
             scores, step = self._logits(key_tile)
             self._exponentiate(scores, step)
@@ -254,7 +207,7 @@ class Consumer:
         k, steps = self.stages.offset("k", ahead), []
         for byte in range(0, self.problem.width * element_bytes(self.problem), wgmma.STEP_BYTES):
             panel, at = divmod(byte, SWIZZLE_BYTES)
-            a = wgmma.descriptor(self.starts["q"], q + (panel * self.config.tile_m * SWIZZLE_BYTES + at))
+            a = wgmma.descriptor(self.starts["q"], q + (panel * TILE_M * SWIZZLE_BYTES + at))
             steps.append(
                 ([a], wgmma.advanced(self.starts["k"], k + (panel * self.keys * SWIZZLE_BYTES + at)))
             )
@@ -311,13 +264,16 @@ class Consumer:
         scores.cap()
         if self.problem.bias:
             self._add_bias(scores, first_key)
+        self._mask(scores, first_key)
+        return scores, self.softmax.step(scores.largest_logits())
+
+    def _mask(self, scores: Scores, first_key: ir.Expr) -> None:
         begin, end = self._seen_by_all(self.first_query, wgmma.ROWS)
         edges = [(first_key < begin, operator.ge), (first_key + self.keys > end, operator.lt)]
         for nth, (is_crossed, is_seen) in enumerate(edges[: 1 + self.problem.is_causal]):
             with when(is_crossed):
                 visible = [self.sequences.visible(self.tile.sequence, query) for query in self._queries()]
                 scores.mask(is_seen, [each[nth] - first_key - self.lane % 4 * 2 for each in visible])
-        return scores, self.softmax.step(scores.largest_logits())
 
     def _add_bias(self, scores: Scores, first_key: ir.Expr) -> None:
         assert self.problem.bias

@@ -19,15 +19,15 @@ from ...sm90.loader import BatchedTmaLoader, Box, load_stage
 from ..problem import AttentionProblem
 from ..sequences import gpu_sequences
 from . import staging
-from .config import Config
+from .config import TILE_M, Config
 from .consumer import Consumer
 from .operands import dtype_of, element_bytes, has_row_scales, in_fp8, padded_width, staged, tile_keys
 from .scheduler import QueryScheduler, WorkTile
 from .stages import Stages
 
 LEAST_QUERIES = 33  # fewer leave most of a tile empty, and the mma kernel also splits their keys
-# By the number of consumers: the registers of a thread in the producer, and in a consumer.
-_REGISTERS = {2: (24, 240), 3: (32, 160)}
+_CONSUMERS = 2 * WARPGROUP
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
 
 
 def variant(problem: AttentionProblem, config: Config, sm_count: int) -> Variant:
@@ -38,7 +38,7 @@ def variant(problem: AttentionProblem, config: Config, sm_count: int) -> Variant
         return tirx.PrimFunc([], tirx.SeqStmt([each.body for each in kernels])) if kernels[1:] else kernels[0]
 
     return Variant(
-        f"attention_hopper {config.tile_m}x{tile_keys(problem)}",
+        f"attention_hopper {TILE_M}x{tile_keys(problem)}",
         wgmma.short_name(wgmma.instruction(tile_keys(problem), *(dtype_of(problem, name) for name in "qk"))),
         build,
         family="attention_hopper",
@@ -52,7 +52,7 @@ class _Kernel:
     def __init__(self, problem: AttentionProblem, config: Config, tensors: Tensors) -> None:
         self.problem, self.config, self.tensors = problem, config, tensors
         self.sequences, self.keys = gpu_sequences(problem, tensors), tile_keys(problem)
-        self.scheduler = QueryScheduler(self.sequences, config.tile_m)
+        self.scheduler = QueryScheduler(self.sequences, TILE_M)
         self.loaders = {
             name: self._staged_loader(name) if name in staged(problem) else self._loader(name)
             for name in "qkv"
@@ -60,9 +60,7 @@ class _Kernel:
 
     def _loader(self, name: str) -> BatchedTmaLoader:
         width, heads = self.problem.width, self.problem.view(name).all_heads
-        tokens, rows = (
-            (self.tensors.m, self.config.tile_m) if name == "q" else (self.sequences.most_keys, self.keys)
-        )
+        tokens, rows = (self.tensors.m, TILE_M) if name == "q" else (self.sequences.most_keys, self.keys)
         batch = [BatchAxis(heads, width)]
         if not self.problem.page_tokens:
             batch.insert(0, BatchAxis(self.sequences.batch, offset(tokens, heads * width)))
@@ -82,36 +80,36 @@ class _Kernel:
         return BatchedTmaLoader(self.tensors, matrix, shape, rows, fills_edges=True)
 
     def emit(self, sm_count: int) -> None:
-        self.blocks, consumers = T.min(self.scheduler.tiles, sm_count), self.config.consumers * WARPGROUP
+        self.blocks = T.min(self.scheduler.tiles, sm_count)
         ptx.enter_device(blocks_per_sm=1)
         self.block = named("block", T.cta_id([self.blocks]))
-        self.thread = named("thread", T.thread_id([consumers + WARPGROUP]))
+        self.thread = named("thread", T.thread_id([_CONSUMERS + WARPGROUP]))
         self.warp = ptx.warp_uniform(self.thread // WARP)
         self.stages = Stages(self.problem, self.config)
         with when(self.thread == 0):
-            self.stages.initialize(consumers)
-        with when(self.thread == consumers):
+            self.stages.initialize(_CONSUMERS)
+        with when(self.thread == _CONSUMERS):
             for loader in self.loaders.values():
                 loader.prefetch_map(0)
         if self.config.pairs:
             self.stages.fill_ones(self.thread)
         ptx.sync()
         ptx.wait_for_kernel_before()
-        ptx.either(self.warp >= consumers // WARP, self._produce, self._consume)
+        ptx.either(self.warp >= _CONSUMERS // WARP, self._produce, self._consume)
 
     def _tiles(self) -> Any:
         return self.scheduler.persistent_loop(self.block, self.blocks, self.thread % WARP)
 
     def _consume(self) -> None:
-        emit("setmaxnreg.inc.sync.aligned.u32", _REGISTERS[self.config.consumers][1])
+        emit("setmaxnreg.inc.sync.aligned.u32", _CONSUMER_REGISTERS)
         consumer = Consumer(self.sequences, self.config, self.stages, self.thread, self.warp)
         with self._tiles() as tile:
             consumer.attend(tile)
 
     def _produce(self) -> None:
-        emit("setmaxnreg.dec.sync.aligned.u32", _REGISTERS[self.config.consumers][0])
+        emit("setmaxnreg.dec.sync.aligned.u32", _PRODUCER_REGISTERS)
         for nth, name in enumerate("kv"):
-            with when(self.warp == self.config.consumers * WARPGROUP // WARP + nth), self._tiles() as tile:
+            with when(self.warp == _CONSUMERS // WARP + nth), self._tiles() as tile:
                 if name == "k":
                     self._load_queries(tile)
                 with T.serial(tile.key_tiles, unroll=False) as key_tile:

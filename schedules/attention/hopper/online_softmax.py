@@ -1,8 +1,8 @@
 """The softmax of a warpgroup's scores, tile by tile, in their own registers. A thread has two rows."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tvm import ir, tirx
 from tvm.script import tirx as T
@@ -11,22 +11,19 @@ from ....intrinsics import floats, ptx
 from ....intrinsics.floats import exp2
 from ....intrinsics.layouts import accumulator_position
 from ....intrinsics.ptx import assign, bind, emit, register, when
+from ....numerics.formats import E4M3
 from ..problem import NO_KEY_YET, AttentionProblem
-from ..softmax import MINUS_INFINITY, across_quad, capped, in_base_2, tree
+from ..softmax import MINUS_INFINITY, NAN, across_quad, capped, in_base_2, tree
+from .e4m3_powers import powers_of_2, scaled_exponent
 
 # A row's `top` follows its largest logit only once that is this far above, so the sums are seldom rescaled.
 _LAG = 8.0
 # Each step's largest FP8 weight is 2 to this power, whatever other steps hold, so that small ones survive.
 _FP8_TOP = 8.0
+# Past this, float32 rounds a logit so coarsely that a weight could pass e4m3's largest.
+_MOST_SHIFT = 2.0**21
 
 Rows = Sequence[ir.Expr]  # a value for each of a thread's two rows
-
-
-def with_lane(value: ir.Expr, lane_mask: int) -> ir.Expr:
-    """The larger of this lane's value and another's."""
-    return bind(
-        T.max(value, T.reinterpret("float32", ptx.exchange(T.reinterpret("uint32", value), lane_mask)))
-    )
 
 
 class Scores:
@@ -87,17 +84,31 @@ class Scores:
         """Of this lane's weights."""
         return [tree(operator.add, row) for row in self._rows]
 
-    def packed(self, dtype: str) -> Iterator[ir.Expr]:
+    def _fours(self) -> list[tuple[int, list[ir.Expr]]]:
+        """The scores of each register of an FP8 wgmma's A, with their row."""
+        return [
+            (half, [self._values[first + 2 * half + at] for at in (0, 1, 4, 5)])
+            for first in range(0, len(self._values), 8)
+            for half in (0, 1)
+        ]
+
+    def packed(self, dtype: str) -> list[ir.Expr]:
         """The weights as the registers of wgmma's A."""
         if not dtype.startswith("float8"):
-            yield from floats.pack(self._values, dtype)
-            return
-        for first in (start + half for start in range(0, len(self._values), 8) for half in (0, 2)):
-            word, pairs = register("uint32"), [register("uint16"), register("uint16")]
-            for pair, at in zip(pairs, (first, first + 4), strict=True):
-                emit("cvt.rn.satfinite.e4m3x2.f32", pair, self._values[at + 1], self._values[at])
-            emit("mov.b32", word, *pairs)
-            yield word
+            return floats.pack(self._values, dtype)
+        return floats.pack_fp8([each for _, four in self._fours() for each in four], dtype)
+
+    def e4m3_weights(self, shifts: Rows) -> list[ir.Expr]:
+        """As `exponentiate` and `packed`, but the slow special-function unit takes only the second row."""
+        shift = T.Select(T.abs(shifts[0]) < T.float32(_MOST_SHIFT), shifts[0], NAN)
+        exponent, words = scaled_exponent(self._factors[0], shift), []
+        for half, four in self._fours():
+            if half:
+                weights = [exp2(floats.fused(each, self._factors[1], shifts[1])) for each in four]
+                words += floats.pack_fp8(weights, E4M3.name)
+            else:
+                words.append(powers_of_2([exponent(each) for each in four]))
+        return words
 
 
 class Step(NamedTuple):

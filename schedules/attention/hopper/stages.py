@@ -1,8 +1,5 @@
 """A block's shared memory: a pipeline of tiles for each of q, k and v. Row scales come with k's."""
 
-from collections.abc import Sequence
-from typing import Any
-
 from tvm import ir
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.script import tirx as T
@@ -10,63 +7,25 @@ from tvm.script import tirx as T
 from ....intrinsics import tma
 from ....intrinsics.layouts import SWIZZLE_BYTES
 from ....intrinsics.mma import store_words
-from ....intrinsics.ptx import WARP, WARPGROUP, assign, bind, emit, register, warp_uniform, when
+from ....intrinsics.ptx import WARP, bind, emit, when
 from ...core.tensors import ceil_div
 from ...sm90.pipeline import Pipeline
 from ..problem import AttentionProblem
-from .config import Config
-from .operands import element_bytes, has_row_scales, in_fp8, padded_width, tile_keys
+from .config import TILE_M, Config
+from .operands import dtype_of, element_bytes, has_row_scales, in_fp8, padded_width, tile_keys
 from .staging import K_UNIT, SCALE_FLOATS, V_UNIT
 
 _MOST_STAGES, _MOST_QUERY_BYTES, _OTHER_BYTES = 6, 2**16, 8192
 # For pairs, each tile of v is followed by rows of ones, whose product with the weights is their total.
-ONES_ROWS, _FOUR_ONES = 8, 0x38383838
-_TAKE_TURN = """
-__device__ __forceinline__ void take_turn(unsigned barrier, unsigned phase, float& a, float& b) {
-  asm volatile("{ .reg .pred done; .reg .f32 a, b; again:"
-               "mbarrier.try_wait.parity.shared::cta.b64 done, [%2], %3, 10000000;"
-               "selp.f32 a, %0, 0f00000000, done; selp.f32 b, %1, 0f00000000, done;"
-               "@!done bra again; mov.f32 %0, a; mov.f32 %1, b; }"
-               : "+f"(a), "+f"(b) : "r"(barrier), "r"(phase) : "memory");
-}
-"""
-
-
-class Turns:
-    """An mbarrier for each consumer. ptxas moves arithmetic across a named barrier, but not across these."""
-
-    def __init__(self, pool: SMEMPool, consumers: int) -> None:
-        self._consumers, barriers = consumers, pool.alloc((consumers,), "uint64", align=8)
-        self._first = warp_uniform(T.cuda.cvta_generic_to_shared(barriers.ptr_to([0])))
-        self._phase = register("uint32", T.uint32(0))
-
-    def _barrier(self, consumer: Any) -> ir.Expr:
-        return self._first + T.Cast("uint32", consumer * 8)
-
-    def initialize(self) -> None:
-        for consumer in range(self._consumers):
-            emit("mbarrier.init.shared.b64", self._barrier(consumer), T.uint32(WARPGROUP // WARP))
-
-    def take(self, consumer: ir.Expr, values: Sequence[ir.Expr]) -> None:
-        for value in values[:1]:
-            pass
-        barrier = self._barrier(consumer)
-        if values:
-            T.evaluate(T.cuda.func_call("take_turn", barrier, self._phase, *values, source_code=_TAKE_TURN))
-        else:
-            tma.wait_for_phase(barrier, self._phase)
-        assign(self._phase, self._phase ^ T.uint32(1))
-
-    def give(self, consumer: ir.Expr, lane: ir.Expr) -> None:
-        with when(lane == 0):
-            emit("mbarrier.arrive.shared.b64", self._barrier(consumer))
+ONES_ROWS = 8
+_FOUR_ONES = {"float8_e4m3fn": 0x38383838, "float8_e5m2": 0x3C3C3C3C}
 
 
 class Stages:
     def __init__(self, problem: AttentionProblem, config: Config) -> None:
         self._problem, pool, width = problem, SMEMPool(), padded_width(problem)
         panels = ceil_div(width * element_bytes(problem), SWIZZLE_BYTES)
-        shapes = {"q": (panels, config.tile_m), "k": (panels, tile_keys(problem))}
+        shapes = {"q": (panels, TILE_M), "k": (panels, tile_keys(problem))}
         shapes["v"] = (1, width + ONES_ROWS * config.pairs) if in_fp8(problem) else shapes["k"]
         self.bytes = {name: panels * rows * SWIZZLE_BYTES for name, (panels, rows) in shapes.items()}
         counts = {"q": min(2, _MOST_QUERY_BYTES // self.bytes["q"])}
@@ -78,7 +37,6 @@ class Stages:
         }
         self.scales = pool.alloc((counts["k"], SCALE_FLOATS), "float32", align=16)
         self.pipelines = {name: Pipeline(pool, count) for name, count in counts.items()}
-        self.turns = Turns(pool, config.consumers)
         pool.commit()
 
     def _is_read_by_lanes(self, name: str) -> bool:
@@ -86,7 +44,6 @@ class Stages:
         return name == "k" and has_row_scales(self._problem)
 
     def initialize(self, threads: int) -> None:
-        self.turns.initialize()
         for name, pipeline in self.pipelines.items():
             pipeline.initialize(
                 producers=1, consumers=threads if self._is_read_by_lanes(name) else threads // WARP
@@ -96,7 +53,7 @@ class Stages:
         across, tiles = SWIZZLE_BYTES // 4, self.tiles["v"]
         with when(thread < ONES_ROWS * across), T.unroll(self.pipelines["v"].stages) as stage:
             place = [stage, 0, padded_width(self._problem) + thread // across, thread % across * 4]
-            store_words("shared", tiles.ptr_to(place), [T.uint32(_FOUR_ONES)])
+            store_words("shared", tiles.ptr_to(place), [T.uint32(_FOUR_ONES[dtype_of(self._problem, "v")])])
         emit("fence.proxy.async.shared::cta")
 
     def _pipeline(self, name: str, ahead: int) -> Pipeline:

@@ -1,8 +1,8 @@
-"""What only the wgmma kernel has: staged pages, pairs of tiles, and a third consumer."""
+"""What only the wgmma kernel has: staged pages, and pairs of tiles."""
 
 import pytest
 import torch
-from attention_reference import assert_attention, check, operand
+from attention_reference import assert_attention, check, check_internal, operand, reference
 from support import HOPPER, encoding, needs_hopper
 
 import tvm_fp8 as fp8
@@ -91,3 +91,51 @@ def test_equal_scales_among_others(options):
     k = with_scales([(300, 0.125), (slice(1064, 1448), 2), (slice(1800, 2200), -1)])
     v = with_scales([(700, 0.125), (slice(2216, None), 0.5), (slice(296), -1)])
     check(operand((2, 900, 4, 128), ("e4m3", "row"), "cuda"), k, v, **options)
+
+
+BY_TENSOR = "e4m3", "tensor"
+
+
+@pytest.mark.gpu
+@needs_hopper
+@pytest.mark.parametrize(("width", "v_format"), [(128, "e4m3"), (64, "e5m2"), (80, "e4m3")])
+def test_each_weight_of_a_pair(width, v_format):
+    """Each column of v picks one key, so the outputs are the weights. Each is compared with the largest."""
+    q, k = (operand((1, 256, 2, width), BY_TENSOR, "cuda", spread) for spread in (1, 1.5))
+    picks = torch.eye(256, 256 + width, device="cuda")[None, :, None].expand(1, -1, 2, -1)
+    values = [
+        fp8.quantize(picks[..., first : first + width].contiguous(), v_format, "tensor")
+        for first in range(0, 256, width)
+    ]
+    got = torch.cat([fp8.attention(q, k, v) for v in values], -1).double()
+    exact = torch.cat([reference(q, k, v)[0] for v in values], -1)
+    torch.testing.assert_close(got.sum(-1), exact.sum(-1), rtol=2**-7, atol=0)
+    got, exact = (each / each.amax(-1, keepdim=True) for each in (got, exact))
+    torch.testing.assert_close(got, exact, rtol=0.07, atol=2**-15)
+
+
+@pytest.mark.gpu
+@needs_hopper
+def test_a_nan_in_a_pair_reaches_every_query():
+    q, k, v = (operand((1, 512, 2, 128), BY_TENSOR, "cuda") for _ in "qkv")
+    k.data.view(torch.uint8)[0, 77, 1, 5] = 0x7F
+    got = fp8.attention(q, k, v)
+    assert got[:, :, 1].isnan().all() and got[:, :, 0].isfinite().all()
+
+
+@pytest.mark.gpu
+@needs_hopper
+@pytest.mark.parametrize(("spread", "is_in_range"), [(100, True), (3000, False)])
+def test_huge_logits_in_a_pair_are_right_or_nan(spread, is_in_range):
+    """Each query matches its own key far better than any other."""
+    k, v = (operand((1, 512, 2, 128), BY_TENSOR, "cuda", each) for each in (spread, 1))
+    got, exact = fp8.attention(k, k, v).double(), reference(k, k, v)[0]
+    assert (torch.isclose(got, exact, rtol=2**-7, atol=1e-6) | (got.isnan() & (not is_in_range))).all()
+
+
+@pytest.mark.gpu
+@needs_hopper
+def test_pairs_leave_out_the_keys_with_a_bias():
+    q, k, v = (operand((3, 1100, 2, 128), BY_TENSOR, "cuda") for _ in "qkv")
+    spans = torch.tensor([[1100, 1100], [600, 1000], [0, 900]], dtype=torch.int32, device="cuda")
+    check_internal(q, k, v, bias=torch.randn(3, 1, 1, 1100, device="cuda") * 3, spans=spans, causal=True)

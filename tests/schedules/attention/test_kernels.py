@@ -39,7 +39,9 @@ def attention(q, kv, width=128, **options):
     [
         (attention(BF16, BF16), "sm_90a", ["HGMMA"]),
         (attention(ROW, ROW), "sm_90a", ["QGMMA", "PRMT"]),
-        (attention(BF16, ROW, lengths_dtype="int32", page_tokens=16), "sm_90a", ["HMMA", "MUFU.EX2"]),
+        (attention(ROW, ROW, 64, bias=KEY_BIAS, has_spans=True), "sm_90a", ["QGMMA.64x72", "PRMT"]),
+        (attention(BF16, ROW, lengths_dtype="int32", page_tokens=16), "sm_90a", ["HGMMA", "PRMT"]),
+        (attention("float32", ROW, lengths_dtype="int32", page_tokens=16), "sm_90a", ["HMMA", "MUFU.EX2"]),
         (
             attention("float16", ROW, 64, window=900, softcap=5.0, sinks_dtype=BF16),
             "sm_80",
@@ -60,7 +62,7 @@ def test_each_family_has_its_instructions_and_no_spills(op, arch, instructions, 
 @pytest.mark.parametrize(
     ("op", "reason"),
     [
-        (attention(BF16, ROW), "all in e4m3 or e5m2, or all in one 16-bit dtype"),
+        (attention("float32", ROW), "in e4m3, e5m2 or 16 bits"),
         (attention(ROW, ROW, 72), "a multiple of 16 bytes"),
         (attention(BF16, BF16, 512), "up to 256"),
     ],
@@ -80,7 +82,7 @@ def run_variant(op, variant, target, sizes, inputs):
 @pytest.mark.gpu
 @needs_hopper
 @pytest.mark.parametrize("nth", range(4))
-@pytest.mark.parametrize("held_as", [BF16, ("e4m3", "row")], ids=str)
+@pytest.mark.parametrize("held_as", [BF16, ("e4m3", "row"), ("e4m3", "tensor")], ids=str)
 def test_every_config_is_right(held_as, nth):
     """With more tiles than the card has SMs."""
     q, k, v = (
