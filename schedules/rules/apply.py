@@ -21,6 +21,7 @@ from ...support.search import find
 from ..core.selection import Choice
 from .cpu_loops import CpuLoops
 from .cuda_elementwise import CudaElementwise
+from .cuda_extremes import CudaExtremes
 from .matmul import schedule_matmul
 from .matmul_pattern import NotAMatmul
 
@@ -59,7 +60,8 @@ def _rules(func: tirx.PrimFunc, target: Target) -> dict[str, ScheduleRule]:
     needs_fallback = _reduces_small_floats(func) or slices_a_reduction(func)
     reordering = [] if needs_fallback else [gpu.Matmul, gpu.GEMV, gpu.Reduction, gpu.GeneralReduction]
     stock = {f"dlight {rule.__name__}": rule() for rule in (*reordering, gpu.Fallback)}
-    return {"cuda_elementwise": CudaElementwise()} | stock if uses_small_floats(func) else stock
+    own: dict[str, ScheduleRule] = {} if needs_fallback else {"cuda_extremes": CudaExtremes()}
+    return ({"cuda_elementwise": CudaElementwise()} if uses_small_floats(func) else {}) | own | stock
 
 
 def _uses_tensor_cores(func: tirx.PrimFunc) -> bool:
@@ -103,7 +105,7 @@ def apply_rules(
             continue
         if schedule is not None:
             scheduled = fold_grids(schedule.mod["main"]).with_attr("tirx.is_scheduled", True)
-            if isinstance(rule, dlight.gpu.Fallback | CudaElementwise):
+            if isinstance(rule, dlight.gpu.Fallback | CudaElementwise | CudaExtremes):
                 scheduled = skip_empty_grids(scheduled)
             instruction = "wmma" if _uses_tensor_cores(scheduled) else "general-purpose"
             return scheduled, [Choice(name, "any size", rule_name, instruction, "; ".join(declined))]
