@@ -201,7 +201,8 @@ def main():
     parser.add_argument("--check", action="store_true", help="run the import check too")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    cases, context = chosen(all_cases(), options.which), multiprocessing.get_context("fork")
+    cases = chosen(all_cases(), options.which)
+    context = multiprocessing.get_context("spawn" if options.target == "cuda" else "fork")  # CUDA cannot fork
     done = context.RawValue("i", 0)
     while done.value < len(cases):  # a crash ends only the worker
         part = cases[done.value : done.value + 500]
