@@ -26,6 +26,7 @@ class Load:
     # Of an auxiliary tensor: whether it changes down a column, and along a row, where it is then contiguous.
     by_row: bool = True
     by_column: bool = True
+    is_dense: bool = False  # it has the output's shape and order, and is as well aligned
 
 
 class Element(NamedTuple):

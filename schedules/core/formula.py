@@ -34,10 +34,11 @@ OPERATIONS: Operations = {
     "sqrt": tirx.sqrt,
     "rsqrt": tirx.rsqrt,
 }
-# Those that OPERATIONS lacks each stand for several steps: see `Formula.steps_with`.
+# Those that OPERATIONS lacks are shorter ways: see `Step.rounded` and `Formula.steps_with`.
 GPU_OPERATIONS: Operations = {
     **OPERATIONS,
     "sigmoid": floats.sigmoid,
+    "to_bfloat16": floats.to_bfloat16,
     "gelu": floats.gelu,
     "one_plus_erf": floats.one_plus_erf,
     "one_plus_tanh": floats.one_plus_tanh,
@@ -68,14 +69,12 @@ class Step:
     source: Source | None = None
     start: int = 0  # the column of the source that is the formula's first
 
-    def apply(self, args: Sequence[ir.Expr], operations: Operations) -> ir.Expr:
-        return self.rounded(self.unrounded(args, operations))
-
     def unrounded(self, args: Sequence[ir.Expr], operations: Operations) -> ir.Expr:
         return tirx.const(self.number, "float32") if self.op == "number" else operations[self.op](*args)
 
-    def rounded(self, value: ir.Expr) -> ir.Expr:
-        return value.astype(self.dtype).astype("float32")
+    def rounded(self, value: ir.Expr, operations: Operations) -> ir.Expr:
+        shorter = operations.get(f"to_{self.dtype}")
+        return shorter(value) if shorter else value.astype(self.dtype).astype("float32")
 
 
 @dataclass(frozen=True)
@@ -115,15 +114,18 @@ class Formula:
     def evaluate(
         self, product: ir.Expr, load: Callable[[Source], ir.Expr], operations: Operations
     ) -> ir.Expr:
-        """One element of a linear layer's epilogue, which takes no means and no slices."""
+        """One element of a linear layer's epilogue, which takes no means and no slices.
+
+        The last step is left for the store to round.
+        """
         values: dict[int, ir.Expr] = {}
         for index, step in self.steps_with(operations).items():
             if step.source:
                 values[index] = load(step.source)
-            elif step.op == "product":
-                values[index] = step.rounded(product)
-            else:
-                values[index] = step.apply([values[arg] for arg in step.args], operations)
+                continue
+            args = [values[arg] for arg in step.args]
+            value = product if step.op == "product" else step.unrounded(args, operations)
+            values[index] = value if index == len(self.steps) - 1 else step.rounded(value, operations)
         return values[len(self.steps) - 1]
 
     @property

@@ -38,7 +38,7 @@ class Output:
     ) -> list[ir.Expr]:
         """Of neighbours in a row, all before column N, each with its values of the row and column vectors.
 
-        Past row M it repeats the last one.
+        Any auxiliary tensor that is not among those is read here. Past row M it repeats the last row.
         """
         row, tensors = T.min(row, self.m - 1), self.tensors
         auxiliary = {
@@ -46,6 +46,7 @@ class Output:
                 tensors[each.name], each.index(batch, row, column), len(sums) if each.by_column else 1
             )
             for each in self.epilogue.of_kind("auxiliary")
+            if each not in vectors[0]
         }
         finished = []
         for nth, (total, own) in enumerate(zip(sums, vectors, strict=True)):

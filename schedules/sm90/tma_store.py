@@ -19,6 +19,7 @@ from ..core.epilogue import Epilogue, Load
 from ..core.tensors import ceil_div, item_bytes, offset
 from .epilogue import Output
 from .pipeline import Pipeline
+from .residual import ResidualLoader
 from .scheduler import WorkTile
 
 _BATCHED_LOADS_IN_FLIGHT = 4
@@ -39,6 +40,7 @@ class TmaStoreEpilogue:
         # Where subtiles do not divide the tile, the last overlaps the one before.
         self._columns = [min(column, tile[1] - self._width) for column in range(0, tile[1], self._width)]
         self.deferred = self._columns[max(0, len(self._columns) - deferred) :]
+        self.residual = ResidualLoader.of(output, tile)
         rank = 2 + self._is_batched
         extents, strides = (
             (output.n, output.m, output.batches),
@@ -81,7 +83,10 @@ class TmaStoreEpilogue:
         self._pipeline.producer_commit()
         self._pipeline.advance()
         for each in self._output.epilogue.of_kind("auxiliary"):
-            self._prefetch(each, tile)
+            if self.residual and each is self.residual.load:
+                self.residual.prefetch(tile)
+            else:
+                self._prefetch(each, tile)
 
     def _stage_vector(self, vector: Load, buffer: ir.Var, tile: WorkTile) -> None:
         first, length = tile.row if vector.kind == "row" else tile.column, int(buffer.shape[0])
@@ -92,12 +97,18 @@ class TmaStoreEpilogue:
             assign(buffer[at], self._output.load_vector(vector, tile.batch, first + at))
 
     def _prefetch(self, load: Load, tile: WorkTile) -> None:
+        """The lanes take the tile's cache lines in turn."""
         output, buffer = self._output, self._output.tensors[load.name]
-        column = tile.column + self._lane * (SWIZZLE_BYTES // item_bytes(str(buffer.dtype)))
-        with T.serial(T.min(self._tile[0], output.m - tile.row) if load.by_row else 1, unroll=False) as row:
-            pointer = buffer.ptr_to([load.index(tile.batch, tile.row + row, column)])
-            with when(column < T.min(tile.column + self._tile[1], output.n)):
-                emit("prefetch.global.L2", pointer)
+        width = SWIZZLE_BYTES // item_bytes(str(buffer.dtype))
+        down, across = (
+            self._tile[0] if load.by_row else 1,
+            ceil_div(self._tile[1], width) if load.by_column else 1,
+        )
+        with T.serial(ceil_div(down * across, WARP), unroll=False) as turn:
+            line = T.min(turn * WARP + self._lane, down * across - 1)
+            row, column = tile.row + line // across, tile.column + line % across * width
+            with when(tirx.all(row < output.m, column < output.n)):
+                emit("prefetch.global.L2", buffer.ptr_to([load.index(tile.batch, row, column)]))
 
     def begin(self) -> None:
         """The consumers call this before their first tile, and `end` after their last."""
@@ -148,6 +159,7 @@ class TmaStoreEpilogue:
             }
             for index in (0, 2)
         ]
+        residual = {self.residual.load: self.residual.values(self._warp, self._lane)} if self.residual else {}
         for first in range(0, len(sums), 4):
             column = accumulator_position(thread, first)[1]
             by_column: list[dict[Load, ir.Expr]] = [{}, {}]
@@ -157,7 +169,10 @@ class TmaStoreEpilogue:
                 by_column[0][vector], by_column[1][vector] = pair
             for half, index in enumerate((first, first + 2)):
                 row = tile.row + accumulator_position(thread, index)[0]
-                vectors = [by_row[half] | each for each in by_column]
+                vectors = [
+                    by_row[half] | each | {load: next(own) for load, own in residual.items()}
+                    for each in by_column
+                ]
                 values = self._output.finish(
                     tile.batch, row, self._before_the_edge(first), sums[index : index + 2], vectors
                 )

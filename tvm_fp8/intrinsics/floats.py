@@ -56,6 +56,11 @@ def pack(values: Sequence[ir.Expr], dtype: str) -> list[ir.Expr]:
     return words
 
 
+def to_bfloat16(value: ir.Expr) -> ir.Expr:
+    """Rounds, and stays float32. The conversion of a pair is four times as fast as that of one value."""
+    return T.reinterpret("float32", pack([T.float32(0), value], "bfloat16")[0])
+
+
 def pack_fp8(values: Sequence[ir.Expr], dtype: str) -> list[ir.Expr]:
     """The same, saturating, for e4m3 or e5m2."""
     pairs = [register("uint16") for _ in values[::2]]

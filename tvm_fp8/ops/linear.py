@@ -157,7 +157,8 @@ def _auxiliary(source: Source) -> Load:
     def index(_: Any, row: Any, column: Any) -> ir.Expr:
         return source.index(row, column)
 
-    return Load(source.name, "auxiliary", index, by_row=not source.is_shared, by_column=source.width > 1)
+    by_row, by_column = not source.is_shared, source.width > 1
+    return Load(source.name, "auxiliary", index, by_row, by_column, is_dense=by_row and by_column)
 
 
 def _epilogue(op: Linear) -> Epilogue:

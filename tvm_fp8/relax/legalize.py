@@ -1,4 +1,4 @@
-"""TVM's LegalizeOps, which writes a loop nest in Python for each call. Here calls that are alike share one."""
+"""TVM's LegalizeOps writes a loop nest in Python for each call. Here calls that are alike share one."""
 
 import functools
 from collections.abc import Callable

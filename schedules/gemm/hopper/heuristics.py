@@ -39,6 +39,7 @@ _MIXED_NS = {
     (128, 128): 870,
 }
 _FINISH_NS, _SPLIT_NS = 1000, 3000
+_WIDE_FINISH_NS = 5  # for each column of a tile
 # More for a K tile that has scales of its own, unless a second team hides that.
 _WIDE_SCALES_NS, _SWAPPED_SCALES_NS = 60, 120
 
@@ -91,14 +92,16 @@ def nanoseconds(gemm: Gemm, config: Config, sm_count: int, m: Any, batches: Any 
     """
     if isinstance(config, wide.Config):
         tile, split, table, scales = (wide.TILE_M, config.tile_n), 1, _WIDE_NS, _WIDE_SCALES_NS
+        finish = max(_FINISH_NS, config.tile_n * _WIDE_FINISH_NS)
     else:
         tile, split = (config.tokens, config.rows), config.split
         table = _MIXED_NS if parts.is_mixed(gemm) else _SWAPPED_NS
         scales = _SWAPPED_SCALES_NS if config.teams == 1 else 0
+        finish = _FINISH_NS + (_SPLIT_NS if split > 1 else 0)
     batches = _likely_batches(gemm) if batches is None else batches
     blocks = batches * ceil_div(m, tile[0]) * (ceil_div(gemm.n, tile[1]) * split)
     k_tile = table[tile] + (scales if gemm.a.scales else 0)
-    each = ceil_div(parts.k_tiles(gemm), split) * k_tile + _FINISH_NS + (_SPLIT_NS if split > 1 else 0)
+    each = ceil_div(parts.k_tiles(gemm), split) * k_tile + finish
     return ceil_div(blocks, _sms_in_reach(split, sm_count)) * each
 
 
@@ -121,7 +124,7 @@ def _swapped(gemm: Gemm, tokens: int, rows: int, sm_count: int) -> Iterator[swap
 
 def _for_large_m(gemm: Gemm, kept: Config, sm_count: int) -> list[Config]:
     """Drops configs one by one, each time the one that would be missed least."""
-    tiles = [(64, ROWS), (128, ROWS), (64, 128)] + ([(128, 128)] if wide.decline(gemm) else [])
+    tiles = [(32, ROWS), (64, ROWS), (128, ROWS), (64, 128)] + ([(128, 128)] if wide.decline(gemm) else [])
     others: list[Config] = [
         each for tile in tiles for each in _swapped(gemm, *tile, sm_count) if each != kept
     ]

@@ -131,6 +131,8 @@ class _Kernel:
         self.scales = BlockScales(self.tensors, (self.gemm.a, self.gemm.b), tile, pool)
         self.pipeline = Pipeline(pool, stages)
         pool.commit()
+        if self.epilogue.residual:
+            self.epilogue.residual.borrow(self.pipeline, (self.a_tiles, self.b_tiles))
 
     def _produce(self) -> None:
         emit("setmaxnreg.dec.sync.aligned.u32", 40)
@@ -154,6 +156,8 @@ class _Kernel:
                 b = Box(self.b_loader, self.b_tiles.ptr_to(start), tile.column, k)
                 load_stage(self.pipeline, tile.batch, [a, b])
             self.pipeline.advance()
+        if self.epilogue.residual:
+            self.epilogue.residual.produce(tile)
 
     def _consume(self) -> None:
         emit("setmaxnreg.inc.sync.aligned.u32", 232)

@@ -23,6 +23,28 @@ def test_two_different_16_bit_types_go_to_mma_and_say_why():
     assert variant.family.startswith("mma") and "do not multiply float16 by bfloat16" in variant.declined
 
 
+@pytest.mark.parametrize(("arch", "dtype"), [("sm_80", "bfloat16"), ("sm_89", "float16")])
+def test_older_cards_multiply_them_by_mma(arch, dtype, tmp_path):
+    op, target = (
+        Linear(4096, 4096, dtype, dtype, None, "float32"),
+        resolve_target({"kind": "cuda", "arch": arch}),
+    )
+    (code,) = kernels_of(build(op.function(op.variants(target)[-1:]), target), arch, tmp_path)
+    assert "HMMA.16816.F32" in code and ("HMMA.16816.F32.BF16" in code) == (dtype == "bfloat16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("arch", "dtype", "k"), [("sm_80", "bfloat16", 776), ("sm_89", "float16", 203)])
+def test_they_are_right_on_older_cards(arch, dtype, k, older_gpu):
+    op, target, like = Linear(331, k, dtype, dtype, dtype, "float32"), older_gpu(arch), getattr(torch, dtype)
+    kernel = build(op.function(op.variants(target)), target)
+    w, bias = (torch.randn(shape, device="cuda", dtype=like) for shape in ((331, k), (331,)))
+    for m in (1, 17, 129, 700, 20000):
+        x, out = torch.randn(m, k, device="cuda", dtype=like), torch.randn(m, 331, device="cuda")
+        kernel(x, w, bias, out)
+        assert_linear(out, x, w, bias)
+
+
 @pytest.mark.gpu
 @needs_hopper
 @pytest.mark.parametrize(("dtype", "k"), [("float16", 1304), ("bfloat16", 2056)])

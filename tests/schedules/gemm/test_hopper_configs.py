@@ -13,18 +13,19 @@ from tvm_fp8.schedules.gemm.hopper import swapped, wide
 pytestmark = [pytest.mark.gpu, needs_hopper]
 
 
-def check(variant_of, n, k, x_dtype, out_dtype, accumulate="float32", blocks=False):
+def check(variant_of, n, k, x_dtype, out_dtype, accumulate="float32", blocks=False, residual_dtype=None):
     x_as, w_as = ((1, 128), (128, 128)) if blocks else ("row", "row")
     w, bias = fp8.quantize(torch.randn(n, k, device="cuda"), scaling=w_as), torch.randn(n, device="cuda")
     kernel = None
     for m in (1, 17, 128, 129, 700):
         x = torch.randn(m, k, device="cuda") * torch.rand(m, 1, device="cuda")
         x = fp8.quantize(x, scaling=x_as) if x_dtype is None else x.to(x_dtype)
-        op, _, inputs = plan_linear(x, w, bias, out_dtype, accumulate)
+        residual = torch.randn(m, n, device="cuda", dtype=residual_dtype) * 8 if residual_dtype else None
+        op, _, inputs = plan_linear(x, w, bias, out_dtype, accumulate, residual=residual)
         kernel = kernel or build(op.function([variant_of(op)]), resolve_target("cuda"))
         out = torch.full((m + 3, n), float("nan"), dtype=out_dtype, device="cuda")
         kernel(*(tensor.value for tensor in inputs.values()), out[:m])
-        assert_linear(out[:m], x, w, bias, fast=accumulate == "fast")
+        assert_linear(out[:m], x, w, bias, fast=accumulate == "fast", residual=residual)
         assert out[m:].isnan().all()
 
 
@@ -44,6 +45,34 @@ def test_wide(tile_n, k, out_dtype, accumulate, blocks):
     few_sms = 4  # so that each block walks through several tiles
     config = wide.Config(tile_n)
     check(lambda op: wide.variant(op.gemm, config, few_sms), 600, k, None, out_dtype, accumulate, blocks)
+
+
+@pytest.mark.parametrize("tile_n", wide.WIDTHS)
+@pytest.mark.parametrize(
+    ("n", "k", "dtypes", "accumulate", "blocks"),
+    [
+        (600, 784, (torch.bfloat16, torch.bfloat16), "float32", False),
+        (600, 48, (torch.float32, torch.float16), "fast", False),
+        (264, 400, (torch.float16, torch.float32), "float32", True),
+    ],
+)
+def test_wide_with_a_residual(tile_n, n, k, dtypes, accumulate, blocks):
+    config, (residual_dtype, out_dtype) = wide.Config(tile_n), dtypes
+    check(
+        lambda op: wide.variant(op.gemm, config, 2), n, k, None, out_dtype, accumulate, blocks, residual_dtype
+    )
+
+
+def test_wide_with_a_residual_whose_rows_tma_cannot_read():
+    config = wide.Config(192)
+    check(
+        lambda op: wide.variant(op.gemm, config, 2),
+        260,
+        48,
+        None,
+        torch.float32,
+        residual_dtype=torch.float16,
+    )
 
 
 @pytest.mark.parametrize(
