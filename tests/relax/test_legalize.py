@@ -1,10 +1,12 @@
 """Sharing a loop nest among calls gives the module that TVM's own pass gives."""
 
+import torch
 import tvm
 from support import relax_module, variable
 from tvm import relax, tirx
 from tvm.relax import op as R
 
+import tvm_fp8 as fp8
 from tvm_fp8.relax.legalize import legalize
 
 
@@ -23,3 +25,13 @@ def test_only_calls_that_are_alike_share_their_loops():
 
     mod = relax_module(params, body)
     tvm.ir.assert_structural_equal(legalize(mod), relax.transform.LegalizeOps()(mod))
+
+
+def test_each_size_that_comes_from_values_is_its_own():
+    class TwoSelections(torch.nn.Module):
+        def forward(self, x):
+            return x[x > 0], x[x > 3]
+
+    x = torch.arange(-2.0, 8)
+    model = fp8.compile_model(TwoSelections(), None, "llvm", example_inputs=x, progress=False, check=False)
+    torch.testing.assert_close(tuple(model.run(x).values()), TwoSelections()(x))

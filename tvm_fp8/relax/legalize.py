@@ -34,7 +34,8 @@ def _once(legalizer: Legalizer, known: dict, builder: relax.BlockBuilder, call: 
         operands = relax.Tuple([args[place] for place in places])
         return ir.Call(first.op, [first.args[0], operands, *first.args[2:]], ty_args=first.ty_args)
     result = legalizer(builder, call)
-    if graph.op_name(result) == "call_tir":
+    # A legalizer that works out a size from values gives it a name, which belongs to that call alone.
+    if graph.op_name(result) == "call_tir" and tvm_ffi.structural_equal(result.ty_args[0], call.ty):
         places = [
             next((n for n, arg in enumerate(args) if arg.same_as(each)), -1) for each in result.args[1].fields
         ]
