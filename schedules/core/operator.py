@@ -97,6 +97,12 @@ class Operator(abc.ABC):
     def function(self, variants: Sequence[Variant]) -> tirx.PrimFunc:
         """A function of the operands, for any sizes."""
         operands = self.operands(*(tirx.Var("size", "int64") for _ in self.sizes))
+        # TVM may simplify a formula for a shape within one branch, and then loses track of the buffer.
+        for name in operands.keys() & set(self.scratch):
+            shape = [
+                size if isinstance(size, int) else tirx.Var("size", "int64") for size in operands[name].shape
+            ]
+            operands[name] = Operand(tuple(shape), operands[name].dtype)
         params = {name: parameter(shape, dtype, name) for name, (shape, dtype) in operands.items()}
         tensors = self.tensors(params)
         func = dispatch(variants, tensors, list(params.values()), self.has_output(tensors))

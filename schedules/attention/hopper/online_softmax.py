@@ -100,8 +100,8 @@ class Scores:
 
     def e4m3_weights(self, shifts: Rows) -> list[ir.Expr]:
         """As `exponentiate` and `packed`, but the slow special-function unit takes only the second row."""
-        shift = T.Select(T.abs(shifts[0]) < T.float32(_MOST_SHIFT), shifts[0], NAN)
-        exponent, words = scaled_exponent(self._factors[0], shift), []
+        shifts = [bind(T.Select(T.abs(each) < T.float32(_MOST_SHIFT), each, NAN)) for each in shifts]
+        exponent, words = scaled_exponent(self._factors[0], shifts[0]), []
         for half, four in self._fours():
             if half:
                 weights = [exp2(floats.fused(each, self._factors[1], shifts[1])) for each in four]
@@ -150,7 +150,11 @@ class OnlineSoftmax:
         return ptx.in_any_lane(self._total[0] + self._total[1] < T.float32(0))
 
     def total(self, half: int) -> ir.Expr:
-        return across_quad(self._total[half], operator.add)
+        """NaN if the logits were too large for e4m3 weights. Those with a bias have been rounded already."""
+        total, top = across_quad(self._total[half], operator.add), self.top[half]
+        if not self._in_fp8 or self._problem.bias:
+            return total
+        return T.Select(T.Or(T.abs(top) < T.float32(_MOST_SHIFT), total == T.float32(0)), total, NAN)
 
 
 def rescale(sums: Sequence[ir.Expr], factors: Rows) -> None:

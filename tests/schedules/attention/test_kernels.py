@@ -39,6 +39,7 @@ def attention(q, kv, width=128, **options):
     [
         (attention(BF16, BF16), "sm_90a", ["HGMMA"]),
         (attention(ROW, ROW), "sm_90a", ["QGMMA", "PRMT"]),
+        (Attention(1, 1, 64, ROW, ROW, ROW, "float32", 1.0), "sm_90a", ["QGMMA", "PRMT"]),
         (attention(ROW, ROW, 64, bias=KEY_BIAS, has_spans=True), "sm_90a", ["QGMMA.64x72", "PRMT"]),
         (attention(BF16, ROW, lengths_dtype="int32", page_tokens=16), "sm_90a", ["HGMMA", "PRMT"]),
         (attention("float32", ROW, lengths_dtype="int32", page_tokens=16), "sm_90a", ["HMMA", "MUFU.EX2"]),
