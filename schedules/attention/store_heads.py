@@ -5,9 +5,10 @@ It works on blocks whose size is the largest power of two that divides the width
 """
 
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,9 +28,9 @@ from ..core.variant import Variant, function
 from ..core.vectors import scratch, variable
 from ..quantize.problem import Quantization
 from .problem import View
-from .sequences import Load, gpu_load, plain_load
+from .sequences import gpu_load, plain_load
 
-_WARPS, _MOST_RUN = 4, 16
+THREADS, MOST_RUN = 4 * WARP, 16
 # The prefill kernel is faster on tiles whose scales are all equal. So with `shares_scale`, the heads whose
 # largest magnitude lies in this range, which e4m3 then holds as 2^-3 to 448, all get one scale.
 SHARED_SCALE, _SHARING_RANGE = 0.25, (2.0**-5, 112.0)
@@ -58,9 +59,16 @@ class StoreProblem:
         return self.width & -self.width if self.rotates else 1
 
 
-class _Kernel:
-    def __init__(self, problem: StoreProblem, tensors: Tensors, load: Load, let: Callable) -> None:
-        self.problem, self.tensors, self.load, self.let = problem, tensors, load, let
+class HeadWriter:
+    """A row is one head of one token. `names` are those of x and of the data."""
+
+    def __init__(
+        self, problem: StoreProblem, tensors: Tensors, on_gpu: bool, names: tuple[str, str] = ("x", "data")
+    ) -> None:
+        self.problem, self.tensors, self.on_gpu = problem, tensors, on_gpu
+        self.load, self.let = (gpu_load, bind) if on_gpu else (plain_load, variable)
+        self.x, self.data = (tensors[name] for name in names)
+        self.scales, self.rows = tensors.buffers.get(f"{names[1]}_scale"), tensors.m * problem.heads
         self.strides = [1 << power for power in range(problem.rotated_block.bit_length() - 1)]
         self.norm, held_as = T.float32(float(np.float32(problem.rotated_block**-0.5))), problem.held_as
         self.quantization = (
@@ -73,8 +81,30 @@ class _Kernel:
             row = row // self.problem.heads * view.all_heads + view.first_head + row % self.problem.heads
         return offset(row, self.problem.width, column)
 
-    def destination(self, row: ir.Expr, ended: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
-        """The row of the pool, and whether there is one. `ended` counts the sequences before the row's."""
+    def neighbours(self, buffer: ir.Var, index: ir.Expr, count: int) -> list[ir.Expr]:
+        """A CPU asks for one."""
+        return floats.load(buffer, index, count) if self.on_gpu else [self.load(buffer, index)]
+
+    def read(self, row: ir.Expr, column: ir.Expr, count: int) -> list[ir.Expr]:
+        return self.neighbours(self.x, self.start(row, column), count)
+
+    def destination(self, row: ir.Expr, lane: ir.Expr | None) -> tuple[ir.Expr, ir.Expr]:
+        """The row of the data, and whether there is one."""
+        if not self.problem.page_tokens:
+            return row, tirx.const(True)
+
+        def has_ended(batch: ir.Expr) -> ir.Expr:
+            return self.load(self.tensors["ends"], batch) <= row // self.problem.heads
+
+        if lane is not None:
+            return self._in_pool(row, ptx.count_in_warp(self.tensors.sizes[2], lane, has_ended))
+        ended = variable(T.int32(0))
+        with T.serial(self.tensors.sizes[2]) as batch:
+            assign(ended, ended + has_ended(batch).astype("int32"))
+        return self._in_pool(row, ended)
+
+    def _in_pool(self, row: ir.Expr, ended: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
+        """`ended` counts the sequences before the row's."""
         (_, columns, batch, pages), heads, tokens = (
             self.tensors.sizes,
             self.problem.heads,
@@ -99,53 +129,56 @@ class _Kernel:
         return encode(value, held_as.format) if isinstance(held_as, Encoding) else rounded(value, held_as)
 
     def emit_for_cpu(self) -> None:
-        tensors, width, heads = self.tensors, self.problem.width, self.problem.heads
-        with T.parallel(tensors.m * heads) as row:
-            values, into, exists, scale = scratch(width), row, tirx.const(True), None
-            with T.serial(width) as column:
-                assign(values[column], self.load(tensors["x"], self.start(row, column)) * self.norm)
-            for stride in self.strides:
-                with T.serial(width // (2 * stride)) as block, T.serial(stride) as nth:
-                    low, high = (values[(2 * block + half) * stride + nth] for half in (0, 1))
-                    difference = variable(low - high)
-                    assign(low, low + high)
-                    assign(high, difference)
-            if self.problem.page_tokens:
-                ended = variable(T.int32(0))
-                with T.serial(tensors.sizes[2]) as batch:
-                    assign(ended, ended + (tensors["ends"][batch] <= row // heads).astype("int32"))
-                into, exists = self.destination(row, ended)
-            with when(exists):
-                if self.quantization:
-                    largest = variable(T.uint32(0))
-                    with T.serial(width) as column:
-                        assign(largest, T.max(largest, self.quantization.magnitude_bits(values[column])))
-                    assign(
-                        tensors["data_scale"][into],
-                        scale := variable(self.scale(largest)),
-                    )
-                with T.serial(width) as column:
-                    value = values[column] if scale is None else values[column] / scale
-                    assign(tensors["data"][offset(into, width, column)], self.code(value))
+        with T.parallel(self.rows) as row:
+            self.write_on_cpu(row)
 
-    def emit_for_gpu(self, dependent_launch: bool) -> None:
-        """A few lanes take a head of a token, each in runs of neighbours. With pages it is the whole warp,
-        which also finds the token's sequence.
-        """
-        problem, tensors, width = self.problem, self.tensors, self.problem.width
-        share = 1 << (ceil_div(width, WARP) - 1).bit_length() if problem.page_tokens else _MOST_RUN
-        run = math.gcd(width, share, _MOST_RUN)
-        lanes = WARP if problem.page_tokens else min(WARP, 1 << (width // run - 1).bit_length())
-        rows, at_once = tensors.m * problem.heads, _WARPS * WARP // lanes
-        ptx.enter_device()
-        block = named("block", T.cta_id([ceil_div(rows, at_once)]))
-        thread = named("thread", T.thread_id([_WARPS * WARP]))
-        if dependent_launch:
-            ptx.wait_for_kernel_before()
-        lane, own = thread % lanes, bind(block * at_once + thread // lanes)
-        row = bind(T.min(own, rows - 1))  # spare lanes still take part in the shuffles
+    def write_on_cpu(self, row: ir.Expr) -> None:
+        width = self.problem.width
+        values, scale = scratch(width), None
+        with T.serial(width) as column:
+            assign(values[column], self.read(row, column, 1)[0] * self.norm)
+        for stride in self.strides:
+            with T.serial(width // (2 * stride)) as block, T.serial(stride) as nth:
+                low, high = (values[(2 * block + half) * stride + nth] for half in (0, 1))
+                difference = variable(low - high)
+                assign(low, low + high)
+                assign(high, difference)
+        into, exists = self.destination(row, None)
+        with when(exists):
+            if self.quantization:
+                largest = variable(T.uint32(0))
+                with T.serial(width) as column:
+                    assign(largest, T.max(largest, self.quantization.magnitude_bits(values[column])))
+                assign(self.scales[into], scale := variable(self.scale(largest)))
+            with T.serial(width) as column:
+                value = values[column] if scale is None else values[column] / scale
+                assign(self.data[offset(into, width, column)], self.code(value))
+
+    @property
+    def run(self) -> int:
+        """The neighbouring columns that a lane takes at once."""
+        width = self.problem.width
+        share = 1 << (ceil_div(width, WARP) - 1).bit_length() if self.problem.page_tokens else MOST_RUN
+        return math.gcd(width, share, MOST_RUN)
+
+    @property
+    def lanes(self) -> int:
+        """Those that share a row. With pages it is the whole warp, which also finds the token's sequence."""
+        runs = self.problem.width // self.run
+        return WARP if self.problem.page_tokens else min(WARP, 1 << (runs - 1).bit_length())
+
+    @property
+    def blocks(self) -> ir.Expr:
+        return ceil_div(self.rows, THREADS // self.lanes)
+
+    def write_on_gpu(self, block: ir.Expr, thread: ir.Expr) -> None:
+        width, run, lanes = self.problem.width, self.run, self.lanes
+        lane, own = thread % lanes, bind(block * (THREADS // lanes) + thread // lanes)
+        row = bind(T.min(own, self.rows - 1))  # spare lanes still take part in the shuffles
+        into, has_place = self.destination(row, lane)
+        exists = tirx.all(own < self.rows, has_place)
         columns = [start + lane * run for start in range(0, width, lanes * run)]
-        runs = [floats.load(tensors["x"], self.start(row, T.min(at, width - run)), run) for at in columns]
+        runs = [self.read(row, T.min(at, width - run), run) for at in columns]
         values = [
             bind(T.Select(at < width, self._normalized(value), T.float32(0)))
             for at, each in zip(columns, runs, strict=True)
@@ -153,21 +186,12 @@ class _Kernel:
         ]
         for stride in self.strides:
             values = [_butterfly(values, nth, stride, run, lanes, lane) for nth in range(len(values))]
-        into, exists = row, own < rows
-        if problem.page_tokens:
-            ended = ptx.count_in_warp(
-                tensors.sizes[2],
-                lane,
-                lambda batch: self.load(tensors["ends"], batch) <= row // problem.heads,
-            )
-            into, has_place = self.destination(row, ended)
-            exists = tirx.all(exists, has_place)
         if self.quantization:
             largest = bind(functools.reduce(T.max, map(self.quantization.magnitude_bits, values)))
             largest = ptx.among_lanes(largest, T.max, lanes)
             scale = bind(self.scale(largest))
             with when(tirx.all(exists, lane == 0)):
-                assign(tensors["data_scale"][into], scale)
+                assign(self.scales[into], scale)
             is_narrow = self.quantization.encoding.format in NATIVE
             values = floats.divide_all(values, scale) if is_narrow else [value / scale for value in values]
         for nth, column in enumerate(columns):
@@ -181,7 +205,7 @@ class _Kernel:
         return result
 
     def _store(self, index: ir.Expr, values: list[ir.Expr]) -> None:
-        data, codes = self.tensors["data"], [self.code(value) for value in values]
+        data, codes = self.data, [self.code(value) for value in values]
         if not self.quantization:
             floats.store(data, index, values)
         elif data.dtype.bits == 8 and len(codes) >= 4:
@@ -208,14 +232,26 @@ def _butterfly(values: list[ir.Expr], nth: int, stride: int, run: int, lanes: in
 
 def cpu_variant(problem: StoreProblem) -> Variant:
     def build(tensors: Tensors) -> tirx.PrimFunc:
-        return function(_Kernel(problem, tensors, plain_load, variable).emit_for_cpu)
+        return function(HeadWriter(problem, tensors, on_gpu=False).emit_for_cpu)
 
     return Variant("cpu_store_heads", "scalar", build, "cpu_store_heads")
 
 
+def emit_for_gpu(writers: Sequence[HeadWriter], dependent_launch: bool) -> None:
+    """Each writer has blocks of its own."""
+    starts = list(itertools.accumulate((each.blocks for each in writers), initial=0))
+    ptx.enter_device()
+    block, thread = named("block", T.cta_id([starts[-1]])), named("thread", T.thread_id([THREADS]))
+    if dependent_launch:
+        ptx.wait_for_kernel_before()
+    for writer, (start, end) in zip(writers, itertools.pairwise(starts), strict=True):
+        with when(T.And(block >= start, block < end)):
+            writer.write_on_gpu(block - start, thread)
+
+
 def gpu_variant(problem: StoreProblem, dependent_launch: bool) -> Variant:
     def build(tensors: Tensors) -> tirx.PrimFunc:
-        return function(lambda: _Kernel(problem, tensors, gpu_load, bind).emit_for_gpu(dependent_launch))
+        return function(lambda: emit_for_gpu([HeadWriter(problem, tensors, on_gpu=True)], dependent_launch))
 
     return Variant(
         "cuda_store_heads", "shfl.bfly", build, "cuda_store_heads", dependent_launch=dependent_launch

@@ -8,6 +8,7 @@ import numpy as np
 from tvm import ir
 
 from ..relax.matmuls import Naming
+from .decoder import Decoder
 from .signature import Signature
 
 
@@ -46,3 +47,4 @@ class Imported:
     original: Original | None = None
     # What is checked, where `module` leaves some rounding to the layers that are still to be quantized.
     as_written: ir.IRModule | None = None
+    decoder: Decoder | None = None

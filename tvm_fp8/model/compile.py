@@ -9,7 +9,7 @@ from ..quantization.recipe import Recipe, check_recipe
 from ..schedules.core.records import Folder, Records
 from ..support.progress import step
 from .importing import Data, import_program
-from .model import Model
+from .model import Model, check_cache_tokens
 
 if TYPE_CHECKING:
     from ..importers.torch.original import Source
@@ -28,6 +28,7 @@ def compile_model(
     revision: str | None = None,
     check: bool = True,
     dtype: Any = None,
+    cache_tokens: int | None = None,
 ) -> Model:
     """Quantizes and compiles a Hugging Face model, by name or folder, a torch module or an ONNX file.
 
@@ -37,22 +38,24 @@ def compile_model(
     `tvm_fp8.torch.quantize_`. A model that holds FP8 layers keeps them as they are, and takes no recipe.
     `revision` is a branch, tag or commit on the Hub. `check` runs the imported model beside the original
     before it is quantized, and raises an error if they differ. `dtype` is that of the activations on a GPU,
-    which is otherwise chosen by the model.
+    which is otherwise chosen by the model. `cache_tokens` limits the cache that `generate` keeps.
     """
     data = Data(example_inputs, calibration, budget, revision=revision, check=check, dtype=check_dtype(dtype))
+    data = data._replace(cache_tokens=cache_tokens)
     return compile_with_source(model, recipe, target, data, progress, records)[0]
 
 
 def compile_with_source(
     model: Any, recipe: Recipe | str | None, target: TargetLike, data: Data, progress: bool, records: Folder
 ) -> tuple[Model, "Source | None"]:
+    check_cache_tokens(data.cache_tokens)
     chosen = None if recipe is None else check_recipe(recipe)
     resolved = resolve_target(target)
     tuned = Records.open(records, resolved)
     data = data._replace(target=None if why_not_here(resolved) else resolved)
     program, judge, source = import_program(model, chosen, data, progress)
     with step(f"Compiling for {describe(resolved)}", progress):
-        compiled = Model(program, resolved, tuned)
+        compiled = Model(program, resolved, tuned, data.cache_tokens, progress)
     program = compiled._program  # whose weights are those that it runs on
     if compiled._runs_here:
         with step("Comparing with the original", progress):

@@ -22,10 +22,10 @@ from ..compat.current_gpu import restoring_current_gpu
 from ..compat.vm_memory import FORGET_RESULT, providing
 from ..compat.vm_pool import PoolLimit
 from ..importers.signature import Shape, Signature, results_of
+from ..relax.capture import REPLAYABLE
 from ..runtime import cuda
+from ..runtime.arena import Arena, size_in_bytes
 from ..runtime.tensors import Tensor
-from .arena import Arena, size_in_bytes
-from .capture import REPLAYABLE
 from .conversions import conversion, kernel
 from .staging import Staging, in_reach
 

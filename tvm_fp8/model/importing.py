@@ -44,6 +44,7 @@ class Data(NamedTuple):
     check: bool = True
     target: Target | None = None  # where a graph runs for calibration, and where the weights go
     dtype: str | None = None
+    cache_tokens: int | None = None
 
     @property
     def device(self) -> Device:
@@ -85,7 +86,8 @@ def _program(imported: Imported, report: Report, attention: dict[str, str], prec
     report = dataclasses.replace(
         report, attention=attention, dtype=precision.dtype, dtype_reason=precision.reason
     )
-    return Program(*split_weights(imported.module), imported.signature, report, imported.tokenizer)
+    graph, weights = split_weights(imported.module)
+    return Program(graph, weights, imported.signature, report, imported.tokenizer, decoder=imported.decoder)
 
 
 def _from_onnx(model: Any, recipe: Recipe | None, data: Data, progress: bool) -> Quantized:

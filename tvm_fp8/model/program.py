@@ -8,6 +8,7 @@ from tvm import ir
 from tvm.runtime import Device, Tensor
 from tvm.target import Target
 
+from ..importers.decoder import Decoder
 from ..importers.signature import Signature
 from ..lowering.targets import is_cuda
 from ..quantization.report import Report
@@ -33,6 +34,7 @@ class Program:
     report: Report
     tokenizer: str | None = None  # the text of a tokenizer.json
     arch: str | None = None  # of the GPU that it was compiled for, on a machine without one
+    decoder: Decoder | None = None
 
     def for_target(self, target: Target) -> tuple[ir.IRModule, list[tuple[str, str]]]:
         """The graph that runs on a target, and for each of its weights, the stored one and a dtype."""

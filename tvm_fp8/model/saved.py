@@ -19,6 +19,7 @@ from tvm import ir, relax
 from tvm.runtime import Device
 
 from ..importers import guards
+from ..importers.decoder import Decoder
 from ..importers.signature import Check, Input, Signature
 from ..quantization.precision import check_dtype
 from ..quantization.report import Layer, Report
@@ -110,6 +111,7 @@ def _write(program: Program, folder: Path) -> None:
         "quality": dict(program.report.quality),
         **{name: getattr(program.report, name) for name in _MORE_OF_A_REPORT},
         "arch": program.arch,
+        "decoder": program.decoder and dataclasses.asdict(program.decoder),
     }
     with contextlib.ExitStack() as renames:  # the last comes first
         tokenizer, text = folder / _TOKENIZER, (program.tokenizer or "").encode()
@@ -197,7 +199,8 @@ def load(folder: Path, device: Device | None = None) -> Program:
         more = {name: manifest[name] for name in _MORE_OF_A_REPORT if name in manifest}
         report = Report(tuple(layers), dict(manifest.get("quality", {})), **more)
         check_dtype(report.dtype)
+        decoder = Decoder.from_json(manifest["decoder"]) if manifest.get("decoder") else None
     except (KeyError, IndexError, TypeError) as error:
         raise ValueError(f"{folder / _MANIFEST} is damaged: {type(error).__name__}: {error}") from error
     tokenizer = read_utf8(folder / _TOKENIZER) if (folder / _TOKENIZER).is_file() else None
-    return Program(graph, weights, signature, report, tokenizer, manifest.get("arch"))
+    return Program(graph, weights, signature, report, tokenizer, manifest.get("arch"), decoder)

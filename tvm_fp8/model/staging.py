@@ -9,8 +9,8 @@ import tvm
 
 from ..importers.signature import Input, Signature
 from ..runtime import cuda
+from ..runtime.arena import Arena, size_in_bytes
 from ..runtime.tensors import Tensor, wrap
-from .arena import Arena, size_in_bytes
 from .conversions import FLOATS, INTEGERS, checked_conversion, conversion, kernel
 
 

@@ -1,5 +1,6 @@
 """The operators, one in each module. Those in `OPERATORS` are Relax operators too."""
 
+from .append_heads import AppendHeads
 from .attention import Attention
 from .cast_rows import CastRows
 from .graph_operator import GraphOperator
@@ -8,4 +9,12 @@ from .quantize import Quantize
 from .rotary import Rotary
 from .store_heads import StoreHeads
 
-OPERATORS: tuple[type[GraphOperator], ...] = Quantize, Linear, Attention, StoreHeads, Rotary, CastRows
+OPERATORS: tuple[type[GraphOperator], ...] = (
+    Quantize,
+    Linear,
+    Attention,
+    StoreHeads,
+    AppendHeads,
+    Rotary,
+    CastRows,
+)

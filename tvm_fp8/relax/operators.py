@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 from tvm import ir, relax
 
 from ..numerics.scaling import Encoding
-from ..ops import OPERATORS, Attention, GraphOperator, StoreHeads
+from ..ops import OPERATORS, GraphOperator
 from ..schedules.core.operator import Operand
 from ..schedules.core.tensors import MAX_EXTENT
 from .graph import dtype_of, op_name, shape_of
 
 QUANTIZE, LINEAR = "tvm_fp8.quantize", "tvm_fp8.linear"
 ATTENTION, STORE_HEADS = "tvm_fp8.attention", "tvm_fp8.store_heads"
-ROTARY, CAST_ROWS = "tvm_fp8.rotary", "tvm_fp8.cast_rows"
+APPEND_HEADS, ROTARY, CAST_ROWS = "tvm_fp8.append_heads", "tvm_fp8.rotary", "tvm_fp8.cast_rows"
+READ_HEADS = {ATTENTION, STORE_HEADS, APPEND_HEADS}
 
 registered: dict[str, type[GraphOperator]] = {}
 
@@ -29,7 +30,8 @@ def call(name: str, args: list[ir.Expr], **attrs: str) -> ir.Call:
     return ir.Call(ir.Op.get(f"relax.{name}"), args, attrs=ir.make_node("ir.DictAttrs", **attrs))
 
 
-def call_of(op: Attention | StoreHeads, args: list[ir.Expr]) -> ir.Call:
+def call_of(op: Any, args: list[ir.Expr]) -> ir.Call:
+    """For an operator that has its `attributes`."""
     return call(f"tvm_fp8.{op.name}", args, **op.attributes)
 
 

@@ -1,6 +1,7 @@
 """Finds `x * cos + rotate_half(x) * sin` on the way into attention, and makes one call of it for q and k."""
 
 import collections
+import dataclasses
 import itertools
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from tvm import ir, relax
 from tvm.relax import op as R
 from tvm.relax.expr_functor import mutator
 
-from ..ops import Rotary
+from ..ops import AppendHeads, Rotary
 from ..schedules.attention.problem import View
 from ..schedules.core.tensors import FLOAT_DTYPES
 from . import graph, operators, views
@@ -151,7 +152,7 @@ def _continues(first: _Heads, second: _Heads) -> bool:
 
 
 def _operands(value: ir.Expr) -> list[ir.Expr]:
-    if graph.op_name(value) not in (operators.ATTENTION, operators.STORE_HEADS):
+    if graph.op_name(value) not in operators.READ_HEADS:
         return []
     return [each for name, each in operators.read_call(value).inputs.items() if name in ("q", "k", "x")]
 
@@ -181,21 +182,38 @@ class _Fuser(BlockRewriter):
     def rewrite(self, call: ir.Call) -> ir.Expr | None:
         if not any(operand in self.parts for operand in _operands(call)):
             return None
+        if graph.op_name(call) == operators.APPEND_HEADS and (whole := self._appended(call)) is not None:
+            return whole
         args = [self._part(each) if each in self.parts else self.visit_expr(each) for each in call.args]
         return ir.Call(call.op, args, attrs=call.attrs)
+
+    def _source(self, heads: _Heads, rows: list) -> ir.Expr:
+        x, shape = self.visit_expr(heads.embedding.x), [*rows, heads.view.all_heads, heads.width]
+        x = views.gathered(x, heads.axes, shape, self.builder_) if heads.axes else views.reshaped(x, shape)
+        return self.builder_.normalize(x)
+
+    def _appended(self, call: ir.Call) -> ir.Expr | None:
+        """The kernel that appends heads to a cache turns them too, if q and k share their tables."""
+        op, inputs = operators.read_call(call)
+        assert isinstance(op, AppendHeads)
+        found = {name: self.parts[inputs[name]][1] for name in "qk" if inputs[name] in self.parts}
+        if len(found) < 2 or len({each.embedding[1:] for each in found.values()}) > 1:
+            return None
+        (_, cos, sin), rows = found["q"].embedding, (shape_of(inputs["q"]) or [])[:-2]
+        sources = {name: self._source(heads, rows) for name, heads in found.items()}
+        args = [sources[name] if name in sources else self.visit_expr(each) for name, each in inputs.items()]
+        parts = {
+            name: dataclasses.replace(getattr(op, name), view=heads.view) for name, heads in found.items()
+        }
+        op = dataclasses.replace(op, **parts)
+        return operators.call_of(op, [*args, self.visit_expr(cos), self.visit_expr(sin)])
 
     def _part(self, operand: ir.Expr) -> ir.Expr:
         (run, own), rows = self.parts[operand], (shape_of(operand) or [])[:-2]
         first = run[0]
         if id(run) not in self.calls:
-            x, cos, sin = map(self.visit_expr, first.embedding)
-            shape = [*rows, first.view.all_heads, first.width]
-            x = (
-                views.gathered(x, first.axes, shape, self.builder_)
-                if first.axes
-                else views.reshaped(x, shape)
-            )
-            x, heads = self.builder_.normalize(x), sum(each.heads for each in run)
+            x, heads = self._source(first, rows), sum(each.heads for each in run)
+            cos, sin = map(self.visit_expr, first.embedding[1:])
             dtypes = dtype_of(x), dtype_of(cos), first.out_dtype
             op = Rotary(heads, first.width, last_size(cos) or 0, *dtypes, first.view)
             self.calls[id(run)] = self.builder_.emit(

@@ -1,4 +1,4 @@
-"""The few things that TVM has no call for: CUDA graphs, and copies between addresses on a stream."""
+"""The few things that TVM has no call for: CUDA graphs, events, and copies between addresses on a stream."""
 
 import contextlib
 import ctypes
@@ -15,7 +15,7 @@ import tvm
 import tvm_ffi
 
 _RUNTIME = "libcudart.so.13"  # which TVM has loaded
-_NON_BLOCKING, _RELAXED, _ANY_DIRECTION = 1, 2, 4
+_NON_BLOCKING, _RELAXED, _ANY_DIRECTION, _NO_TIMING = 1, 2, 4, 2
 _LONGEST_CAPTURE, _SETTLING_MICROSECONDS = 0.1, 200
 _capturing = threading.Lock()
 
@@ -51,6 +51,19 @@ def clear(address: int, size: int, stream: int) -> None:
 
 def wait_for(stream: int) -> None:
     _call("cudaStreamSynchronize", c_void_p(stream))
+
+
+class Event:
+    def __init__(self) -> None:
+        self._handle = c_void_p()
+        _call("cudaEventCreateWithFlags", byref(self._handle), _NO_TIMING)
+        weakref.finalize(self, _function("cudaEventDestroy", True), self._handle).atexit = False
+
+    def record(self, stream: int) -> None:
+        _call("cudaEventRecord", self._handle, c_void_p(stream), keeps_gil=True)
+
+    def wait(self) -> None:
+        _call("cudaEventSynchronize", self._handle)
 
 
 @contextlib.contextmanager

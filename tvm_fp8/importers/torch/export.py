@@ -13,6 +13,7 @@ from tvm import ir, relax
 
 from ..imported import Imported
 from .converters.table import name_of
+from .decoder import decoder_of
 from .decompositions import decompositions
 from .equal_layers import decomposed
 from .free_sizes import FreeSizes, free_axes
@@ -92,7 +93,8 @@ def convert(source: Source, module: MainOutput, traced: Trace) -> Imported:
     signature = dataclasses.replace(signature, outputs=tuple(traced.outputs), checks=walk.checks.made)
     tokenizer = getattr(source.tokenizer, "backend_tokenizer", None)
     text = None if tokenizer is None else tokenizer.to_str()
-    return Imported(ir.IRModule({"main": main}), signature, weights.naming(), text, original)
+    mod = ir.IRModule({"main": main})
+    return Imported(mod, signature, weights.naming(), text, original, decoder=decoder_of(source))
 
 
 def import_torch(source: Source, module: MainOutput) -> Imported:

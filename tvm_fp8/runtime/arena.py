@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tvm
 
-from ..runtime.tensors import Device
+from .tensors import Device
 
 _LEAST_BYTES = 512
 

@@ -10,10 +10,10 @@ from tvm.relax import op as R
 from tvm_fp8.importers.signature import Input
 from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
-from tvm_fp8.model.arena import Arena
-from tvm_fp8.model.capture import REPLAYABLE, for_replay, obstacles
 from tvm_fp8.model.conversions import INTEGERS, checked_conversion, conversion
+from tvm_fp8.relax.capture import REPLAYABLE, for_replay, obstacles
 from tvm_fp8.relax.lower import lower
+from tvm_fp8.runtime.arena import Arena
 
 
 def lowered(body):

@@ -1,0 +1,1 @@
+"""Choosing the next token from a language model's logits."""

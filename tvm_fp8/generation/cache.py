@@ -1,0 +1,49 @@
+"""The memory of the paged cache."""
+
+import psutil
+import tvm
+from tvm.runtime import Device, Tensor
+
+from ..relax.packing import PAGE_TOKENS
+from ..runtime.arena import size_in_bytes
+from ..schedules.core.operator import Operand
+from ..schedules.core.tensors import MAX_EXTENT
+from .pages import pages_for
+
+_SHARE_OF_FREE_MEMORY = 0.75  # the rest is for a step's activations, and for other programs
+_LEAST_TOKENS = 2048
+
+
+class Cache:
+    """It grows as requests need it to, up to `tokens`, or else to a share of the memory that is free now."""
+
+    def __init__(self, page: list[Operand], device: Device, tokens: int | None) -> None:
+        self._page, self._device, self.is_given = page, device, tokens is not None
+        self.pages, self.pools = 0, list[Tensor]()
+        free = device.available_global_memory if device.type == "cuda" else psutil.virtual_memory().available
+        page_bytes = sum(size_in_bytes(*each) for each in page)
+        most = MAX_EXTENT // (max(each.shape[1] for each in page) * PAGE_TOKENS) - 1  # kernels count the rows
+        if tokens is None:
+            self.most_pages = min(int(free * _SHARE_OF_FREE_MEMORY) // page_bytes, most)
+            return
+        self.most_pages, fitting = pages_for(tokens), min(free // page_bytes, most)
+        if self.most_pages > fitting:
+            raise MemoryError(
+                f"cache_tokens is {tokens}, but the free memory has room for only {fitting * PAGE_TOKENS}"
+            )
+
+    def size_for(self, pages: int) -> int:
+        """It at least doubles, since growing copies it, and makes the CUDA graphs stale."""
+        return min(max(pages, 2 * self.pages, pages_for(_LEAST_TOKENS)), self.most_pages)
+
+    def grow(self, pages: int) -> None:
+        """A pool at a time, which needs little more memory than the result. One page more is for padding."""
+        for nth, ((rows, *shape), dtype) in enumerate(self._page):
+            pool = tvm.runtime.empty((rows * (pages + 1), *shape), dtype, self._device)
+            if self.pages:
+                held = size_in_bytes((rows * (self.pages + 1), *shape), dtype)
+                old, new = (each._create_view((held,), "uint8") for each in (self.pools[nth], pool))
+                old.copyto(new)
+                self._device.sync()
+            self.pools[nth : nth + 1] = [pool]
+        self.pages = pages
