@@ -2,6 +2,8 @@
 
 import torch
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from tokenizers.decoders import ByteLevel
 
 import tvm_fp8 as fp8
 
@@ -75,3 +77,21 @@ def errors(original, prompts, replies):
         expected = logprobs_at(original, prompt, reply)[range(len(reply.tokens)), reply.tokens]
         found.append(torch.tensor(reply.logprobs) - expected)
     return torch.cat(found)
+
+
+TEMPLATE = (
+    "{{ bos_token }}{% for each in messages %}{{ each.role }}: {{ each.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+
+
+def byte_tokenizer():
+    """A token for each byte, and then the two special ones."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({each: nth for nth, each in enumerate(alphabet)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(False), ByteLevel()
+    backend.add_special_tokens(["<s>", "</s>"])
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )

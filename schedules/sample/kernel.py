@@ -60,7 +60,7 @@ class _Sampler:
                 bits = self.let((bits ^ (bits >> shift)) * T.uint32(factor))
         u = self.let((bits.astype("float32") + T.float32(0.5)) * T.float32(2.0**-32))
         u, one = self.let(T.min(u, T.float32(1 - 2.0**-24))), T.float32(1)
-        series = u * (one + u * (T.float32(1 / 2) + u * T.float32(1 / 3)))
+        series = u * (one + u * (T.float32(1 / 2) + u / T.float32(3)))
         return T.Select(u < T.float32(2.0**-6), series, _zero() - tirx.log(one - u))
 
     def _least_of_top_k(self) -> ir.Expr:

@@ -12,7 +12,7 @@ from ...intrinsics.ptx import WARP, assign, when
 from ..core.tensors import ceil_div, offset
 from ..core.vectors import variable
 
-THREADS, _IN_FLIGHT = WARP * WARP, 8
+THREADS, _IN_FLIGHT, _RUN = WARP * WARP, 8, 256
 
 Values = Sequence[ir.Expr]  # of 32 bits each
 Term = Callable[[ir.Expr, ir.Expr], Values]  # of a logit and its token
@@ -48,9 +48,13 @@ class Sweeps:
             assign(each, value)
 
     def reduce(self, initial: Values, term: Term, combine: Combine) -> Values:
+        """In runs, since one long float32 sum would lose its small terms."""
         held = [self.let(each) for each in initial]
-        with T.serial(self.vocabulary) as token:
-            self._update(held, term(self.let(self.logit(token)), token), combine)
+        with T.serial(ceil_div(self.vocabulary, _RUN)) as run:
+            own = [self.let(each) for each in initial]
+            with T.serial(run * _RUN, T.min((run + 1) * _RUN, self.vocabulary)) as token:
+                self._update(own, term(self.let(self.logit(token)), token), combine)
+            self._update(held, own, combine)
         return held
 
 

@@ -15,7 +15,7 @@ SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "
 def test_the_benchmarks_emulation_is_the_recipe(name, config):
     network = NETWORKS[name]._replace(config=config)
     samples = model_sides.prepare_peers(network, (2, 32), "cpu")
-    model = model_sides._seeded(network, "cpu")
+    model = model_sides.seeded(network, "cpu")
     expected = emulated(model, "rowwise")(**model_sides._inputs(model, (2, 32)))[0].flatten(0, 1).numpy()
     cost = np.linalg.norm(expected - samples["eager"])
     assert np.linalg.norm(expected - samples["emulation"]) < 0.1 * cost

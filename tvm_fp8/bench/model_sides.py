@@ -22,7 +22,7 @@ _SAMPLED_ROWS, _WARMING_CALLS = 64, 8
 _calls: dict[tuple[str, tuple[int, ...]], Callable[[], torch.Tensor]] = {}
 
 
-def _seeded(network: Network, device: str) -> Any:
+def seeded(network: Network, device: str) -> Any:
     torch.manual_seed(0)
     kind = getattr(transformers, network.architecture)
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
@@ -58,7 +58,7 @@ def _rounded(x: torch.Tensor, axis: int = -1) -> torch.Tensor:
     return (x / scale).to(torch.float8_e4m3fn).float() * scale
 
 
-class _Emulation(TorchFunctionMode):
+class Emulation(TorchFunctionMode):
     """The default recipe in plain PyTorch, which shows how much error FP8 itself makes."""
 
     def __init__(self, model: Any) -> None:
@@ -76,7 +76,7 @@ class _Emulation(TorchFunctionMode):
 
 
 def prepare_ours(network: Network, shapes: list[Shape], device: str) -> dict[Shape, np.ndarray]:
-    original = _seeded(network, device)
+    original = seeded(network, device)
     model = compile_model(original, target=device, progress=False, check=False)
     return {
         shape: _register("tvm_fp8", shape, functools.partial(model, **_inputs(original, shape)))
@@ -85,7 +85,7 @@ def prepare_ours(network: Network, shapes: list[Shape], device: str) -> dict[Sha
 
 
 def prepare_peers(network: Network, shape: Shape, device: str) -> dict[str, np.ndarray]:
-    model = _seeded(network, device)
+    model = seeded(network, device)
     inputs = _inputs(model, shape)
 
     @torch.no_grad()
@@ -95,7 +95,7 @@ def prepare_peers(network: Network, shape: Shape, device: str) -> dict[str, np.n
     peers = {"eager": main_output}
     if device == "cuda":
         peers["torch.compile"] = torch.compile(main_output, mode="reduce-overhead", dynamic=False)
-    with _Emulation(model):
+    with Emulation(model):
         samples = {"emulation": _sample(main_output(**inputs))}
     return samples | {
         name: _register(name, shape, functools.partial(peer, **inputs)) for name, peer in peers.items()
@@ -117,11 +117,15 @@ def seconds(name: str, shape: Shape, device: str) -> float:
 
 
 def kernels(name: str, shape: Shape) -> list[dict[str, Any]]:
+    return profile_of(_calls[name, shape])
+
+
+def profile_of(call: Callable[[], object]) -> list[dict[str, Any]]:
     """Kernels start before the one ahead has ended, so each gets the time from that end to its own."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for _ in range(2):  # the first call under the profiler is slow
             time.sleep(0.02)
-            _calls[name, shape]()
+            call()
             torch.cuda.synchronize()
     on_gpu = [event for event in profiler.events() if event.device_type.name == "CUDA"]
     events = sorted(on_gpu, key=lambda event: event.time_range.end)[len(on_gpu) // 2 :]

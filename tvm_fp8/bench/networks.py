@@ -28,3 +28,18 @@ NETWORKS = {
     "llama-3-8b": Network("LlamaForCausalLM", LLAMA_3_8B, {"cuda": [(1, 2048)]}),
     "distilgpt2": Network("GPT2LMHeadModel", {"n_layer": 6, "use_cache": False}, {"cpu": [(8, 128)]}),
 }
+_SMOLLM2_360M = {
+    "hidden_size": 960,
+    "intermediate_size": 2560,
+    "num_attention_heads": 15,
+    "num_key_value_heads": 5,
+    "num_hidden_layers": 32,
+    "vocab_size": 49152,
+    "tie_word_embeddings": True,
+}
+_ENDLESS = {"eos_token_id": None, "max_position_embeddings": 32768, "use_cache": True}
+# What generates on each kind of device.
+GENERATORS = {
+    "cuda": Network("LlamaForCausalLM", LLAMA_3_8B | _ENDLESS, {}),
+    "cpu": Network("LlamaForCausalLM", _SMOLLM2_360M | _ENDLESS, {}),
+}

@@ -8,6 +8,7 @@ from .bench import bench
 from .compile import compile_command
 from .demo import demo
 from .formats import formats
+from .generate import chat, generate
 from .info import info
 from .quantize import quantize
 from .tune import tune
@@ -20,6 +21,8 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command("compile")(compile_command)
+app.command()(generate)
+app.command()(chat)
 app.command()(quantize)
 app.command()(bench)
 app.command()(tune)
@@ -30,5 +33,13 @@ app.command()(info)
 def main() -> None:
     try:
         app(prog_name="tvm-fp8")
-    except (ValueError, TypeError, OSError, ImportError, RuntimeError, MemoryError) as error:
+    except (
+        ValueError,
+        TypeError,
+        OSError,
+        ImportError,
+        RuntimeError,
+        MemoryError,
+        FloatingPointError,
+    ) as error:
         sys.exit(f"error: {error}")

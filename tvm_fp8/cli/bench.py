@@ -20,7 +20,7 @@ from ..support.extras import require_extra
 from . import bench_tables as tables
 from .output import AsJson, TargetName
 
-_SUBJECTS = ("linear", "attention", "models", *NETWORKS)
+_SUBJECTS = ("linear", "attention", "generate", "models", *NETWORKS)
 
 
 def _machine(target: Target) -> str:
@@ -56,7 +56,7 @@ def bench(
     decoder: Annotated[bool, _flag("--decoder", "Time Llama decoder layers beside bfloat16.")] = False,
     operator: Annotated[str, typer.Argument(help=f"One of {', '.join(_SUBJECTS)}.")] = "linear",
 ) -> None:
-    """Time linear, attention or whole models beside PyTorch, cuBLASLt, cuDNN or NumPy."""
+    """Time linear, attention, whole models or generation beside PyTorch, cuBLASLt, cuDNN or NumPy."""
     resolved = runnable_target(target)
     if gpu_index(resolved):  # the peers and their timers all use the first GPU that their process sees
         command = [sys.executable, "-m", "tvm_fp8", *sys.argv[1:], "--target", "cuda"]
@@ -80,6 +80,9 @@ def bench(
     if operator == "attention":
         require_extra("timing attention's peers", "torch", "torch")
         tables.show_attention(resolved, machine, as_json)
+    elif operator == "generate":
+        require_extra("timing generation", "torch", "torch", "transformers")
+        tables.show_generation("cuda" if is_cuda(resolved) else "cpu", machine, as_json)
     elif operator != "linear":
         require_extra("timing whole models", "torch", "torch", "transformers")
         tables.show_models(operator, "cuda" if is_cuda(resolved) else "cpu", machine, as_json)

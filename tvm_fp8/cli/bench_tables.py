@@ -165,9 +165,42 @@ def show_models(chosen: str, device: str, machine: str, as_json: bool) -> None:
         f"{machine}. Median milliseconds, and the faster peer's time over ours.",
         table(["Model", *results[0]["milliseconds"], "Ratio", "Error / FP8's own"], cells),
     )
+    _show_profiles(labels, results)
+
+
+def _show_profiles(labels: Sequence[str], results: Sequence[dict[str, Any]]) -> None:
     for label, row in zip(labels, results, strict=True):
         if "kernels" in row:
             cells = (
                 [each["kernel"], each["count"], f"{each['microseconds']:.1f}"] for each in row["kernels"]
             )
             show("", table([f"Kernels of {label}", "Launches", "Microseconds in all"], cells))
+
+
+def show_generation(device: str, machine: str, as_json: bool) -> None:
+    from ..bench.generation import CASES, MANY_PROMPTS, race
+
+    labels = [
+        f"{'prefill' if new > 1 else 'decoding'}, {batch} x {length}" for batch, new, length in CASES[device]
+    ]
+    with contextlib.ExitStack() as stack:
+        with step("Compiling"):
+            ready = stack.enter_context(race(device))
+        with step("Timing"):
+            results = [ready.run(case) for case in CASES[device]]
+            rates = ready.tokens_a_second() if device == "cuda" else {}
+    if as_json:
+        show_json({"machine": machine, "results": results, "tokens_a_second": rates, "errors": ready.errors})
+        return
+    headers = [*results[0]["milliseconds"], *(f"Ratio to {name}" for name in ready.peers)]
+    cells = (
+        [label, *(f"{value:.3f}" for value in (*row["milliseconds"].values(), *row["ratios"].values()))]
+        for label, row in zip(labels, results, strict=True)
+    )
+    show(
+        f"{machine}. Median milliseconds of a step, and each peer's time over ours.",
+        table(["", *headers], cells),
+    )
+    many = "over {} prompts of {} tokens, with {} new ones each".format(*MANY_PROMPTS)
+    show(*(f"{name}: {rate:.0f} new tokens a second, {many}." for name, rate in rates.items()))
+    _show_profiles(labels, results)

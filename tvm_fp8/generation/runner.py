@@ -29,7 +29,6 @@ Chosen = Callable[[], np.ndarray]  # waits for a step, and gives its rows of tok
 _MOST_GRAPHS, _STREAM = 64, 0
 _ALIGNMENT = BUFFER_ALIGNMENT // 4
 _at_own_address = tvm_ffi.get_global_func("vm.builtin.ensure_zero_offset")  # kernels take no offset
-_at_own_address.release_gil = False  # since a capture calls it
 
 
 def _as_array(tensor: Tensor) -> np.ndarray:
@@ -57,7 +56,7 @@ class Runner:
         self, library: Module, device: Device, weights: Sequence[Tensor], cache: Cache, vocabulary: int
     ) -> None:
         self._device, self._weights, self._cache, self._vocabulary = device, weights, cache, vocabulary
-        self._graphs = OrderedDict[tuple, cuda.Graph | None]()  # None for a shape that has run once
+        self._graphs = OrderedDict[tuple, cuda.Graph | Callable[[], None]]()  # by the shapes of a step
         self._arena = Arena(device, before_moving=self._graphs.clear)
         self._machine = relax.VirtualMachine(library, device, "naive")
         self._main = self._machine[REPLAYABLE if device.type == "cuda" else "main"]
@@ -76,22 +75,27 @@ class Runner:
             self._cache.grow(pages)
         return self._cache.pages
 
-    def _compute(self, step: Step, block: Tensor) -> None:
+    def _launcher(self, step: Step, block: Tensor) -> Callable[[], None]:
+        """Its later calls make no view, since a capture must keep the GIL. They need an arena that stays."""
         *inputs, settings = (
             _at_own_address(block._create_view(each.shape, "int32", 4 * start))
             for each, start in zip(step.inputs, _starts(step), strict=False)
         )
-        logits, rows = (
-            self._main(*inputs, self._chosen, *self._cache.pools, *self._weights),
-            settings.shape[0],
-        )
+        rows, logits = settings.shape[0], None
         chosen = self._chosen._create_view((rows, 2))
-        self._sample(logits._create_view((rows, self._vocabulary)), settings, chosen)
+
+        def launch() -> None:
+            nonlocal logits
+            (result,) = self._main(*inputs, self._chosen, *self._cache.pools, *self._weights)
+            logits = result._create_view((rows, self._vocabulary)) if logits is None else logits
+            self._sample(logits, settings, chosen)
+
+        return launch
 
     def launch(self, step: Step) -> Chosen:
         block = self._arena.tensor("inputs", _starts(step)[-1:], "int32")
         _write(step, block)
-        self._compute(step, block)
+        self._launcher(step, block)()
         return self._chosen.numpy().copy
 
     def settle(self) -> None:
@@ -126,7 +130,10 @@ class GpuRunner(Runner):
         _write(step, staged)
         cuda.copy(block.data_ptr(), staged.data_ptr(), 4 * words[0], _STREAM)
         with providing(lambda name, size, _: self._arena.block(name, size)):
-            (self._replay if step.is_decoding else self._compute)(step, block)
+            if step.is_decoding:
+                self._decode(step, block)
+            else:
+                self._launcher(step, block)()
         cuda.copy(result.data_ptr(), self._chosen.data_ptr(), 8 * len(step.inputs[-1]), _STREAM)
         done.record(_STREAM)
 
@@ -136,15 +143,15 @@ class GpuRunner(Runner):
 
         return chosen
 
-    def _replay(self, step: Step, block: Tensor) -> None:
+    def _decode(self, step: Step, block: Tensor) -> None:
         """A shape first runs launch by launch, which lets the arena grow."""
-        shapes, graph = tuple(each.shape for each in step.inputs), None
-        if shapes in self._graphs:
-            graph = self._graphs.pop(shapes) or cuda.Graph(self._device, lambda: self._compute(step, block))
-            graph.replay(_STREAM)
+        shapes = tuple(each.shape for each in step.inputs)
+        if (known := self._graphs.pop(shapes, None)) is None:
+            (known := self._launcher(step, block))()
         else:
-            self._compute(step, block)
-        self._graphs[shapes] = graph
+            known = known if isinstance(known, cuda.Graph) else cuda.Graph(self._device, known)
+            known.replay(_STREAM)
+        self._graphs[shapes] = known
         if len(self._graphs) > _MOST_GRAPHS:
             self._graphs.popitem(last=False)
 

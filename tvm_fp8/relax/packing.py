@@ -39,7 +39,7 @@ class StepInputs(NamedTuple):
 
 
 class Packed(NamedTuple):
-    # "main" takes the `StepInputs`, what the step before chose, the pools and the weights. It gives logits.
+    # "main" takes the `StepInputs`, what the step before chose, the pools and the weights. It gives (logits,).
     graph: ir.IRModule
     pools: list[Operand]  # of one page. Their first axis grows with the pages.
     vocabulary: int
@@ -70,7 +70,8 @@ class _Packer:
         self.sequences, self.pages = tirx.Var("sequences", "int64"), tirx.Var("pages", "int64")
         self.inputs = StepInputs(
             _integers("tokens", batch, length),
-            *(_integers(name, length) for name in ("positions", "totals", "slots")),
+            *(_integers(name, length) for name in ("positions", "totals")),
+            _integers("slots", batch * length),
             *(_integers(name, self.sequences) for name in ("ends", "lengths")),
             _integers("table", self.sequences, tirx.Var("columns", "int64")),
         )
@@ -92,12 +93,13 @@ class _Packer:
         try:
             self._emit_inputs()
             self._emit_layers()
-            logits = builder.emit_output(self._new(self.logits, picks=True))
+            logits = self._new(self.logits, picks=True)
+            result = builder.emit_output(relax.Tuple([logits]))  # or else TVM would copy a reshape
         finally:
             block = builder._end_block()
             builder.end_scope()
         params = [*self.inputs, self.chosen, *self.pools, *self.weights]
-        main = relax.Function(params, builder.normalize(relax.SeqExpr([block], logits)))
+        main = relax.Function(params, builder.normalize(relax.SeqExpr([block], result)))
         main = relax.analysis.remove_all_unused(main).with_attr("global_symbol", "main")
         return Packed(ir.IRModule({"main": main}), list(self.pools.values()), graph.last_size(logits) or 0)
 
@@ -106,6 +108,8 @@ class _Packer:
         attended = [var for var in needed if self._attention(self.bindings[var]) is not None]
         if not attended:
             raise CannotPack("it has no attention that could be fused")
+        for var in attended:
+            self._check(self._attention(self.bindings[var]))
         tail = {attended[-1]}
         for var in needed:
             if tail.isdisjoint(self._operands(value := self.bindings[var])):
@@ -125,6 +129,7 @@ class _Packer:
         earlier = R.take(R.flatten(self.chosen), places, 0, "clip")
         ids = R.where(R.less(tokens, zero), earlier, tokens)
         self.values[self.ids] = self.builder.emit(R.astype(ids, graph.dtype_of(self.ids)))
+        self.last = self.builder.emit(R.subtract(self.inputs.ends, one))
         for var, fill in self.fills.items():
             everywhere = R.broadcast_to(relax.const(fill, graph.dtype_of(var)), var.ty.shape)
             self.values[var] = self.builder.emit(everywhere)
@@ -194,8 +199,7 @@ class _Packer:
             return self.builder.emit(R.astype(self._new(narrow, True), "float32"))
         if (axis := self.axis.of(var)) is None:
             raise CannotPack("its last layer holds a tensor whose tokens cannot be told apart")
-        last = R.subtract(self.inputs.ends, relax.const(1, "int32"))
-        rows = self.builder.emit(R.take(self.values[var], last, axis, "clip"))
+        rows = self.builder.emit(R.take(self.values[var], self.last, axis, "clip"))
         return self.builder.emit(views.reshaped(rows, list(self._new(var.ty.shape, True).values)))
 
     def _heads(self, call: ir.Call) -> list[tuple[StoreHeads, ir.Expr]]:
@@ -235,13 +239,17 @@ class _Packer:
             waiting += relax.analysis.free_vars(value)
         return True
 
-    def _paged(self, call: ir.Call) -> ir.Expr:
-        (op, inputs), (stores, sources) = operators.read_call(call), zip(*self._heads(call), strict=True)
+    def _check(self, attention: ir.Call) -> None:
+        op, inputs = operators.read_call(attention)
         assert isinstance(op, Attention)
-        if not op.is_causal or any(self.axis.of(each) != 1 for each in sources):
-            raise CannotPack("its attention is not causal")
         if op.bias and not (op.has_spans and self._is_padding(inputs["bias"])):
             raise CannotPack("its attention has a bias, such as ALiBi, or a mask that is more than padding")
+        if not op.is_causal or any(self.axis.of(inputs[name]) != 1 for name in "qkv"):
+            raise CannotPack("its attention is not causal")
+
+    def _paged(self, call: ir.Call) -> ir.Expr:
+        op, (stores, sources) = operators.read_call(call).op, zip(*self._heads(call), strict=True)
+        assert isinstance(op, Attention)
         append, pools, emit = AppendHeads(*stores, PAGE_TOKENS), [], self.builder.emit
         for (name, (shape, dtype)), page in zip(
             append.pools(self.pages).items(), append.pools(1).values(), strict=True
