@@ -27,7 +27,7 @@ def _prompts(count: int, length: int) -> list[list[int]]:
 
 
 @torch.no_grad()
-def _error(model: Any, original: Any) -> float:
+def _error(model: Any, original: Any, recipe: Recipe) -> float:
     prompts = _prompts(4, 40)
     replies = model.generate(prompts, 32, temperature=1.0, seed=0)
     ids = torch.tensor([a + b.tokens for a, b in zip(prompts, replies, strict=True)], device=original.device)
@@ -37,7 +37,7 @@ def _error(model: Any, original: Any) -> float:
         return rows.gather(-1, ids[:, -32:, None])[..., 0].cpu()
 
     exact, ours = logprobs(), torch.tensor([each.logprobs for each in replies])
-    with Emulation(original):
+    with Emulation(original, recipe.head):
         ratio = float((ours - exact).norm() / (logprobs() - exact).norm())
     if not ratio <= _MOST_ERROR:
         raise RuntimeError(
@@ -51,7 +51,7 @@ def prepare_ours(network: Network, recipe: Recipe, device: str) -> float:
     original = seeded(network, device)
     model = compile_model(original, recipe, device, progress=False, check=False)
     _held.update(vocabulary=original.config.vocab_size, generate=model.generate)
-    error = _error(model, original)
+    error = _error(model, original, recipe)
     del original
     gc.collect()
     torch.cuda.empty_cache()

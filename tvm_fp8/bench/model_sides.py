@@ -61,8 +61,9 @@ def _rounded(x: torch.Tensor, axis: int = -1) -> torch.Tensor:
 class Emulation(TorchFunctionMode):
     """The default recipe in plain PyTorch, which shows how much error FP8 itself makes."""
 
-    def __init__(self, model: Any) -> None:
-        layers = (each for each in model.base_model.modules() if isinstance(each, torch.nn.Linear | Conv1D))
+    def __init__(self, model: Any, head: bool = False) -> None:
+        modules = (model if head else model.base_model).modules()
+        layers = (each for each in modules if isinstance(each, torch.nn.Linear | Conv1D))
         self._weights = {id(layer.weight) for layer in layers}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

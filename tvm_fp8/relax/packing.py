@@ -39,7 +39,7 @@ class StepInputs(NamedTuple):
 
 
 class Packed(NamedTuple):
-    # "main" takes the `StepInputs`, what the step before chose, the pools and the weights. It gives (logits,).
+    # "main" gives (logits,) from the `StepInputs`, what the step before chose, the pools and the weights.
     graph: ir.IRModule
     pools: list[Operand]  # of one page. Their first axis grows with the pages.
     vocabulary: int
