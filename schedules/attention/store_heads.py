@@ -27,6 +27,7 @@ from ..core.tensors import Tensors, ceil_div, offset
 from ..core.variant import Variant, function
 from ..core.vectors import scratch, variable
 from ..quantize.problem import Quantization
+from ..quantize.row_tile import largest_of
 from .problem import View
 from .sequences import gpu_load, plain_load
 
@@ -118,11 +119,16 @@ class HeadWriter:
         exists = tirx.all(ended < batch, column == position // tokens, page >= 0, page < pages)
         return self.let((page * heads + row % heads) * tokens + position % tokens), exists
 
+    def _is_shared(self, largest_bits: ir.Expr) -> ir.Expr:
+        if not self.problem.shares_scale:
+            return tirx.const(False)
+        least, most = map(float_bits, _SHARING_RANGE)
+        return tirx.all(largest_bits >= T.uint32(least), largest_bits <= T.uint32(most))
+
     def scale(self, largest_bits: ir.Expr) -> ir.Expr:
         assert self.quantization
-        own, (least, most) = self.quantization.stored_scale(largest_bits), map(float_bits, _SHARING_RANGE)
-        shares = tirx.all(largest_bits >= T.uint32(least), largest_bits <= T.uint32(most))
-        return T.Select(shares, T.float32(SHARED_SCALE), own) if self.problem.shares_scale else own
+        own = self.quantization.stored_scale(largest_bits)
+        return T.Select(self._is_shared(largest_bits), T.float32(SHARED_SCALE), own)
 
     def code(self, value: ir.Expr) -> ir.Expr:
         held_as = self.problem.held_as
@@ -171,7 +177,8 @@ class HeadWriter:
     def blocks(self) -> ir.Expr:
         return ceil_div(self.rows, THREADS // self.lanes)
 
-    def write_on_gpu(self, block: ir.Expr, thread: ir.Expr) -> None:
+    def write_on_gpu(self, block: ir.Expr, thread: ir.Expr, casts_pairs: bool) -> None:
+        """`casts_pairs` says whether the GPU has an instruction that rounds two values to FP8."""
         width, run, lanes = self.problem.width, self.run, self.lanes
         lane, own = thread % lanes, bind(block * (THREADS // lanes) + thread // lanes)
         row = bind(T.min(own, self.rows - 1))  # spare lanes still take part in the shuffles
@@ -187,16 +194,36 @@ class HeadWriter:
         for stride in self.strides:
             values = [_butterfly(values, nth, stride, run, lanes, lane) for nth in range(len(values))]
         if self.quantization:
-            largest = bind(functools.reduce(T.max, map(self.quantization.magnitude_bits, values)))
-            largest = ptx.among_lanes(largest, T.max, lanes)
-            scale = bind(self.scale(largest))
+            scale = self._divide_by_scale(values)
             with when(tirx.all(exists, lane == 0)):
                 assign(self.scales[into], scale)
-            is_narrow = self.quantization.encoding.format in NATIVE
-            values = floats.divide_all(values, scale) if is_narrow else [value / scale for value in values]
         for nth, column in enumerate(columns):
             with when(tirx.all(exists, column < width)):
-                self._store(offset(into, width, column), values[nth * run : (nth + 1) * run])
+                self._store(offset(into, width, column), values[nth * run : (nth + 1) * run], casts_pairs)
+
+    def _divide_by_scale(self, values: list[ir.Expr]) -> ir.Expr:
+        """In their registers. It gives the scale. The shared one is a power of two, and needs no division."""
+        quantization = self.quantization
+        assert quantization
+        is_native = quantization.encoding.format in NATIVE
+        if is_native:
+            largest = T.reinterpret("uint32", bind(largest_of(values)))
+        else:
+            largest = functools.reduce(T.max, map(quantization.magnitude_bits, values))
+        largest, scale = ptx.among_lanes(bind(largest), T.max, self.lanes), bind(T.float32(SHARED_SCALE))
+
+        def by_shared_scale() -> None:
+            for value in values:
+                assign(value, value * T.float32(1 / SHARED_SCALE))
+
+        def by_own_scale() -> None:
+            assign(scale, quantization.stored_scale(largest))
+            quotients = floats.divide_all(values, scale) if is_native else [each / scale for each in values]
+            for value, quotient in zip(values, quotients, strict=True):
+                assign(value, quotient)
+
+        ptx.either(self._is_shared(largest), by_shared_scale, by_own_scale)
+        return scale
 
     def _normalized(self, value: ir.Expr) -> ir.Expr:
         """Rounded as on a CPU. The compiler would fuse a plain product with the rotation's first sum."""
@@ -204,10 +231,12 @@ class HeadWriter:
         emit("mul.rn.f32", result, value, self.norm)
         return result
 
-    def _store(self, index: ir.Expr, values: list[ir.Expr]) -> None:
+    def _store(self, index: ir.Expr, values: list[ir.Expr], casts_pairs: bool) -> None:
         data, codes = self.data, [self.code(value) for value in values]
         if not self.quantization:
             floats.store(data, index, values)
+        elif casts_pairs and (fmt := self.quantization.encoding.format) in NATIVE and len(values) >= 4:
+            store_words("global", data.ptr_to([index]), floats.pack_fp8(values, fmt.name))
         elif data.dtype.bits == 8 and len(codes) >= 4:
             shifted = [
                 T.reinterpret("uint8", code).astype("uint32") << nth % 4 * 8 for nth, code in enumerate(codes)
@@ -246,7 +275,7 @@ def emit_for_gpu(writers: Sequence[HeadWriter], dependent_launch: bool) -> None:
         ptx.wait_for_kernel_before()
     for writer, (start, end) in zip(writers, itertools.pairwise(starts), strict=True):
         with when(T.And(block >= start, block < end)):
-            writer.write_on_gpu(block - start, thread)
+            writer.write_on_gpu(block - start, thread, casts_pairs=dependent_launch)  # Hopper has both
 
 
 def gpu_variant(problem: StoreProblem, dependent_launch: bool) -> Variant:

@@ -25,6 +25,7 @@ _MOST_THREADS, _MOST_VECTORS = 1024, 4
 _BEST_VECTORS = 3, 2, 4, 1
 _SEGMENT_THREADS = 128
 _WARP_TEAMS = 4  # in a block, since a GPU cannot start blocks as fast as a lone warp finishes a row
+_MOST_PREFETCHING_TEAMS = 128  # with more, the first ones bring the data for the rest
 
 Problem = Quantization | RowCast
 
@@ -97,11 +98,11 @@ def _emit(op: Problem, team: Team, tensors: Tensors, dependent_launch: bool) -> 
             place = bind(count - 1 - place)
         tile = RowTile(tensors, op.k, team, thread % team.threads, place // segments, place % segments)
         if dependent_launch:
+            with when(count <= _MOST_PREFETCHING_TEAMS):
+                tile.prefetch_shared(formula)
             ptx.wait_for_kernel_before()
         given = floats.load(tensors["scale"], 0) if isinstance(op, RowCast) and op.encoding else []
-        values = tile.evaluate(
-            formula,
-        )
+        values = tile.evaluate(formula)
         for index, vector in tile.vectors(values) if op.keeps_values else ():
             floats.store(tensors["values"], index, vector)
         if isinstance(op, Quantization):

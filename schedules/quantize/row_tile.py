@@ -78,6 +78,14 @@ class RowTile:
         indices = (source.index(self.row, start + self._inside(nth)) for nth in range(self.team.vectors))
         return [value for index in indices for value in floats.load(buffer, index, LANES)]
 
+    def prefetch_shared(self, formula: Formula) -> None:
+        """Brings to L2 what all rows share, such as a norm's weights."""
+        for step in formula.steps:
+            if (source := step.source) and source.is_shared:
+                for nth in range(self.team.vectors):
+                    index = source.index(self.row, step.start + self._inside(nth))
+                    emit("prefetch.global.L2", self.tensors[source.name].ptr_to([index]))
+
     def evaluate(self, formula: Formula) -> Values:
         steps = formula.steps_with(GPU_OPERATIONS)
         done = {index: self._load(step.source, step.start) for index, step in steps.items() if step.source}

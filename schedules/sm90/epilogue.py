@@ -33,6 +33,14 @@ class Output:
         place = (T.min(at, self.m - 1), 0) if vector.kind == "row" else (0, T.min(at, self.n - 1))
         return floats.load(self.tensors[vector.name], vector.index(batch, *place))[0]
 
+    def load_auxiliary(self, batch: Any, row: Any, column: Any, count: int) -> list[Loaded]:
+        """For each of so many neighbours in a row, all before column N."""
+        row, loaded = T.min(row, self.m - 1), {}
+        for each in self.epilogue.of_kind("auxiliary"):
+            width = count if each.by_column else 1
+            loaded[each] = floats.load(self.tensors[each.name], each.index(batch, row, column), width)
+        return [{each: values[nth % len(values)] for each, values in loaded.items()} for nth in range(count)]
+
     def finish(
         self, batch: Any, row: Any, column: Any, sums: Sequence[ir.Expr], vectors: Sequence[Loaded]
     ) -> list[ir.Expr]:

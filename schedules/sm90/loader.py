@@ -61,8 +61,8 @@ class TmaLoader:
     def prefetch_to_l2(self, batch: Any, row: ir.Expr, k: Any) -> None:
         tma.prefetch_to_l2(self._map(row), self._coordinates(batch, row, k))
 
-    def load(self, into: ir.Expr, batch: Any, row: ir.Expr, k: Any, barrier: ir.Expr) -> None:
-        tma.load(into, self._map(row), self._coordinates(batch, row, k), barrier)
+    def load(self, into: ir.Expr, batch: Any, row: ir.Expr, k: Any, barrier: ir.Expr, evict_first: bool = False) -> None:
+        tma.load(into, self._map(row), self._coordinates(batch, row, k), barrier, evict_first)
 
 
 class BatchedTmaLoader(TmaLoader):
@@ -84,10 +84,11 @@ class Box(NamedTuple):
     into: ir.Expr
     row: Any
     k: Any
+    evict_first: bool = False  # from L2, for data that no other block reads
 
 
 def load_stage(pipeline: Pipeline, batch: Any, boxes: Sequence[Box], more_bytes: int = 0) -> None:
     """One lane of the producer fills the stage that it has acquired. It may then copy `more_bytes` itself."""
     pipeline.producer_expect(sum(box.loader.bytes_at(box.row) for box in boxes) + more_bytes)
     for box in boxes:
-        box.loader.load(box.into, batch, box.row, box.k, pipeline.barrier)
+        box.loader.load(box.into, batch, box.row, box.k, pipeline.barrier, box.evict_first)

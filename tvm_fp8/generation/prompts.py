@@ -38,7 +38,7 @@ def token_ids(prompt: Any, name: str, tokenizer: Tokenizer | None, vocabulary: i
             prompt = tokenizer.encode_chat(prompt)
     if not prompt:
         raise ValueError(f"{name} is empty")
-    for kind in set(map(type, prompt)):
+    for kind in (kinds := set(map(type, prompt))):
         if kind is bool or not issubclass(kind, numbers.Integral):
             raise TypeError(f"{name} holds a {kind.__name__}, and a token id is a whole number")
     for token in (min(prompt), max(prompt)):
@@ -46,4 +46,4 @@ def token_ids(prompt: Any, name: str, tokenizer: Tokenizer | None, vocabulary: i
             raise ValueError(
                 f"{name} holds the token id {token}, but the model knows only 0 to {vocabulary - 1}"
             )
-    return list(map(int, prompt))
+    return list(prompt if kinds == {int} else map(int, prompt))

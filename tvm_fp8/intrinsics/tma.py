@@ -23,6 +23,7 @@ __device__ __forceinline__ void wait_for_phase(unsigned barrier, unsigned phase)
 }
 """
 _SWIZZLE_128B = _L2_PROMOTION_256B = 3
+_EVICT_FIRST = 0x12F0000000000000  # the L2 policy, as CUTLASS's CacheHintSm90 has it
 
 
 def tensor_map(buffer: ir.Var, extents: Sequence[Any], strides: Sequence[ir.Expr], box_rows: Any) -> ir.Expr:
@@ -49,9 +50,12 @@ def prefetch_to_l2(address: ir.Expr, at: Sequence[Any]) -> None:
     emit(f"cp.async.bulk.prefetch.tensor.{len(at)}d.L2.global.tile", address, *at)
 
 
-def load(into: ir.Expr, address: ir.Expr, at: Sequence[Any], barrier: ir.Expr) -> None:
+def load(into: ir.Expr, address: ir.Expr, at: Sequence[Any], barrier: ir.Expr, evict_first: bool = False) -> None:
     name = f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    emit(name, into, address, *at, barrier)
+    if evict_first:
+        emit(f"{name}.L2::cache_hint", into, address, *at, barrier, T.uint64(_EVICT_FIRST))
+    else:
+        emit(name, into, address, *at, barrier)
 
 
 def load_bytes(into: ir.Expr, source: ir.Expr, size: int, barrier: ir.Expr) -> None:

@@ -29,6 +29,7 @@ from ..problem import Gemm
 from . import parts
 
 _PREFETCHED_TILES = 4
+_FEW_TOKENS = 32  # with tiles no wider, one tile nearly always holds all of A
 # For the barriers, the epilogue's row vectors, and what the driver keeps for each block.
 _SPARE_BYTES, _DRIVER_AND_BARRIER_BYTES = 2048, 1536
 
@@ -121,6 +122,8 @@ class _Kernel:
         self.a_loader = (
             parts.loader(gemm, tensors, gemm.a, tensors.m, config.tokens) if gemm.a.format else None
         )
+        # Weights that stream past would push the other kernels' code and data out of L2.
+        self._reads_b_once = config.tokens <= _FEW_TOKENS
         output = parts.output(gemm, tensors)
         self.epilogue = SplitKEpilogue(output, config.tile, config.consumers, config.teams, config.split)
 
@@ -179,7 +182,7 @@ class _Kernel:
             k = bind((self.first_k + k_tile) * self.tile_k)
             pipeline.producer_acquire()
             with when(self.warp == self.config.consumers // WARP), ptx.in_one_lane():
-                boxes = [Box(self.b_loader, self.b_tiles.ptr_to([stage, 0, 0]), tile.column, k)]
+                boxes = [Box(self.b_loader, self.b_tiles.ptr_to([stage, 0, 0]), tile.column, k, self._reads_b_once)]
                 if self.a_loader:
                     for panel in range(_panels(gemm)):
                         into = self.a_tiles.ptr_to([stage, panel, 0, 0])
