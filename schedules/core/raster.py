@@ -5,7 +5,7 @@ from typing import Any
 from tvm import ir, tirx
 
 # Tile rows that are walked together, so that neighbouring blocks find their operands in L2.
-_GROUP_M = 24
+_GROUP_M = 32
 
 
 def grouped(tile: ir.Expr, tiles_m: Any, tiles_n: int) -> tuple[ir.Expr, ir.Expr]:

@@ -33,32 +33,26 @@ class Output:
         place = (T.min(at, self.m - 1), 0) if vector.kind == "row" else (0, T.min(at, self.n - 1))
         return floats.load(self.tensors[vector.name], vector.index(batch, *place))[0]
 
-    def load_auxiliary(self, batch: Any, row: Any, column: Any, count: int) -> list[Loaded]:
-        """For each of so many neighbours in a row, all before column N."""
-        row, loaded = T.min(row, self.m - 1), {}
+    def with_auxiliary(self, batch: Any, row: Any, column: Any, known: Sequence[Loaded]) -> list[Loaded]:
+        """For neighbours in a row, all before column N: what is known of each, and any tensor that it lacks.
+
+        Past row M it repeats the last row.
+        """
+        row, loaded = T.min(row, self.m - 1), [dict(each) for each in known]
         for each in self.epilogue.of_kind("auxiliary"):
-            width = count if each.by_column else 1
-            loaded[each] = floats.load(self.tensors[each.name], each.index(batch, row, column), width)
-        return [{each: values[nth % len(values)] for each, values in loaded.items()} for nth in range(count)]
+            if each not in known[0]:
+                count = len(known) if each.by_column else 1
+                values = floats.load(self.tensors[each.name], each.index(batch, row, column), count)
+                for nth, own in enumerate(loaded):
+                    own[each] = values[nth % count]
+        return list(loaded)
 
     def finish(
         self, batch: Any, row: Any, column: Any, sums: Sequence[ir.Expr], vectors: Sequence[Loaded]
     ) -> list[ir.Expr]:
-        """Of neighbours in a row, all before column N, each with its values of the row and column vectors.
-
-        Any auxiliary tensor that is not among those is read here. Past row M it repeats the last row.
-        """
-        row, tensors = T.min(row, self.m - 1), self.tensors
-        auxiliary = {
-            each: floats.load(
-                tensors[each.name], each.index(batch, row, column), len(sums) if each.by_column else 1
-            )
-            for each in self.epilogue.of_kind("auxiliary")
-            if each not in vectors[0]
-        }
-        finished = []
-        for nth, (total, own) in enumerate(zip(sums, vectors, strict=True)):
-            loaded = {**own, **{each: values[nth % len(values)] for each, values in auxiliary.items()}}
-            element = Element(tensors, batch, row, column + nth, total, loaded, GPU_OPERATIONS)
-            finished.append(self.epilogue.compute(element))
-        return finished
+        """Of such neighbours, each with its values of the row and column vectors."""
+        row, vectors = T.min(row, self.m - 1), self.with_auxiliary(batch, row, column, vectors)
+        return [
+            self.epilogue.compute(Element(self.tensors, batch, row, column + nth, total, own, GPU_OPERATIONS))
+            for nth, (total, own) in enumerate(zip(sums, vectors, strict=True))
+        ]

@@ -61,7 +61,9 @@ class TmaLoader:
     def prefetch_to_l2(self, batch: Any, row: ir.Expr, k: Any) -> None:
         tma.prefetch_to_l2(self._map(row), self._coordinates(batch, row, k))
 
-    def load(self, into: ir.Expr, batch: Any, row: ir.Expr, k: Any, barrier: ir.Expr, evict_first: bool = False) -> None:
+    def load(
+        self, into: ir.Expr, batch: Any, row: ir.Expr, k: Any, barrier: ir.Expr, evict_first: bool = False
+    ) -> None:
         tma.load(into, self._map(row), self._coordinates(batch, row, k), barrier, evict_first)
 
 

@@ -16,7 +16,7 @@ from ...intrinsics.layouts import accumulator_position
 from ...intrinsics.ptx import assign, bind, emit, register, when
 from ..core.epilogue import Epilogue
 from .accumulator import Accumulator
-from .epilogue import Output
+from .epilogue import Loaded, Output
 from .scheduler import WorkTile
 
 _QUAD = 4  # neighbouring outputs that a thread finishes
@@ -43,19 +43,34 @@ class SplitKEpilogue:
         vectors = self._output.epilogue.of_kind("row")
         self._row_vectors = {each: pool.alloc((self._tile[0],), "float32", align=16) for each in vectors}
 
-    def load_vectors(self, tile: WorkTile, thread: ir.Expr) -> None:
-        """The consumers call this before the main loop, which hides the wait."""
+    def load_vectors(self, tile: WorkTile, thread: ir.Expr, rank: Any) -> None:
+        """The consumers call this before the main loop, which hides the wait. `rank` is in the cluster."""
         output, self._work, self._thread = self._output, tile, thread
         self._left, columns = thread % (self._tile[1] // _QUAD) * _QUAD, output.epilogue.of_kind("column")
-        self._by_column = [
+        self._by_column: list[Loaded] = [
             {each: output.load_vector(each, tile.batch, tile.column + self._left + nth) for each in columns}
             for nth in range(_QUAD)
         ]
         row = tile.row + thread % self._tile[0]
         self._by_row = {each: output.load_vector(each, tile.batch, row) for each in self._row_vectors}
+        # The blocks of a cluster take the rows in turn.
+        across = self._tile[1] // _QUAD
+        at_once = self._consumers // across
+        first = rank * at_once + thread // across
+        self._rows = [first + start for start in range(0, self._tile[0], self._split * at_once)]
+        if len(self._rows) == 1:  # a residual then takes few registers, and is fetched now too
+            for run in self._runs():
+                column = T.min(tile.column + self._left + run.start, output.n - (run.stop - run.start))
+                self._by_column[run] = output.with_auxiliary(
+                    tile.batch, tile.row + first, column, self._by_column[run]
+                )
 
-    def store(self, accumulator: Accumulator, team: Any, rank: Any) -> None:
-        """`rank` is the block's in its cluster."""
+    def _runs(self) -> list[slice]:
+        """The parts of a quad that are each one load or store."""
+        lanes = math.gcd(_QUAD, self._output.n) if self._output.epilogue.stores_floats else 1
+        return [slice(start, start + lanes) for start in range(0, _QUAD, lanes)]
+
+    def store(self, accumulator: Accumulator, team: Any) -> None:
         for each, value in self._by_row.items():  # before the block's barrier: racecheck misses the cluster's
             with when(self._thread < self._tile[0]):
                 assign(self._row_vectors[each][self._thread], value)
@@ -64,16 +79,11 @@ class SplitKEpilogue:
             column, row = accumulator_position(accumulator.thread, index)
             assign(self._sums[team, row, column], value)
 
-        # The blocks of a cluster take the rows in turn. Warps that have exited count as arrived.
-        across = self._tile[1] // _QUAD
-        at_once = self._consumers // across
-        first = rank * at_once + self._thread // across
-        rows = [first + start for start in range(0, self._tile[0], self._split * at_once)]
-        if self._split > 1:
+        if self._split > 1:  # warps that have exited count as arrived
             ptx.sync(cluster=True)
         else:
             ptx.sync_threads(self._consumers)
-        quads = [(row, self._reduce(T.min(row, self._tile[0] - 1))) for row in rows]
+        quads = [(row, self._reduce(T.min(row, self._tile[0] - 1))) for row in self._rows]
         if self._split > 1:
             emit("barrier.cluster.arrive.release")
         for start in range(0, len(quads), _PASSES_IN_FLIGHT):
@@ -103,14 +113,11 @@ class SplitKEpilogue:
     def _finish(self, tile_row: ir.Expr, sums: list[ir.Expr]) -> list[tuple[ir.Expr, ir.Expr, list[ir.Expr]]]:
         """For each store of a quad: whether it lies inside the output, where it goes, and its values."""
         output, tile, stores = self._output, self._work, []
-        lanes = math.gcd(_QUAD, output.n) if output.epilogue.stores_floats else 1
         by_row = {each: held[T.min(tile_row, self._tile[0] - 1)] for each, held in self._row_vectors.items()}
-        for nth in range(0, _QUAD, lanes):
-            row, column = tile.row + tile_row, tile.column + self._left + nth
-            vectors = [by_row | each for each in self._by_column[nth : nth + lanes]]
-            values = output.finish(
-                tile.batch, row, T.min(column, output.n - lanes), sums[nth : nth + lanes], vectors
-            )
+        for run in self._runs():
+            row, column, lanes = tile.row + tile_row, tile.column + self._left + run.start, len(sums[run])
+            vectors = [{**by_row, **each} for each in self._by_column[run]]
+            values = output.finish(tile.batch, row, T.min(column, output.n - lanes), sums[run], vectors)
             if lanes > 1:
                 values = [bind(value.astype("float32")) for value in values]
             inside = tirx.all(tile_row < self._tile[0], row < output.m, column < output.n)

@@ -50,7 +50,9 @@ def prefetch_to_l2(address: ir.Expr, at: Sequence[Any]) -> None:
     emit(f"cp.async.bulk.prefetch.tensor.{len(at)}d.L2.global.tile", address, *at)
 
 
-def load(into: ir.Expr, address: ir.Expr, at: Sequence[Any], barrier: ir.Expr, evict_first: bool = False) -> None:
+def load(
+    into: ir.Expr, address: ir.Expr, at: Sequence[Any], barrier: ir.Expr, evict_first: bool = False
+) -> None:
     name = f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
     if evict_first:
         emit(f"{name}.L2::cache_hint", into, address, *at, barrier, T.uint64(_EVICT_FIRST))

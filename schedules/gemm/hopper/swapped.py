@@ -182,7 +182,9 @@ class _Kernel:
             k = bind((self.first_k + k_tile) * self.tile_k)
             pipeline.producer_acquire()
             with when(self.warp == self.config.consumers // WARP), ptx.in_one_lane():
-                boxes = [Box(self.b_loader, self.b_tiles.ptr_to([stage, 0, 0]), tile.column, k, self._reads_b_once)]
+                boxes = [
+                    Box(self.b_loader, self.b_tiles.ptr_to([stage, 0, 0]), tile.column, k, self._reads_b_once)
+                ]
                 if self.a_loader:
                     for panel in range(_panels(gemm)):
                         into = self.a_tiles.ptr_to([stage, panel, 0, 0])
@@ -211,9 +213,9 @@ class _Kernel:
             a_offset, b_offset = (stage * (rows * SWIZZLE_BYTES) for rows in config.tile)
             return shared_steps(b_start, b_offset, a_start, a_offset)
 
-        self.epilogue.load_vectors(self.tile, self.thread)
+        self.epilogue.load_vectors(self.tile, self.thread, self.rank)
         first = team if config.teams > 1 else 0
         mainloop(
             accumulator, self.pipeline, self.scales, self.k_tiles, steps, first=first, stride=config.teams
         )
-        self.epilogue.store(accumulator, team, self.rank)
+        self.epilogue.store(accumulator, team)
