@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from tvm import ir, tirx
@@ -69,7 +70,8 @@ class HeadWriter:
         self.problem, self.tensors, self.on_gpu = problem, tensors, on_gpu
         self.load, self.let = (gpu_load, bind) if on_gpu else (plain_load, variable)
         self.x, self.data = (tensors[name] for name in names)
-        self.scales, self.rows = tensors.buffers.get(f"{names[1]}_scale"), tensors.m * problem.heads
+        self.scales: Any = tensors.buffers.get(f"{names[1]}_scale")
+        self.rows = tensors.m * problem.heads
         self.strides = [1 << power for power in range(problem.rotated_block.bit_length() - 1)]
         self.norm, held_as = T.float32(float(np.float32(problem.rotated_block**-0.5))), problem.held_as
         self.quantization = (

@@ -1,4 +1,4 @@
-"""On a GPU our kernels take in their neighbours. A CPU leaves those to TVM, and so is the reference."""
+"""On a GPU our kernels take in their neighbours, and agree with TVM's own operators."""
 
 import numpy as np
 import pytest

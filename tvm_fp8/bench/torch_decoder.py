@@ -84,8 +84,8 @@ class TorchDecoder:
 
     def _step(self, case: Case, x: Tensor, gain: Tensor, angles: list, caches: list) -> Tensor:
         for (qkv, *others), (k, v) in zip(self.layers, caches, strict=True):
-            operands = (each.transpose(1, 2) for each in (_queries(x, gain, qkv, angles, k, v), k, v))
-            attended = F.scaled_dot_product_attention(*operands, is_causal=case.new > 1, enable_gqa=True)
+            q, k, v = (each.transpose(1, 2) for each in (_queries(x, gain, qkv, angles, k, v), k, v))
+            attended = F.scaled_dot_product_attention(q, k, v, is_causal=case.new > 1, enable_gqa=True)
             x = _rest_of_layer(x, attended.transpose(1, 2).reshape(-1, self.size), gain, *others)
         last = x.view(case.batch, case.new, self.size)[:, -1]
         return (F.rms_norm(last, gain.shape, gain) @ self.head.T).argmax(-1)

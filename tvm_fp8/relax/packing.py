@@ -65,14 +65,16 @@ class _Packer:
         params, self.bindings, self.builder = list(main.params), graph.bindings_of(main), relax.BlockBuilder()
         self.fills, self.weights = {params[place]: fill for place, fill in fills.items()}, params[inputs:]
         (self.ids,) = (each for each in params[:inputs] if each not in self.fills)
-        batch, length = graph.shape_of(self.ids) or ()
+        batch, length = self.ids.ty.shape.values
         self.axis, self.reads_length = TokenAxis(batch, length), reads_length
         self.sequences, self.pages = tirx.Var("sequences", "int64"), tirx.Var("pages", "int64")
         self.inputs = StepInputs(
             _integers("tokens", batch, length),
-            *(_integers(name, length) for name in ("positions", "totals")),
+            _integers("positions", length),
+            _integers("totals", length),
             _integers("slots", batch * length),
-            *(_integers(name, self.sequences) for name in ("ends", "lengths")),
+            _integers("ends", self.sequences),
+            _integers("lengths", self.sequences),
             _integers("table", self.sequences, tirx.Var("columns", "int64")),
         )
         self.chosen = _integers("chosen", tirx.Var("rows", "int64"), 2)
@@ -248,9 +250,9 @@ class _Packer:
             raise CannotPack("its attention is not causal")
 
     def _paged(self, call: ir.Call) -> ir.Expr:
-        op, (stores, sources) = operators.read_call(call).op, zip(*self._heads(call), strict=True)
+        op, ((q, k, v), sources) = operators.read_call(call).op, zip(*self._heads(call), strict=True)
         assert isinstance(op, Attention)
-        append, pools, emit = AppendHeads(*stores, PAGE_TOKENS), [], self.builder.emit
+        append, pools, emit = AppendHeads(q, k, v, PAGE_TOKENS), [], self.builder.emit
         for (name, (shape, dtype)), page in zip(
             append.pools(self.pages).items(), append.pools(1).values(), strict=True
         ):

@@ -122,7 +122,8 @@ class _Rewriter(PyExprMutator):
         lines = {}
         for plan, stored in self.layers:
             sizes = (stored.bytes_before, stored.bytes_after) if plan.spec is stored.first_user else (0, 0)
-            lines[plan.spec] = plan.report_line(*sizes, stored.quantization and stored.quantization.error)
+            error = stored.quantization.error if stored.quantization else None
+            lines[plan.spec] = plan.report_line(*sizes, error)
         return lines
 
     def visit_dataflow_block_(self, block: relax.DataflowBlock) -> relax.BindingBlock:

@@ -74,7 +74,7 @@ class Repeat:
 def describe(operands: Sequence[Any]) -> tuple[Any, list[Any]]:
     """The start of a key, and the tensors in order, of operands that are plain, quantized or None."""
     key: list[Any] = []
-    values = []
+    values: list[Any] = []
     for each in operands:
         if each is None:
             key.append(None)

@@ -189,7 +189,8 @@ def _remove(mark: fx.Node, results: Sequence[fx.Node]) -> None:
 
 def decomposed(exported: ExportedProgram, table: Mapping[Any, Callable[..., Any]]) -> ExportedProgram:
     """What `exported.run_decompositions(table)` gives. `exported` is spoilt."""
-    changed, alike = _changed_storages(exported.graph_module), collections.defaultdict(list)
+    changed = _changed_storages(exported.graph_module)
+    alike: dict[str, list[_Layer]] = collections.defaultdict(list)
     candidates = [layer for layer in _layers(exported.graph) if layer.can_fold(changed)]
     for layer in candidates:
         (equals := alike[layer.form()]).append(layer)

@@ -22,7 +22,8 @@ _OPTIONAL = ("token_type_ids", "attention_mask", "pixel_mask")
 
 
 def open_source(model: Any, examples: Any, revision: str | None = None) -> Source:
-    tokenizer, processor, remappers = None, {}, {}
+    tokenizer, processor = None, {}
+    remappers: dict[int, Any] = {}
     if isinstance(model, str | os.PathLike):
         checkpoint = Checkpoint(model, revision)
         (model, remappers), tokenizer = map_model(checkpoint), checkpoint.tokenizer()
