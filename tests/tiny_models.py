@@ -47,9 +47,10 @@ def tiny(architecture, vocab_size=99, depth=2):
 def saved_with_tokenizer(architecture, folder, **sizes):
     tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "[UNK]"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]").save_pretrained(
-        folder
-    )
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="[PAD]", chat_template=template
+    ).save_pretrained(folder)
     tiny(architecture, **sizes).save_pretrained(folder)
     return folder
 
