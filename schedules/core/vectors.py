@@ -57,6 +57,15 @@ def scratch(size: Any, dtype: str = "float32") -> ir.Var:
     return T.alloc_buffer((size,), dtype, layout=None)
 
 
+def prefetch(buffer: ir.Var, index: ir.Expr) -> None:
+    """Asks for data that is soon to be read. An index past the end does no harm."""
+    for_reading, into_every_cache, is_data = (tirx.const(each, "int32") for each in (0, 3, 1))
+    address = T.address_of(buffer[index])
+    T.evaluate(
+        tirx.call_llvm_intrin("void", "llvm.prefetch", address, for_reading, into_every_cache, is_data)
+    )
+
+
 def variable(value: ir.Expr) -> ir.Expr:
     """Evaluates once, here. TVM's simplifier would copy a plain binding to each of its uses."""
     buffer = T.alloc_buffer((1,), str(value.ty.dtype), layout=None, annotations=ON_THE_STACK)

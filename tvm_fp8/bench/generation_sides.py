@@ -48,10 +48,10 @@ def _error(model: Any, original: Any, recipe: Recipe) -> float:
 
 def prepare_ours(network: Network, recipe: Recipe, device: str) -> float:
     """Gives its error, as a multiple of the emulation's."""
-    original = seeded(network, device)
+    original = seeded(network, device, torch.bfloat16)  # as both models are published
     model = compile_model(original, recipe, device, progress=False, check=False)
     _held.update(vocabulary=original.config.vocab_size, generate=model.generate)
-    error = _error(model, original, recipe)
+    error = _error(model, original.float() if device == "cpu" else original, recipe)
     del original
     gc.collect()
     torch.cuda.empty_cache()

@@ -22,10 +22,10 @@ _SAMPLED_ROWS, _WARMING_CALLS = 64, 8
 _calls: dict[tuple[str, tuple[int, ...]], Callable[[], torch.Tensor]] = {}
 
 
-def seeded(network: Network, device: str) -> Any:
+def seeded(network: Network, device: str, dtype: torch.dtype | None = None) -> Any:
     torch.manual_seed(0)
     kind = getattr(transformers, network.architecture)
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    dtype = dtype or (torch.bfloat16 if device == "cuda" else torch.float32)
     with torch.device(device):
         return (
             kind._from_config(kind.config_class(**network.config), dtype=dtype).eval().requires_grad_(False)

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import operator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from tvm import ir, tirx
 from tvm.script import tirx as T
@@ -17,10 +17,10 @@ from ....compat.script_parser import inline, script
 from ...core.matrix import Matrix
 from ...core.tensors import Tensors, ceil_div, offset
 from ...core.variant import Variant
-from ...core.vectors import Vectors, scratch
+from ...core.vectors import Vectors, prefetch, scratch
 from ..problem import Gemm
 
-_TASK_TOKENS = 256
+_TASK_TOKENS, _LINE_BYTES = 256, 64
 _DOT_TOKENS = 8  # past which panels with one vector of tokens are faster
 _LARGE_LAYER = 2**23  # weights, for which that is worth one more kernel to compile
 
@@ -54,9 +54,10 @@ def variants(gemm: Gemm, vectors: Vectors) -> list[Variant]:
     small: list[tuple[Dots | Panels, int]] = [(Dots(1, 4), 1), (dots, vectors.lanes)]
     if vectors.lanes > _DOT_TOKENS and gemm.n * gemm.k >= _LARGE_LAYER:
         small[1:] = (dots, _DOT_TOKENS), (Panels(1, vectors.registers // 2, depth=1024), vectors.lanes)
+    depth = 1024 if 512 < gemm.k <= 1024 else 512  # a short second pass costs more than a long first
     return [
         *(_variant(gemm, vectors, config).up_to(most) for config, most in small),
-        _variant(gemm, vectors, Panels(2, vectors.registers * 3 // 8)),
+        _variant(gemm, vectors, Panels(2, vectors.registers * 3 // 8, depth)),
     ]
 
 
@@ -84,7 +85,18 @@ def widen_activations(x: ir.Var, gemm: Gemm, tensors: Tensors) -> None:
 
 
 def _dots(gemm: Gemm, vectors: Vectors, config: Dots, tensors: Tensors) -> tirx.PrimFunc:
-    m, n, k, lanes, tokens, rows = tensors.m, gemm.n, gemm.k, vectors.lanes, config.tokens, config.rows
+    m, n, k, tokens, rows = tensors.m, gemm.n, gemm.k, config.tokens, config.rows
+    if gemm.b.item_bytes == 1 and 4 * tokens * rows <= vectors.registers:
+        # Bytes are decoded in 16 bits, where a register holds twice as many.
+        vectors = replace(vectors, lanes=2 * vectors.lanes)
+    lanes = vectors.lanes
+
+    def prefetch_next_task(task: ir.Expr, step: ir.Expr) -> None:
+        """A CPU's own prefetcher loses track of short rows that are read side by side."""
+        for start in () if gemm.b.transposed else range(0, rows * lanes, _LINE_BYTES // gemm.b.item_bytes):
+            prefetch(
+                tensors[gemm.b.name], gemm.b.index(0, (task + 1) * rows, offset(step, rows * lanes, start))
+            )
 
     @script
     def kernel() -> None:
@@ -98,6 +110,7 @@ def _dots(gemm: Gemm, vectors: Vectors, config: Dots, tensors: Tensors) -> tirx.
                 sums = vectors.zeros(tokens, rows)
                 weights = vectors.variables((1,))
                 for step in range(k // lanes):
+                    prefetch_next_task(task, step)
                     for j in T.unroll(rows):
                         weights[0] = gemm.b.load(tensors, row(j), step * lanes, lanes)
                         for i in T.unroll(tokens):
