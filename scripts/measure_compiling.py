@@ -84,24 +84,25 @@ def export_seconds(layers: int) -> float:
     model, ids = llama("smol", layers), torch.ones(3, 7, dtype=torch.int64)
     inputs = {"input_ids": ids, "attention_mask": ids.clone(), "use_cache": False}
     free = dict.fromkeys(inputs, dict.fromkeys((0, 1), torch.export.Dim.AUTO)) | {"use_cache": None}
-    start = cpu_seconds()
+    start = time.perf_counter()
     with torch.no_grad():
         torch.export.export(model, (), inputs, dynamic_shapes=free, strict=False)
-    return cpu_seconds() - start
+    return time.perf_counter() - start
 
 
 def compile_seconds(layers: int, target: str, cache: Path) -> float:
     os.environ["TVM_FP8_CACHE_DIR"] = str(cache)
-    model, start = llama("smol", layers), cpu_seconds()
+    model, start = llama("smol", layers), time.perf_counter()
     fp8.compile_model(model, target=target)
-    return cpu_seconds() - start
+    return time.perf_counter() - start
 
 
 def depth(folder: Path, target: str = "llvm") -> None:
+    """By the clock, so the machine must be idle. Threads that wait for work would count as CPU time."""
     exports = [apart(export_seconds, layers) for layers in (2, 32)]
     compiles = [apart(compile_seconds, layers, target, folder / str(layers)) for layers in (2, 32)]
     for name, (few, many) in {"torch.export": exports, "compile_model": compiles}.items():
-        print(f"{name}: {few:.1f} s of CPU for 2 layers, and {many:.1f} for 32")
+        print(f"{name}: {few:.1f} s for 2 layers, and {many:.1f} for 32")
     print(f"the layers add {(compiles[1] - compiles[0]) / (exports[1] - exports[0]):.2f} times as much")
 
 

@@ -7,6 +7,7 @@ from ..lowering.targets import TargetLike, describe, resolve_target, why_not_her
 from ..quantization.precision import check_dtype
 from ..quantization.recipe import Recipe, check_recipe
 from ..schedules.core.records import Folder, Records
+from ..support.garbage import few_full_collections
 from ..support.progress import step
 from .importing import Data, import_program
 from .model import Model, check_cache_tokens
@@ -45,6 +46,7 @@ def compile_model(
     return compile_with_source(model, recipe, target, data, progress, records)[0]
 
 
+@few_full_collections()
 def compile_with_source(
     model: Any, recipe: Recipe | str | None, target: TargetLike, data: Data, progress: bool, records: Folder
 ) -> tuple[Model, "Source | None"]:

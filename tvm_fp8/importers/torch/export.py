@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import OutputKind
+from torch.fx import config as fx_config
 from tvm import ir, relax
 
 from ..imported import Imported
@@ -41,10 +42,21 @@ class _EveryOutput(torch.nn.Module):
         return tuple(outputs.values())
 
 
+@contextlib.contextmanager
+def _without_stack_traces() -> Iterator[None]:
+    """Errors name a node by its module. Its stack would take a tenth of the time of tracing."""
+    before = getattr(fx_config, "do_not_emit_stack_traces", False)
+    fx_config.do_not_emit_stack_traces = True
+    try:
+        yield
+    finally:
+        fx_config.do_not_emit_stack_traces = before
+
+
 def trace(source: Source, module: MainOutput, examples: tuple[torch.Tensor, ...]) -> Trace:
     free = tuple(dict.fromkeys(range(len(free_axes(source, name))), Dim.AUTO) for name in source.examples)
     names: list[str] = []
-    with torch.no_grad(), warnings.catch_warnings():
+    with torch.no_grad(), warnings.catch_warnings(), _without_stack_traces():
         warnings.simplefilter("ignore")
         try:
             exported = torch.export.export(

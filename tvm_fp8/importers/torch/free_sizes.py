@@ -18,6 +18,7 @@ from ..signature import Input, Signature
 from .converters.table import name_of
 from .empties import takes_empty, tensors_at
 from .original import Source, TorchOriginal, as_array
+from .streamed import sketched
 from .symbols import SYMBOLIC, renamed, term_of
 from .weights import held_tensors
 
@@ -148,7 +149,7 @@ class FreeSizes:
             self._claims,
         )
         try:
-            with torch.no_grad():
+            with torch.no_grad(), sketched():
                 expected = original.outputs(inputs).values()
                 got = replay.run(*held, *map(torch.tensor, inputs.values()))
         except Exception:  # the model may refuse a size in any way

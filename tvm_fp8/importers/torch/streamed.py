@@ -1,8 +1,11 @@
 """A float32 view of a torch module that holds none of its large weights, and reads each when it is used."""
 
+import contextlib
+import contextvars
 import copy
+import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +20,29 @@ aten = torch.ops.aten
 
 LEAST_STREAMED = 2**12  # elements of a weight
 _WIDENED_AT_ONCE = {"cpu": 2**21, "cuda": 2**25}
+_SKETCH_RANK = 32
+_sketches = contextvars.ContextVar("sketches", default=False)
+
+
+@contextlib.contextmanager
+def sketched() -> Iterator[None]:
+    """Within it, a large matrix is replaced by one of low rank, which is far quicker to multiply by.
+
+    That serves to compare two ways of running one model, since every input still reaches every output.
+    """
+    token, threads = _sketches.set(True), torch.get_num_threads()
+    torch.set_num_threads(1)  # on a busy machine, threads would spend such small products waiting
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        _sketches.reset(token)
+
+
+@functools.cache
+def _projection(k: int) -> Tensor:
+    """It keeps the size of a product about as it was."""
+    return torch.randn(k, _SKETCH_RANK, generator=torch.Generator().manual_seed(0)) / _SKETCH_RANK**0.5
 
 
 class Streamed(Tensor):
@@ -59,6 +85,8 @@ def _rows_of(table: Tensor, indices: Tensor) -> Tensor:
 
 def _multiplied(x: Tensor, weight: Tensor) -> Tensor:
     """Where the weight is. A GPU takes float64, since its user may have let float32 round to TF32."""
+    if _sketches.get() and len(weight) > 4 * _SKETCH_RANK:
+        x, weight = x @ _projection(len(weight)), weight[:_SKETCH_RANK]
     dtype = torch.float32 if weight.is_cpu else torch.float64
     columns = max(_WIDENED_AT_ONCE[weight.device.type] // len(weight), 1)
     x, parts = x.to(weight.device, dtype), weight.split(columns, 1)
