@@ -10,6 +10,8 @@ from ...numerics.formats import E8M0
 from ...numerics.scaling import MIN_SCALE, Encoding
 from ..core.formula import Formula
 
+_MANTISSA_BITS, _INFINITY = 23, 0x7F800000  # of float32
+
 
 @dataclass(frozen=True)
 class RowCast:
@@ -40,11 +42,7 @@ class Quantization:
 
     def __post_init__(self) -> None:
         encoding = self.encoding
-        has_kernel = (encoding.scale_format, encoding.scale_rounding) in (
-            (None, "nearest"),
-            (E8M0, "exponent"),
-        )
-        if not has_kernel or encoding.has_tensor_scale or encoding.packed:
+        if encoding.scale_format not in (None, E8M0) or encoding.has_tensor_scale or encoding.packed:
             raise NotImplementedError(f"no kernel quantizes to {encoding!r}")
 
     @property
@@ -63,15 +61,27 @@ class Quantization:
 
     def stored_scale(self, largest_bits: ir.Expr) -> ir.Expr:
         """The scale of a block whose largest `magnitude_bits` is given. It never falls as they rise."""
-        limit = self.encoding.format.max
-        if (
-            self.encoding.scale_rounding == "exponent"
-        ):  # 2 ^ (floor(log2(largest)) - the format's top exponent)
-            exponent = (largest_bits >> 23).astype("int32")
-            code = tirx.min(tirx.max(exponent - (math.frexp(limit)[1] - 1), 0), E8M0._max_code)
-            return tirx.Select(exponent > 254, E8M0._nan_code, code).astype("uint8")
+        limit, rounding = self.encoding.format.max, self.encoding.scale_rounding
+        is_finite = largest_bits < _uint32(_INFINITY)
+        if rounding.startswith("exponent"):  # 2 ^ (floor(log2(largest)) - the format's top exponent)
+            carry = 1 << _MANTISSA_BITS - 2 if rounding == "exponent of two bits" else 0
+            exponent = ((largest_bits + _uint32(carry)) >> _MANTISSA_BITS).astype("int32")
+            return _e8m0(exponent - (math.frexp(limit)[1] - 1), is_finite)
         scale = reinterpret("uint32", reinterpret("float32", largest_bits) / tirx.const(limit, "float32"))
-        floored = tirx.max(
-            scale & tirx.const(0x7FFFFFFF, "uint32"), tirx.const(float_bits(MIN_SCALE), "uint32")
-        )
-        return reinterpret("float32", floored)
+        scale = scale & _uint32(0x7FFFFFFF)
+        if rounding == "nearest":
+            return reinterpret("float32", tirx.max(scale, _uint32(float_bits(MIN_SCALE))))
+        exponent = (scale + _uint32((1 << _MANTISSA_BITS) - 1)) >> _MANTISSA_BITS
+        if self.encoding.scale_format:  # whose least value is subnormal in float32
+            is_least = scale <= _uint32(1 << _MANTISSA_BITS - 1)
+            return _e8m0(tirx.Select(is_least, 0, exponent.astype("int32")), is_finite)
+        power = tirx.max(exponent, _uint32(1)) << _MANTISSA_BITS
+        return reinterpret("float32", tirx.Select(is_finite, power, scale))
+
+
+def _uint32(value: int) -> ir.Expr:
+    return tirx.const(value, "uint32")
+
+
+def _e8m0(code: ir.Expr, is_finite: ir.Expr) -> ir.Expr:
+    return tirx.Select(is_finite, tirx.min(tirx.max(code, 0), E8M0._max_code), E8M0._nan_code).astype("uint8")

@@ -1,25 +1,45 @@
-"""What each producer's quantization config says of a layer, and ours in compressed-tensors' terms."""
+"""What each producer's quantization config says of a layer."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..numerics.formats import E4M3, Format
-from ..numerics.scaling import Encoding, Scaling, check_scaling
+from ..numerics.formats import Format
+from ..numerics.scaling import Encoding, Scaling, check_scaling, stored_scaling
 from ..quantization.scheme import Scheme
+from .config import SCALING_NOTE
 from .hub import Checkpoint, read_json
 
 Config = Mapping[str, Any]
 
 _MODELOPT_FILE = "hf_quant_config.json"
 # The scaling of the weights and of the activations, and whether the latter's scales are static.
-_MODELOPT: dict[str, tuple[Scaling, Scaling | None, bool]] = {
+_MODELOPT: dict[str, tuple[Scaling, Any, bool]] = {
     "FP8": ("tensor", "tensor", True),
     "FP8_PER_CHANNEL_PER_TOKEN": ("row", "row", False),
     "FP8_PB_WO": ((128, 128), None, False),
-    "MXFP8": ("mx", "mx", False),
+    "MXFP8": ("mx", "mx-up", False),
 }
 _STRATEGIES: dict[str, Scaling] = {"tensor": "tensor", "channel": "row", "token": "row"}
+_POWERS_OF_TWO = {("ue8m0", (1, 128)): "ue8m0", ("ue8m0", (1, 32)): "mx-up"}
+_ARGS = {
+    *("num_bits", "type", "symmetric", "group_size", "strategy", "block_structure", "sub_block_structure"),
+    *("dynamic", "actorder", "scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
+}
+_FP8, _MX = {"type": "float"}, {"type": "float", "group_size": 32, "scale_dtype": "uint8"}
+_PRESETS = {
+    name: {"weights": _FP8 | weights, "input_activations": x and _FP8 | x}
+    for name, (weights, x) in dict[str, tuple[Any, Any]](
+        FP8=({}, {"dynamic": False}),
+        FP8_DYNAMIC=({"strategy": "channel"}, {"strategy": "token", "dynamic": True}),
+        FP8_BLOCK=(
+            {"strategy": "block", "block_structure": [128, 128]},
+            {"group_size": 128, "dynamic": True},
+        ),
+        MXFP8=(_MX, _MX | {"dynamic": True}),
+        MXFP8A16=(_MX, None),
+    ).items()
+}
 
 
 class Stored(NamedTuple):
@@ -28,10 +48,11 @@ class Stored(NamedTuple):
     names: Sequence[str]  # in the model and in the files, which transformers may have renamed
     format: Format
     has_one_scale: bool
+    is_ours: bool  # `quantize_checkpoint` wrote it, so its MX scales follow the OCP's rule
 
 
 def _scheme(layer: Stored, weights: Any, activations: Any, is_static: bool, limit: Any = None) -> Scheme:
-    x = None if activations is None else Encoding(layer.format, check_scaling(activations))
+    x = None if activations is None else Encoding(layer.format, stored_scaling(activations))
     return Scheme(Encoding(layer.format, check_scaling(weights)), x, is_static, limit)
 
 
@@ -41,7 +62,11 @@ def _fp8(config: Config, layer: Stored) -> Scheme:
     kind = config.get("activation_scheme", "dynamic").lower()
     if kind not in ("dynamic", "static"):
         raise NotImplementedError(f"the activation_scheme {kind!r}")
-    dynamic = (1, block[1]) if block else "row"
+    dynamic: Any = (1, block[1]) if block else "row"
+    if (scale_format := config.get("scale_fmt") or "float") != "float" and kind == "dynamic":
+        if (scale_format, dynamic) not in _POWERS_OF_TWO:
+            raise NotImplementedError(f"the scale_fmt {scale_format!r} with the block {block}")
+        dynamic = _POWERS_OF_TWO[scale_format, dynamic]
     return _scheme(layer, block or "tensor", "tensor" if kind == "static" else dynamic, kind == "static")
 
 
@@ -64,38 +89,66 @@ def _modelopt(config: Config, layer: Stored) -> Scheme:
 
 
 def _scaling_of(args: Config) -> Any:
-    if (args.get("type"), args.get("num_bits", 8), args.get("symmetric", True)) != ("float", 8, True):
-        raise NotImplementedError(f"{args.get('num_bits')}-bit {args.get('type')} values, or a zero point")
-    strategy = args.get("strategy") or ("group" if args.get("group_size") else "tensor")
-    if strategy == "group":
-        is_mx = args["group_size"] == 32 and "uint8" in str(args.get("scale_dtype"))
-        return "mx" if is_mx else (1, args["group_size"])
-    if strategy != "block" and strategy not in _STRATEGIES:
+    if unknown := sorted(args.keys() - _ARGS):
+        raise NotImplementedError(f"the field {unknown[0]!r}")
+    kind, bits, size = str(args.get("type", "int")).lower(), args.get("num_bits", 8), args.get("group_size")
+    if (kind, bits, args.get("symmetric", True)) != ("float", 8, True):
+        raise NotImplementedError(f"{bits}-bit {kind} values, or a zero point")
+    strategy = (
+        args.get("strategy") or ("tensor" if size is None else "group" if size > 0 else "channel")
+    ).lower()
+    scale_dtype = str(args.get("scale_dtype")).removeprefix("torch.")
+    if (strategy, size, scale_dtype) == ("group", 32, "uint8"):
+        return "mx"
+    if args.get("dynamic") and scale_dtype not in ("None", "float32"):
+        raise NotImplementedError(f"dynamic scales in {scale_dtype}")
+    if strategy == "block":
+        block = args["block_structure"]
+        return tuple(map(int, block.split("x"))) if isinstance(block, str) else block
+    if strategy != "group" and strategy not in _STRATEGIES:
         raise NotImplementedError(f"the strategy {strategy!r}")
-    return _STRATEGIES.get(strategy) or args["block_structure"]
+    return _STRATEGIES.get(strategy) or (1, size)
+
+
+def _group_for(config: Config, layer: Stored) -> Config:
+    """As compressed-tensors matches them: a name, then a pattern in alphabetical order, then a class."""
+
+    def matching(targets: Collection[str]) -> list[str]:
+        patterns = (each for each in sorted(targets) if each.startswith("re:"))
+        return [
+            *(name for name in layer.names if name in targets),
+            *(each for each in patterns if any(re.match(each[3:], name) for name in layer.names)),
+            *(kind for kind in ("FalconLinear", "Linear", "Module") if kind in targets),
+        ]
+
+    groups = {}
+    for name, group in config["config_groups"].items():
+        if isinstance(group, list):  # its name is that of a preset
+            if name.upper() not in _PRESETS:
+                raise NotImplementedError(f"the preset {name!r}")
+            group = {"targets": group, **_PRESETS[name.upper()]}
+        groups |= dict.fromkeys(group["targets"], group)
+    if matching(config.get("ignore") or ()) or not (targets := matching(groups)):
+        raise NotImplementedError(f"no group for {layer.names[0]}, whose weight is FP8")
+    return groups[targets[0]]
 
 
 def _compressed_tensors(config: Config, layer: Stored) -> Scheme:
-    if (
-        config.get("transform_config")
-        or (config.get("sparsity_config") or {}).get("format", "dense") != "dense"
-    ):
+    is_sparse = (config.get("sparsity_config") or {}).get("format", "dense") != "dense"
+    if is_sparse or config.get("transform_config") or config.get("moe_sparsity_config"):
         raise NotImplementedError("transforms, or sparse storage")
-
-    def rank(target: str) -> int:
-        """A name counts before a pattern, and that before a class."""
-        is_pattern = target.startswith("re:") and any(re.match(target[3:], each) for each in layer.names)
-        return 3 if target in layer.names else 2 if is_pattern else int(target == "Linear")
-
-    groups = config["config_groups"].values()
-    group = max(groups, key=lambda each: max(map(rank, each["targets"])))
-    if not any(map(rank, group["targets"])):
-        raise NotImplementedError(f"no group for {layer.names[0]}, whose weight is FP8")
-    x = group.get("input_activations")
-    is_static = bool(x) and not x.get("dynamic")
-    if is_static and _scaling_of(x) != "tensor":
+    group = _group_for(config, layer)
+    if group.get("output_activations"):
+        raise NotImplementedError("output_activations")
+    weights, x = _scaling_of(group["weights"]), group.get("input_activations")
+    if not x:
+        return _scheme(layer, weights, None, False)
+    scaling, is_static = _scaling_of(x), not x.get("dynamic")
+    if is_static and scaling != "tensor":
         raise NotImplementedError(f"static activation scales by {x['strategy']}")
-    return _scheme(layer, _scaling_of(group["weights"]), _scaling_of(x) if x else None, is_static)
+    if scaling == "mx" and not layer.is_ours:
+        scaling = "mx-compressed"
+    return _scheme(layer, weights, (x.get("observer_kwargs") or {}).get(SCALING_NOTE, scaling), is_static)
 
 
 _READERS: dict[str, Callable[[Config, Stored], Scheme]] = {
@@ -110,7 +163,9 @@ class Layout:
     """`method` is None for a checkpoint that is not quantized."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.path, self._config = checkpoint.config_path, checkpoint.config.get("quantization_config") or {}
+        places = checkpoint.config, checkpoint.config.get("text_config") or {}
+        self._config: Any = next(filter(None, (each.get("quantization_config") for each in places)), {})
+        self.path = checkpoint.config_path
         has_small_floats = any(each.dtype.startswith(("F8", "U8")) for each in checkpoint.entries.values())
         if not self._config and has_small_floats and (path := checkpoint.file(_MODELOPT_FILE)):
             self.path, self._config = path, read_json(path) | {"quant_method": "modelopt"}
@@ -127,36 +182,3 @@ class Layout:
             raise ValueError(f"the quantization config in {self.path} has {what}: that is not read") from None
         except (LookupError, TypeError, AttributeError, ValueError, re.error) as error:
             raise ValueError(f"the quantization config in {self.path} is damaged: {error!r}") from error
-
-
-def _args_of(encoding: Encoding, is_weight: bool, is_dynamic: bool) -> dict[str, Any]:
-    args: dict[str, Any] = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": is_dynamic}
-    rows, columns = encoding.block
-    if columns is None:
-        return args | {"strategy": "tensor" if rows is None else "channel" if is_weight else "token"}
-    if rows == 1:
-        mx = dict.fromkeys(("scale_dtype", "zp_dtype"), "torch.uint8") if encoding.scale_format else {}
-        return args | {"strategy": "group", "group_size": columns} | mx
-    if not is_weight:
-        raise ValueError("compressed-tensors has no scales that several tokens share: use a block of one row")
-    return args | {"strategy": "block", "block_structure": [rows, columns]}
-
-
-def compressed_tensors_config(scheme: Scheme, ignored: Sequence[str]) -> dict[str, Any]:
-    if scheme.weights.format != E4M3:
-        raise ValueError(f"compressed-tensors holds e4m3, not {scheme.weights.format.name}")
-    x, storage = scheme.activations, "float-quantized" if scheme.activations else "naive-quantized"
-    storage = "mxfp8-quantized" if scheme.weights.scale_format else storage
-    group = {
-        "targets": ["Linear"],
-        "weights": _args_of(scheme.weights, is_weight=True, is_dynamic=False),
-        "input_activations": x and _args_of(x, is_weight=False, is_dynamic=not scheme.is_static),
-        "format": storage,
-    }
-    return {
-        "quant_method": "compressed-tensors",
-        "format": storage,
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": group},
-        "ignore": list(ignored),
-    }

@@ -59,7 +59,8 @@ def read_layer(checkpoint: Checkpoint, layout: Layout, key: str, name: str) -> P
     """`key` is that of its weight, and `name` is the layer's in the model. Its codes map the file."""
     prefix, entry = key.removesuffix(".weight"), checkpoint.entries[key]
     scale_key, fmt = _scale_key(checkpoint, prefix, _WEIGHT_SCALES), _FORMATS[entry.dtype]
-    scheme = layout.scheme(Stored((name, prefix), fmt, set(checkpoint.entries[scale_key].shape) <= {1}))
+    has_one_scale = set(checkpoint.entries[scale_key].shape) <= {1}
+    scheme = layout.scheme(Stored((name, prefix), fmt, has_one_scale, checkpoint.is_ours))
     data, scale = checkpoint.read(key), _weight_scale(checkpoint, scale_key, scheme.weights, entry.shape)
     if data.numel() and (data.view(torch.uint8) & 0x7F).max() > fmt._max_code:
         raise ValueError(f"{key} in {entry.path} holds NaN or infinity")
@@ -70,6 +71,11 @@ def read_layer(checkpoint: Checkpoint, layout: Layout, key: str, name: str) -> P
 def _check_tensors(checkpoint: Checkpoint, layout: Layout, quantized: list[str]) -> None:
     """Refuses whatever would change the result if it were ignored."""
     prefixes = {key.removesuffix(".weight") for key in quantized}
+    if state := [key for key in checkpoint.entries if key.endswith(".weight_data")]:
+        raise ValueError(
+            f"{state[0]} is part of a layer's state, and not of a checkpoint: call quantize_ on a new model "
+            "with the same recipe, and then load_state_dict"
+        )
     if quantized and not layout.method:
         raise ValueError(f"{quantized[0]} is FP8, but {layout.path} has no quantization_config")
     if layout.method and not quantized:

@@ -1,10 +1,10 @@
 """Writes a compressed-tensors checkpoint, tensor by tensor."""
 
+import codecs
 import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -16,12 +16,13 @@ from ..quantization.report import Layer
 from ..quantization.scheme import Scheme
 from ..quantization.tables import listed
 from ..quantization.weights import quantize_weight
-from ..support.files import check_folder, folder_written_atomically, read_utf8
+from ..support.files import check_folder, folder_written_atomically
+from .config import compressed_tensors_config
 from .hub import CONFIG, INDEX, TEXTS, Checkpoint, read_json
-from .layouts import compressed_tensors_config
+from .names import FileNames
+from .side_files import side_files
 
 _VERSION = 1
-_COPIED = "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model", "LICENSE"
 _MOST_SHARD_BYTES, _SHARDS_AT_LEAST = 2 * 10**9, 4  # a shard is held in memory until it is written
 
 
@@ -30,7 +31,8 @@ def check_destination(folder: Path) -> None:
     check_folder(folder)
     metadata = read_json(folder / INDEX).get("metadata", {}) if (folder / INDEX).is_file() else {}
     ours = metadata.get("tvm_fp8", {}).get("files", [])
-    if others := [path.name for path in sorted(folder.glob("*")) if path.name not in ours]:
+    places = (str(path.relative_to(folder)) for path in sorted(folder.rglob("*")))
+    if others := [place for place in places if place not in ours]:
         raise FileExistsError(
             f"{folder} holds other files, such as {others[0]}: choose a new or empty folder"
         )
@@ -77,45 +79,55 @@ class _Shards:
             self._held = {}
 
 
-def _write_texts(checkpoint: Checkpoint, folder: Path, quantization: dict[str, Any], shards: _Shards) -> None:
-    (folder / CONFIG).write_text(
-        json.dumps(checkpoint.config | {"quantization_config": quantization}, indent=2)
-    )
-    for name in (*TEXTS, *_COPIED):
-        if path := checkpoint.file(name):
-            (folder / name).write_bytes(read_utf8(path).encode() if name in TEXTS else path.read_bytes())
-    ours = {"version": _VERSION, "files": sorted([INDEX, *(path.name for path in folder.iterdir())])}
-    index = {"metadata": {"total_size": shards.total_bytes, "tvm_fp8": ours}, "weight_map": shards.places}
-    (folder / INDEX).write_text(json.dumps(index, indent=2))
+def _write_side_files(checkpoint: Checkpoint, folder: Path) -> None:
+    for place, path in side_files(checkpoint):
+        (folder / place).parent.mkdir(parents=True, exist_ok=True)
+        content = path.read_bytes()  # transformers refuses a byte-order mark
+        (folder / place).write_bytes(content.removeprefix(codecs.BOM_UTF8 if path.suffix in TEXTS else b""))
 
 
-def _layer_tensors(key: str, matrix: Tensor, plan: LayerPlan) -> tuple[dict[str, Tensor], Layer]:
+def _write_index(folder: Path, shards: _Shards) -> None:
+    files = sorted([INDEX, *(str(path.relative_to(folder)) for path in folder.rglob("*"))])
+    metadata = {"total_size": shards.total_bytes, "tvm_fp8": {"version": _VERSION, "files": files}}
+    (folder / INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": shards.places}, indent=2))
+
+
+def layer_tensors(
+    prefix: str, scheme: Scheme, data: Tensor, scale: Tensor, input_scale: Tensor | None
+) -> dict[str, Tensor]:
+    scale = scale.view(getattr(torch, scheme.weights.scale_dtype))
+    tensors = {"weight": data, "weight_scale": scale[0] if scheme.weights.scaling == "tensor" else scale}
+    if input_scale is not None:
+        tensors["input_scale"] = input_scale.flatten()
+    return {f"{prefix}.{name}": each.detach() for name, each in tensors.items()}
+
+
+def _quantized(key: str, matrix: Tensor, plan: LayerPlan) -> tuple[dict[str, Tensor], Layer]:
     assert plan.scheme
-    encoding = plan.scheme.weights
-    weight, error = quantize_weight(plan.spec.name, matrix, encoding)
-    scale = weight.scale.view(getattr(torch, encoding.scale_dtype))
-    tensors = {key: weight.data, f"{key}_scale": scale[0] if encoding.scaling == "tensor" else scale}
-    if plan.input_scale is not None:
-        tensors[f"{key.removesuffix('weight')}input_scale"] = torch.tensor([plan.input_scale])
-    return tensors, plan.report_line(matrix.nbytes, weight.data.nbytes + scale.nbytes, error)
+    weight, error = quantize_weight(plan.spec.name, matrix, plan.scheme.weights)
+    input_scale = None if plan.input_scale is None else torch.tensor(plan.input_scale)
+    tensors = layer_tensors(key.removesuffix(".weight"), plan.scheme, weight.data, weight.scale, input_scale)
+    return tensors, plan.report_line(matrix.nbytes, weight.data.nbytes + weight.scale.nbytes, error)
 
 
 def write_quantized(
-    checkpoint: Checkpoint, folder: Path, scheme: Scheme, plan: Sequence[LayerPlan], keys: Mapping[str, str]
+    checkpoint: Checkpoint, folder: Path, plan: Sequence[LayerPlan], names: FileNames
 ) -> tuple[Layer, ...]:
-    """Gives the report's lines. `keys` has the key of each layer's weight, by the layer's name."""
-    chosen = {keys[layer.spec.name]: layer for layer in plan if layer.scheme}
-    ignored = [layer.spec.name for layer in plan if not layer.scheme]
+    """Gives the report's lines."""
+    chosen = {names.of_layers[layer.spec.name]: layer for layer in plan if layer.scheme}
+    config = compressed_tensors_config({each.spec.name: each.scheme for each in plan if each.scheme}, names)
     lines = {layer.spec: layer.report_line() for layer in plan}
     elements = sum(math.prod(each.shape) for each in checkpoint.entries.values() if "F" in each.dtype)
     with folder_written_atomically(folder) as draft:
+        _write_side_files(checkpoint, draft)
+        (draft / CONFIG).write_text(json.dumps(checkpoint.config | {"quantization_config": config}, indent=2))
         shards = _Shards(draft, min(_MOST_SHARD_BYTES, elements // _SHARDS_AT_LEAST))
         for key in checkpoint.entries:
             if layer := chosen.get(key):
-                tensors, lines[layer.spec] = _layer_tensors(key, checkpoint.read(key), layer)
+                tensors, lines[layer.spec] = _quantized(key, checkpoint.read(key), layer)
             else:
                 tensors = {key: checkpoint.read(key)}
             shards.add(tensors)
         shards.flush()
-        _write_texts(checkpoint, draft, compressed_tensors_config(scheme, ignored), shards)
+        _write_index(draft, shards)
     return tuple(lines.values())

@@ -27,6 +27,9 @@ def encode(
     infinity, or NaN in a format without one. NaN stays NaN. Stochastic rounding needs a `seed`.
     """
     fmt, rounds_out = get_format(format), _rounder(rounding, seed)
+    if hasattr(x, "detach"):  # a torch tensor, whose bfloat16 and FP8 NumPy cannot take
+        tensor = x.detach().cpu()
+        x = tensor.double() if tensor.is_floating_point() else tensor
     with np.errstate(invalid="ignore"):  # widening a signalling NaN is harmless
         values = np.asarray(x).astype(np.float64, casting="same_kind")
     is_nan = np.isnan(values)

@@ -73,12 +73,15 @@ def _tensor_scale(x: NDArray[np.float32], fmt: Format, block_format: BlockFormat
 
 
 def _scale(largest: np.float32, fmt: Format, block_format: BlockFormat, tensor_scale: np.float32) -> float:
-    if block_format.scale_rounding != "exponent":
+    if block_format.scale_rounding == "exponent of two bits":
+        largest = largest * np.float32(2 if math.frexp(largest)[0] >= 0.875 else 1)
+    if not block_format.scale_rounding.startswith("exponent"):
         wanted = float(largest / np.float32(fmt.max) / tensor_scale)
     else:
         wanted = 2.0 ** (_exponent(float(largest / tensor_scale)) - _exponent(fmt.max))
     if (scale_format := block_format.scale_format) is None:
-        return max(wanted, MIN_SCALE)
+        wanted, is_power = max(wanted, MIN_SCALE), block_format.scale_rounding == "up to a power of two"
+        return 2.0 ** math.ceil(math.log2(wanted)) if is_power else wanted
     code = encode(max(wanted, scale_format.min_subnormal), scale_format)  # a scale is never zero
     if block_format.scale_rounding == "up" and decode(code, scale_format) < min(wanted, scale_format.max):
         code = code + 1

@@ -19,7 +19,7 @@ Scaling = Literal["tensor", "row", "mx"] | tuple[int, int]
 # The least normal float32. It keeps the scale of a zero block finite and safe to divide by.
 MIN_SCALE = 2.0**-126
 
-ScaleRounding = Literal["nearest", "exponent", "up"]
+ScaleRounding = Literal["nearest", "exponent", "up", "up to a power of two", "exponent of two bits"]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,9 @@ class BlockFormat:
 
     - "nearest": largest / max, rounded to the nearest scale.
     - "up": largest / max, rounded up, so that no element saturates.
+    - "up to a power of two": the same, for a scale that is stored as float32.
     - "exponent": 2 ^ (floor(log2(largest)) - floor(log2(max))), as in the OCP Microscaling specification.
+    - "exponent of two bits": the same, after rounding largest to two significant bits, with a tie going up.
     """
 
     shape: tuple[int | None, int | None]  # rows and columns, with None for all of them
@@ -45,10 +47,12 @@ BLOCK_FORMATS = {
     "row": BlockFormat((1, None)),
     "mx": BlockFormat((1, 32), E8M0, "exponent"),
     "mx-up": BlockFormat((1, 32), E8M0, "up"),
+    "mx-compressed": BlockFormat((1, 32), E8M0, "exponent of two bits"),  # as compressed-tensors has it
+    "ue8m0": BlockFormat((1, 128), None, "up to a power of two"),  # as DeepGEMM has it
     "nvfp4": BlockFormat((1, 16), E4M3, has_tensor_scale=True),
 }
-# Those that kernels exist for, and so the only names that a user may pass.
-_WITH_KERNELS = ("tensor", "row", "mx")
+_PUBLIC = ("tensor", "row", "mx")  # the only names that a user may pass
+OF_CHECKPOINTS = ("mx-up", "mx-compressed", "ue8m0")  # for the activations of other programs' checkpoints
 _MAX_BLOCK = 2**15
 
 
@@ -58,12 +62,16 @@ def check_scaling(scaling: Any) -> Scaling:
         isinstance(size, numbers.Integral) and 0 < int(size) <= _MAX_BLOCK for size in scaling
     ):
         return int(scaling[0]), int(scaling[1])
-    if not isinstance(scaling, str) or scaling not in _WITH_KERNELS:
+    if not isinstance(scaling, str) or scaling not in _PUBLIC:
         raise ValueError(
             f"scaling must be 'tensor', 'row', 'mx' or a block such as (1, 128), of up to {_MAX_BLOCK} "
             f"each way, not {scaling!r}"
         )
     return scaling  # type: ignore[return-value]
+
+
+def stored_scaling(scaling: Any) -> Scaling:
+    return scaling if scaling in OF_CHECKPOINTS else check_scaling(scaling)
 
 
 def scaling_name(scaling: Scaling) -> str:
@@ -162,7 +170,7 @@ class Encoding:
     def from_json(text: str) -> "Encoding":
         fields = json.loads(text)
         fmt = BUILT_IN[fields["format"]] if isinstance(fields["format"], str) else Format(**fields["format"])
-        return Encoding(fmt, check_scaling(fields["scaling"]), fields.get("packed", False))
+        return Encoding(fmt, stored_scaling(fields["scaling"]), fields.get("packed", False))
 
     def __str__(self) -> str:
         name = (

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import ir, relax
 from tvm.relax import op as R
 from tvm.relax.expr_functor import PyExprMutator, mutator
@@ -46,11 +47,18 @@ class _Measurer(PyExprMutator):
     def __init__(self, mod: ir.IRModule, matmuls: Sequence[ir.Var]) -> None:
         super().__init__(mod)
         self.largest: dict[ir.Var, ir.Var | None] = dict.fromkeys(matmuls)
+        masks = (each for each in mod["main"].params if each.name == "attention_mask" and each.ty.ndim == 2)
+        self.mask = next(masks, None)  # padding sets no scale
 
     def visit_var_binding_(self, binding: relax.VarBinding) -> None:
         if binding.var in self.largest:
             x, builder = R.astype(self.visit_expr(binding.value.args[0]), "float32"), self.builder_
             emit = builder.emit_output if builder.current_block_is_dataflow() else builder.emit
+            x = builder.normalize(x)
+            if self.mask is not None and tvm_ffi.structural_equal(
+                list(x.ty.shape)[:-1], list(self.mask.ty.shape)
+            ):
+                x = R.where(R.expand_dims(R.astype(self.mask, "bool"), -1), x, relax.const(0, "float32"))
             # A maximum may drop NaN, and the sum brings it back.
             self.largest[binding.var] = emit(R.max(R.abs(x)) + R.sum(R.subtract(x, x)))
         super().visit_var_binding_(binding)

@@ -5,13 +5,15 @@ Each file ends with its own checksum, because loading a damaged library can cras
 """
 
 import contextlib
+import contextvars
 import functools
 import hashlib
+import logging
 import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
@@ -24,6 +26,17 @@ from ..lowering.targets import is_cuda, on_any_gpu
 from ..schedules.core.selection import sm_count
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_announcement = contextvars.ContextVar("announcement", default="")
+
+
+@contextlib.contextmanager
+def announcing(text: str) -> Iterator[None]:
+    """Within it, a library that has to be built logs this first."""
+    token = _announcement.set(text)
+    try:
+        yield
+    finally:
+        _announcement.reset(token)
 
 
 def cache_folder() -> Path:
@@ -90,6 +103,8 @@ def load_or_build(description: str, target: Target, build: Callable[[], Executab
         except (RuntimeError, ValueError) as error:
             _warn(path, error)
             return build().jit()
+    if announcement := _announcement.get():
+        logging.getLogger("tvm_fp8").warning("%s. Later runs will find it in the kernel cache.", announcement)
     executable = build()
     try:
         return _store(executable, path)

@@ -16,14 +16,14 @@ from .kernels import compiled
 from .quantized import QuantizedTensor
 from .tensors import GPU_ALIGNMENT, Tensor
 
-_MOST_KEPT = 4096
+MOST_KEPT = 4096
 # From a value that is no dense torch tensor, an option that has no hash, or the kernel's own checks.
 UNUSUAL = AttributeError, BufferError, RuntimeError, TypeError, ValueError
 
 known: dict[Hashable, "Repeat"] = {}
 
 
-def _maker(like: Any) -> Callable[[], Any]:
+def maker(like: Any) -> Callable[[], Any]:
     """Inductor's own allocator, for the current GPU, takes half the time of torch.empty."""
     torch = sys.modules["torch"]
     direct = like.is_cuda and getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
@@ -44,7 +44,7 @@ class Repeat:
         self._device, self._is_cpu = first.device.number, first.device.kind == "cpu"
         has_several = not self._is_cpu and torch.cuda.device_count() > 1
         self._current_device = torch.cuda.current_device if has_several else None
-        self._makers = [_maker(each.value) for each in list(tensors.values())[inputs:]]
+        self._makers = [maker(each.value) for each in list(tensors.values())[inputs:]]
         self._views = [
             (index, getattr(torch, view) if isinstance(view, str) else view)
             for index, (name, (shape, dtype)) in enumerate(op.operands(*sizes).items())
@@ -98,6 +98,6 @@ def remember(
     torch = sys.modules.get("torch")
     values = [tensor.value for tensor in tensors.values()][:inputs]
     if key and torch and all(isinstance(value, torch.Tensor) and value.numel() for value in values):
-        if len(known) >= _MOST_KEPT:
+        if len(known) >= MOST_KEPT:
             known.clear()
         known[key] = Repeat(op, sizes, tensors, inputs, records)

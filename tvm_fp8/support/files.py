@@ -72,7 +72,7 @@ def folder_written_atomically(folder: Path) -> Iterator[Path]:
     try:
         draft.mkdir(parents=True)
         yield draft
-        for path in draft.iterdir():
+        for path in filter(Path.is_file, draft.rglob("*")):
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         if folder.exists():

@@ -7,6 +7,7 @@ require_extra("tvm_fp8.torch", "torch", "torch", "transformers")
 # isort: split
 from .checkpoint_reader import load_checkpoint  # noqa: E402
 from .checkpoint_writer import quantize_checkpoint  # noqa: E402
+from .quantizer import FP8Config  # noqa: E402
 from .swap import quantize_  # noqa: E402
 
-__all__ = ["load_checkpoint", "quantize_", "quantize_checkpoint"]
+__all__ = ["FP8Config", "load_checkpoint", "quantize_", "quantize_checkpoint"]

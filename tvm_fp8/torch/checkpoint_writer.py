@@ -9,17 +9,18 @@ import torch
 from torch.nn import Module
 from tvm.target import Target
 
+from ..checkpoints.config import config_group
 from ..checkpoints.hub import Checkpoint
-from ..checkpoints.layouts import Layout, compressed_tensors_config
+from ..checkpoints.layouts import Layout
 from ..checkpoints.writer import check_destination, check_writable, write_quantized
 from ..lowering.targets import TargetLike, gpu_index, is_cuda, runnable_target
 from ..quantization.budget import check_budget
 from ..quantization.recipe import Recipe, check_recipe, scheme_of
 from ..quantization.report import Report
-from .checkpoint_reader import layers_by_key, open_model
-from .modules import layer_specs
+from .checkpoint_reader import empty_model, open_model
+from .modules import layer_specs, layers_to_quantize
 from .samples import Batch, batches_of
-from .swap import layers_to_quantize, plan_and_quality
+from .swap import plan_and_quality
 
 
 def _model_and_batches(
@@ -57,9 +58,9 @@ def quantize_checkpoint(
     `calibration` and `budget` are those of `quantize_`. Only with them is the whole model loaded, and
     `target` says where it then runs: by default on the GPU if it fits there twice.
     """
-    recipe, destination = check_recipe(recipe), Path(folder)
+    recipe, destination = check_recipe(recipe), Path(folder).expanduser()
     scheme = scheme_of(recipe)
-    compressed_tensors_config(scheme, ())
+    config_group(scheme)
     check_budget(budget, has_data=calibration is not None)
     check_destination(destination)
     resolved = None if target is None else runnable_target(target)
@@ -67,15 +68,9 @@ def quantize_checkpoint(
     if Layout(checkpoint).method or any(each.dtype.startswith("F8") for each in checkpoint.entries.values()):
         raise ValueError(f"{checkpoint.name} is quantized already: start from the original")
 
-    stand_ins = {
-        key: checkpoint.stand_in(key) for key, each in checkpoint.entries.items() if "F" in each.dtype
-    }
-    empty = checkpoint.model(
-        stand_ins | {key: checkpoint.read(key) for key in checkpoint.entries.keys() - stand_ins}
-    )
-    keys = {layer_name: key for key, (layer_name, _) in layers_by_key(empty, stand_ins).items()}
-    check_writable(layers_to_quantize(recipe, layer_specs(empty)), keys, scheme)
+    empty, names = empty_model(checkpoint)
+    check_writable(layers_to_quantize(recipe, layer_specs(empty)), names.of_layers, scheme)
     model, batches = _model_and_batches(checkpoint, empty, calibration, resolved)
     plan, quality = plan_and_quality(model, recipe, batches, budget)
     del model  # the weights are read again, one at a time
-    return Report(write_quantized(checkpoint, destination, scheme, plan, keys), quality)
+    return Report(write_quantized(checkpoint, destination, plan, names), quality)

@@ -1,130 +1,224 @@
-"""A linear layer with quantized weights, and the custom operators that torch.compile sees it as."""
+"""The layers with quantized weights, which take the places of torch.nn.Linear and of GPT-2's Conv1D."""
 
-import functools
+import dataclasses
 import json
+import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+from torch.nn import Module, Parameter
+from torch.overrides import has_torch_function_unary
+from transformers import pytorch_utils
 
 from ..quantization.scheme import Scheme
-from ..runtime.linear import linear
-from ..runtime.quantize import quantize, quantize_by
+from ..quantization.weights import Prequantized, quantize_weight
 from ..runtime.quantized import QuantizedTensor
+from . import calls, operators
+from .shared_input import SharedInput
+from .weight import FROZEN, TracedWeight, Weight
 
 _STATE_VERSION = 1
-_scheme = functools.cache(Scheme.from_json)  # an operator takes it as text
+STORED = "weight_data", "weight_scale", "input_scale"
 
 
-def _forward(
-    x: Tensor, data: Tensor, scale: Tensor, bias: Tensor | None, input_scale: Tensor | None, scheme: str
-) -> Tensor:
-    how, dtype = _scheme(scheme), x.dtype
-    operand: Any = x.clamp(-how.limit, how.limit) if how.limit else x
-    if how.activations and input_scale is not None:
-        operand = quantize_by(operand, input_scale, how.activations)
-    elif how.activations:
-        operand = quantize(operand, how.activations.format, how.activations.scaling)
-    return linear(operand, QuantizedTensor._unchecked(how.weights, data, scale), bias, dtype)
+class Quantized(Module):
+    """Its codes and scales are buffers, so that optimizers and `model.dtype` pass them by."""
 
+    _is_transposed = False  # whether `weight` is (K, N)
+    _shared_input: SharedInput | None = None
+    _is_a_shard = False  # of a layer that tensor parallelism has split
+    _hf_quantized_needs_local_tp = True  # transformers then passes plain tensors to a shard
 
-_linear = torch.library.custom_op("tvm_fp8::linear", _forward, mutates_args=())
-_linear.register_fake(lambda x, data, *_: x.new_empty(*x.shape[:-1], data.shape[0]))
+    def hold(self, stored: Prequantized, dtype: torch.dtype) -> None:
+        """`dtype` is that of the weight that it stands for."""
+        self._scheme, self._scheme_text, self._dtype = stored.scheme, stored.scheme.to_json(), dtype
+        data, scale = self._typed(stored.weight)
+        with torch.inference_mode(False):
+            grid = None if stored.input_scale is None else torch.tensor([[stored.input_scale]], device="cpu")
+            tensors = data, scale, grid if grid is None else grid.to(data.device, torch.float32)
+        for name, tensor in zip(STORED, tensors, strict=True):
+            self.register_buffer(name, tensor)
 
+    def _typed(self, weight: QuantizedTensor) -> list[Tensor]:
+        """Autograd could not keep a tensor that was made in inference mode."""
+        encoding = self._scheme.weights
+        pairs = (weight.data, encoding.data_dtype), (weight.scale, encoding.scale_dtype)
+        with torch.inference_mode(False):
+            return [(x.clone() if x.is_inference() else x).view(getattr(torch, name)) for x, name in pairs]
 
-@torch.library.custom_op("tvm_fp8::dequantize", mutates_args=())
-def _dequantize(data: Tensor, scale: Tensor, scheme: str) -> Tensor:
-    return QuantizedTensor._unchecked(_scheme(scheme).weights, data, scale).dequantize()
+    def dequantized(self, codes: Tensor | None = None) -> Tensor:
+        """In float32, as (N, K). `codes` may stand for `weight_data`."""
+        codes = self.weight_data if codes is None else codes
+        return operators.dequantize(codes, self.weight_scale, self._scheme_text)
 
+    def quantize(self, matrix: Tensor) -> None:
+        """Takes new values, as (N, K). They go in place if they fit, where a CUDA graph finds them."""
+        if self.weight_data.is_meta:
+            raise RuntimeError("an FP8 layer that is offloaded or on the meta device cannot be written to")
+        if matrix.ndim != 2:
+            raise ValueError(f"a layer's weight must be a matrix, not of the shape {tuple(matrix.shape)}")
+        data, scale = self._typed(quantize_weight("the layer", matrix.detach(), self._scheme.weights)[0])
+        if (data.shape, data.device) == (self.weight_data.shape, self.weight_data.device):
+            self.weight_data.view(torch.uint8).copy_(data.view(torch.uint8))
+            self.weight_scale.copy_(scale)
+        else:
+            self.weight_data, self.weight_scale = data, scale
+            self._note_shape()
 
-_dequantize.register_fake(lambda data, *_: data.new_empty(data.shape, dtype=torch.float32))
-
-
-def _keep_for_backward(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:3])
-    ctx.scheme = inputs[-1]
-
-
-def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    """The weights are frozen, and the rounding of the activations counts as the identity."""
-    weight = _dequantize(*ctx.saved_tensors, ctx.scheme).to(gradient.dtype)
-    of_bias = gradient.reshape(-1, len(weight)).sum(0) if ctx.needs_input_grad[3] else None
-    return gradient @ weight, None, None, of_bias, None, None
-
-
-_linear.register_autograd(_backward, setup_context=_keep_for_backward)
-
-
-class Linear(torch.nn.Module):
-    """Takes the place of a torch.nn.Linear. Its buffers move between devices, and keep their dtypes."""
-
-    def __init__(
-        self,
-        scheme: Scheme,
-        weight: QuantizedTensor,
-        bias: Tensor | None,
-        input_scale: float | None,
-        like: Tensor,
-        is_transposed: bool = False,
-    ) -> None:
-        """`like` is the weight that it replaces, which a Conv1D holds transposed."""
-        super().__init__()
-        self._scheme, self._scheme_text, self._is_transposed = scheme, scheme.to_json(), is_transposed
-        self.out_features, self.in_features = weight.shape
-        self.register_buffer("weight_data", weight.data.view(getattr(torch, scheme.weights.data_dtype)))
-        self.register_buffer("weight_scale", weight.scale.view(getattr(torch, scheme.weights.scale_dtype)))
-        grid = None if input_scale is None else like.new_full((1, 1), input_scale, dtype=torch.float32)
-        self.register_buffer("input_scale", grid)
-        self.register_parameter("bias", bias)
-        self._dtype = like.dtype
+    def _note_shape(self) -> None:
+        self.out_features, self.in_features = self.nf, self.nx = self.weight_data.shape
 
     @property
     def weight(self) -> Tensor:
-        """The dequantized values, for code that reads a layer's weight in place of calling it."""
-        values = _dequantize(self.weight_data, self.weight_scale, self._scheme_text).to(self._dtype)
-        return values.T if self._is_transposed else values
+        if torch.compiler.is_compiling():
+            values = self.dequantized().to(self._dtype)
+            return TracedWeight.of(self, values.T if self._is_transposed else values, self._is_transposed)
+        matrix = torch.empty(self.weight_data.shape, dtype=self._dtype, device="meta")
+        return Weight(self, matrix.T if self._is_transposed else matrix)
 
-    def _dequantized(self, codes: Tensor) -> Tensor:
-        """In float32, as (N, K). `codes` are those of `weight_data`."""
-        return QuantizedTensor._unchecked(self._scheme.weights, codes, self.weight_scale).dequantize()
+    @weight.setter
+    def weight(self, values: Tensor) -> None:
+        if isinstance(values, Weight) and values.layer is self and values.is_whole(self._is_transposed):
+            return  # as after `weight.data += ...`, which has written already
+        if values.grad_fn is not None:
+            raise RuntimeError(FROZEN)
+        self.quantize(values.detach().T.clone() if self._is_transposed else values.detach().clone())
+        self._dtype = values.dtype
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A module would register a parameter under the name, as when transformers ties the head."""
+        (object.__setattr__ if name == "weight" else Module.__setattr__)(self, name, value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if requires_grad:
+            warnings.warn(FROZEN, stacklevel=2)
+        return super().requires_grad_(requires_grad)
 
     def forward(self, input: Tensor) -> Tensor:
-        # The operator costs an eager call as much again as the kernels' launch.
-        run = _linear if torch.is_grad_enabled() or torch.compiler.is_compiling() else _forward
-        return run(input, self.weight_data, self.weight_scale, self.bias, self.input_scale, self._scheme_text)
+        return self.multiply(input, self.bias)
+
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        held = self._buffers if "weight_data" in self._buffers else self._parameters
+        data, scale, input_scale, scheme = (
+            held[STORED[0]],
+            held[STORED[1]],
+            self._buffers[STORED[2]],
+            self._scheme_text,
+        )
+        if torch.is_autocast_enabled(kind := "cuda" if x.is_cuda else "cpu") and not x.is_meta:
+            x = x.to(torch.get_autocast_dtype(kind))
+        needs_gradient = torch.is_grad_enabled() and (
+            x.requires_grad or scale.requires_grad or (bias is not None and bias.requires_grad)
+        )
+        is_direct = not torch.compiler.is_compiling() and _is_plain(x, bias) and not data.is_meta
+        # A hook could change the input between two layers.
+        shared = None if self._forward_hooks or self._forward_pre_hooks else self._shared_input
+        if needs_gradient or not (shared and shared.is_open):
+            if is_direct and not needs_gradient:  # the operator would cost as much again as the launch
+                return calls.run(x, data, scale, bias, input_scale, scheme)[0]
+            return operators.linear(x, data, scale, bias, input_scale, scheme)
+        codes = shared.codes_of(x)
+        if is_direct:
+            out, made = calls.run(x, data, scale, bias, None, scheme, codes)
+        elif codes:
+            return operators.linear_of_codes(x, data, scale, bias, scheme, *codes)
+        else:
+            out, *made = operators.linear_and_codes(x, data, scale, bias, scheme)
+        if not codes:
+            shared.keep(x, made)
+        return out
+
+    def __repr__(self) -> str:
+        return Module.__repr__(self)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, {self._scheme}"
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
-        """`half()` and its kin would convert the codes and round the scales. They leave integers alone."""
-        dtypes = {name: buffer.dtype for name, buffer in self.named_buffers()}
-        self._dtype = fn(self.weight_scale.new_empty(0, dtype=self._dtype)).dtype
-        try:
-            for name in dtypes:
-                setattr(self, name, getattr(self, name).view(torch.uint8))
-            return super()._apply(fn, recurse)
-        finally:
-            for name, dtype in dtypes.items():
-                setattr(self, name, getattr(self, name).view(dtype))
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`half`, `type` and their kin move the codes and scales, and must not convert them."""
+        stored = [getattr(self, name) for name in STORED]
+        self._dtype = fn(self.weight_data.new_empty(0, dtype=self._dtype)).dtype
+
+        def keeping_bits(tensor: Tensor) -> Tensor:
+            if not any(tensor is each for each in stored):
+                return fn(tensor)
+            bits = tensor.view(torch.uint8)
+            probe = fn(bits.new_empty(0))
+            return (fn(bits) if probe.dtype == torch.uint8 else bits.to(probe.device)).view(tensor.dtype)
+
+        return super()._apply(keeping_bits, recurse)
 
     def get_extra_state(self) -> Tensor:
         """A tensor, so that safetensors can hold it."""
         text = json.dumps({"version": _STATE_VERSION, "scheme": self._scheme_text})
-        return torch.tensor(list(text.encode()), dtype=torch.uint8)
+        return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
         """It has been checked by now, and holds nothing to set."""
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         if (state := state_dict.get(f"{prefix}_extra_state")) is not None:
-            stored = json.loads(bytes(state.tolist()))
-            if stored["version"] != _STATE_VERSION:
-                raise ValueError(f"{prefix[:-1]} has the format version {stored['version']}: upgrade tvm-fp8")
-            if (scheme := _scheme(stored["scheme"])) != self._scheme:
+            scheme = scheme_of_state(prefix[:-1], state)
+            if _apart_from_rounding(scheme) != _apart_from_rounding(self._scheme):
                 raise ValueError(f"{prefix[:-1]} was saved as {scheme}, but this model has {self._scheme}")
         data: Any = state_dict.get(f"{prefix}weight_data", self.weight_data)
         if data.dtype != self.weight_data.dtype:
             raise ValueError(f"{prefix}weight_data is {data.dtype}, not {self.weight_data.dtype}")
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class Linear(Quantized, torch.nn.Linear):
+    pass
+
+
+class Conv1D(Quantized, pytorch_utils.Conv1D):
+    _is_transposed = True
+
+
+def _is_plain(x: Tensor, bias: Tensor | None) -> bool:
+    """Whether nothing records or transforms the call, so that the kernel may run unseen."""
+    if unpack_dual(x).tangent is not None or (bias is not None and unpack_dual(bias).tangent is not None):
+        raise NotImplementedError("an FP8 layer has no forward-mode derivative")
+    is_watched = has_torch_function_unary(x) or torch.jit.is_tracing() or torch.func.debug_unwrap(x) is not x
+    return type(x) is Tensor and not is_watched and not x.is_meta
+
+
+def scheme_of_state(name: str, state: Tensor) -> Scheme:
+    stored = json.loads(bytes(state.tolist()))
+    if stored["version"] != _STATE_VERSION:
+        raise ValueError(f"{name} has the format version {stored['version']}: upgrade tvm-fp8")
+    return calls.scheme_in(stored["scheme"])
+
+
+def _apart_from_rounding(scheme: Scheme) -> tuple:
+    """No stored tensor depends on how the scales of activations are rounded."""
+    x = scheme.activations
+    return dataclasses.replace(scheme, activations=None), x and (x.format, x.block, x.scale_format)
+
+
+def become_quantized(layer: Module, stored: Prequantized) -> Quantized:
+    """Changes a wide layer itself, so that whatever refers to it goes on working."""
+    dtype = layer._parameters.pop("weight").dtype
+    layer.__class__ = Conv1D if isinstance(layer, pytorch_utils.Conv1D) else Linear
+    assert isinstance(layer, Quantized)
+    layer.hold(stored, dtype)
+    return layer
+
+
+def quantized_like(layer: Module, stored: Prequantized) -> Quantized:
+    """A new layer with the same bias."""
+    new = Module.__new__(Conv1D if isinstance(layer, pytorch_utils.Conv1D) else Linear)
+    Module.__init__(new)
+    new.register_parameter("bias", layer.bias)
+    new.hold(stored, layer.weight.dtype)
+    new._note_shape()
+    return new
+
+
+def let_offload(layer: Quantized) -> None:
+    """accelerate offloads only parameters. These wait on the meta device for transformers to fill them."""
+    for name in STORED[:2]:
+        layer.register_parameter(name, Parameter(layer._buffers.pop(name).to("meta"), requires_grad=False))

@@ -1,27 +1,33 @@
 """Finds the linear layers of a torch model, describes them to the planner, and swaps them."""
 
+import collections
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch.nn import Module
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from ..checkpoints.names import is_plain_linear
 from ..quantization.layers import LayerPlan, LayerSpec
-from ..quantization.weights import quantize_weight
+from ..quantization.plan import by_recipe, check_patterns, chosen_by
+from ..quantization.recipe import Recipe
+from ..quantization.siblings import group_of
+from ..quantization.weights import Prequantized, quantize_weight
 from ..schedules.core.tensors import FLOAT_DTYPES
-from .layer import Linear
+from .layer import Quantized, quantized_like
+from .shared_input import SharedInput
 
 
 def linear_layers(model: Module) -> dict[str, Module]:
     """A layer that has several names stands under its first."""
-    kinds = torch.nn.Linear, Conv1D, Linear
+    kinds = torch.nn.Linear, Conv1D
     return {name: module for name, module in model.named_modules() if isinstance(module, kinds)}
 
 
 def is_quantized(model: Module) -> bool:
-    return any(isinstance(module, Linear) for module in model.modules())
+    return any(isinstance(module, Quantized) for module in model.modules())
 
 
 def matrix_of(layer: Module) -> torch.Tensor:
@@ -31,10 +37,18 @@ def matrix_of(layer: Module) -> torch.Tensor:
 
 def heads_of(model: Module) -> list[str]:
     """What a Hugging Face model adds to its base model."""
-    if not isinstance(model, PreTrainedModel):
+    within = model.modules() if hasattr(model, "peft_config") else [model]
+    if (whole := next((each for each in within if isinstance(each, PreTrainedModel)), None)) is None:
         return []
-    base, last = set(model.base_model.modules()), model.get_output_embeddings()
-    return [name for name, layer in linear_layers(model).items() if layer not in base or layer is last]
+    base, last = set(whole.base_model.modules()), whole.get_output_embeddings()
+    base -= set(last.modules()) if isinstance(last, Module) else set()
+    return [name for name, layer in linear_layers(model).items() if layer not in base]
+
+
+def _adapters(model: Module) -> set[Module]:
+    """The layers that peft has added."""
+    names = ((each, name) for each in model.modules() for name in getattr(each, "adapter_layer_names", ()))
+    return {layer for each, name in names if name in each._modules for layer in each._modules[name].modules()}
 
 
 def embedding_tables(model: Module) -> set[int]:
@@ -44,9 +58,9 @@ def embedding_tables(model: Module) -> set[int]:
 
 def obstacle_of(layer: Module) -> str:
     """Why one of our layers cannot take its place, if so."""
-    if isinstance(layer, Linear):
+    if isinstance(layer, Quantized):
         return "the weight is quantized already"
-    if type(layer) not in (torch.nn.Linear, Conv1D):
+    if not is_plain_linear(layer) and type(layer) is not Conv1D:
         return f"a {type(layer).__name__} may compute something else"
     if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
         return "it has hooks, which a new layer would lose"
@@ -56,20 +70,58 @@ def obstacle_of(layer: Module) -> str:
 
 
 def layer_specs(model: Module) -> list[LayerSpec]:
-    embeddings, heads, specs = embedding_tables(model), set(heads_of(model)), []
+    embeddings, heads, adapters, specs = embedding_tables(model), set(heads_of(model)), _adapters(model), []
     for name, layer in linear_layers(model).items():
-        weight = layer.weight_data if isinstance(layer, Linear) else matrix_of(layer)
+        weight = layer.weight_data if isinstance(layer, Quantized) else matrix_of(layer)
+        obstacle = "an adapter stays wide" if layer in adapters else obstacle_of(layer)
         is_shared = weight.data_ptr() in embeddings
-        specs.append(LayerSpec(name, tuple(weight.shape), obstacle_of(layer), name in heads, is_shared))
+        specs.append(LayerSpec(name, tuple(weight.shape), obstacle, name in heads, is_shared))
     return specs
 
 
-def quantized_layer(layer: Module, plan: LayerPlan) -> tuple[Linear, float]:
+def layers_to_quantize(recipe: Recipe, specs: Sequence[LayerSpec]) -> list[LayerSpec]:
+    """Refuses a model in which the recipe would change nothing."""
+    if recipe.attention:
+        raise ValueError("only compile_model quantizes attention: a torch model keeps its own")
+    if specs and specs[0].name == "":
+        raise ValueError("a lone layer cannot be swapped in place: put it in a torch.nn.Sequential")
+    check_patterns(recipe, specs)
+    if not (chosen := chosen_by(recipe, specs)):
+        why = "".join(f"; for {spec.name}, {by_recipe(recipe, spec).reason}" for spec in specs[:1])
+        raise ValueError(f"the model has no torch.nn.Linear to quantize{why}")
+    return chosen
+
+
+def quantized_layer(layer: Module, plan: LayerPlan) -> tuple[Quantized, float]:
     """With the relative error of its weight."""
     assert plan.scheme
     weight, error = quantize_weight(plan.spec.name, matrix_of(layer), plan.scheme.weights)
-    is_transposed = isinstance(layer, Conv1D)
-    return Linear(plan.scheme, weight, layer.bias, plan.input_scale, layer.weight, is_transposed), error
+    return quantized_like(layer, Prequantized(plan.scheme, weight, plan.input_scale)), error
+
+
+def prepare_parents(model: Module) -> None:
+    for parent in model.modules():
+        if isinstance(parent, torch.nn.TransformerEncoder) and is_quantized(parent):
+            parent.use_nested_tensor = False
+        elif isinstance(parent, torch.nn.TransformerEncoderLayer) and is_quantized(parent):
+            parent.activation_relu_or_gelu = 0  # which turns off a fused path that would not call our layers
+        elif type(parent).__module__.startswith("transformers."):
+            _share_inputs(parent)
+
+
+def _share_inputs(parent: Module) -> None:
+    """Only transformers' own code is known not to change an input between the layers that read it."""
+    groups = collections.defaultdict(list)
+    for name, child in parent.named_children():
+        layer = getattr(child, "base_layer", child)
+        if isinstance(layer, Quantized) and (scheme := layer._scheme).activations and not scheme.is_static:
+            groups[group_of(name), scheme.activations, scheme.limit].append(layer)
+    for layers in (each for each in groups.values() if len(each) > 1):
+        if (shared := next(filter(None, (layer._shared_input for layer in layers)), None)) is None:
+            parent.register_forward_pre_hook((shared := SharedInput()).open)
+            parent.register_forward_hook(shared.close, always_call=True)
+        for layer in layers:
+            layer._shared_input = shared
 
 
 def replace(model: Module, new: Mapping[Module, Module]) -> None:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..quantization.quality import measures_for
 from .outputs import named_outputs
 from .samples import Batch, task_of
 
+_MASKS, _PADDING_MASKS = ("attention_mask", "decoder_attention_mask"), ("src_key_padding_mask",)
 _PROBES = 4  # random directions for each batch. A language model has so many tokens that one is enough.
 
 
@@ -42,13 +44,26 @@ def _hooked(layers: Mapping[str, Module], hook: Callable[..., Any]) -> Iterator[
         yield
 
 
+def _without_padding(x: torch.Tensor, batch: Batch) -> torch.Tensor:
+    """A row stays if any mask of its shape shows it, since an encoder's and a decoder's may have one shape."""
+    shown = [batch[name] != 0 for name in _MASKS if torch.is_tensor(batch.get(name))]
+    shown += [batch[name] == 0 for name in _PADDING_MASKS if torch.is_tensor(batch.get(name))]
+    if "decoder_input_ids" in batch and "decoder_attention_mask" not in batch:
+        shown.append(torch.ones_like(batch["decoder_input_ids"], dtype=torch.bool))
+    fitting = []
+    for mask in (each.to(x.device) for each in shown if each.ndim == 2):
+        forms = (form for form in (mask, mask.T, mask.flatten()) if form.shape == x.shape[:-1])
+        fitting += itertools.islice(forms, 1)
+    return x[torch.stack(fitting).any(0)] if fitting else x
+
+
 @torch.no_grad()
 def largest_inputs(model: Module, layers: Mapping[str, Module], batches: Sequence[Batch]) -> dict[str, float]:
-    """Of the layers that the data reaches."""
+    """Of the layers that the data reaches, at the tokens that are not padding."""
     largest: dict[str, torch.Tensor] = {}
 
     def note(name: str, x: torch.Tensor, _: torch.Tensor) -> None:
-        if x.numel():
+        if (x := _without_padding(x, batch)).numel():
             largest[name] = torch.maximum(own := x.abs().max().float(), largest.get(name, own))
 
     with _hooked(layers, note):

@@ -4,7 +4,7 @@ import inspect
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -87,6 +87,23 @@ def _from_text(text: str, model: Module, tokenizer: Any) -> list[Batch]:
     return batches
 
 
+def _is_chat(data: Any) -> bool:
+    is_list = isinstance(data, list | tuple) and bool(data)
+    return is_list and all(isinstance(each, Mapping) and isinstance(each.get("role"), str) for each in data)
+
+
+def _from_chats(chats: Sequence[Any], model: Module, tokenizer: Any) -> list[Batch]:
+    if not getattr(tokenizer, "chat_template", None):
+        raise ValueError("chat messages need the model's tokenizer, with a chat template")
+    longest, batches, total = max_length(model, tokenizer) or _MOST_TOKENS, [], 0
+    for chat in chats:
+        if total < _MOST_TOKENS:
+            ids = tokenizer.apply_chat_template(list(chat), return_dict=True)["input_ids"]
+            batches.append({"input_ids": torch.tensor([ids[: min(longest, _JUDGED_TOKENS)]])})
+            total += batches[-1]["input_ids"].numel()
+    return batches
+
+
 def _may_be_a_path(text: str) -> bool:
     """Some scripts have no spaces, so outside ASCII it takes a slash or a file's suffix."""
     is_one_word = len(text) < 256 and len(text.split()) == 1
@@ -94,7 +111,7 @@ def _may_be_a_path(text: str) -> bool:
 
 
 def batches_of(data: Any, model: Module, tokenizer: Any) -> list[Batch]:
-    """`data` is text, a list of passages, the path of a text file, or batches of tensors."""
+    """`data` is text, a list of passages, the path of a text file, one chat or several, or batches of tensors."""
     if isinstance(data, os.PathLike):
         data = read_text(Path(data))
     elif isinstance(data, str) and _may_be_a_path(data):
@@ -103,6 +120,8 @@ def batches_of(data: Any, model: Module, tokenizer: Any) -> list[Batch]:
         data = "\n".join(data)
     if isinstance(data, str):
         batches = _from_text(data, model, tokenizer)
+    elif _is_chat(data) or (isinstance(data, list | tuple) and data and all(map(_is_chat, data))):
+        batches = _from_chats([data] if _is_chat(data) else data, model, tokenizer)
     else:
         batches = as_batches(data, list(inspect.signature(model.forward).parameters))
     like = next((each for each in model.parameters() if each.is_floating_point()), torch.empty(0))

@@ -8,26 +8,14 @@ from torch.nn import Module
 
 from ..numerics.formats import get_format
 from ..quantization.budget import check_budget
-from ..quantization.layers import LayerPlan, LayerSpec
-from ..quantization.plan import by_recipe, check_patterns, chosen_by, make_plan
+from ..quantization.layers import LayerPlan
+from ..quantization.plan import make_plan
 from ..quantization.recipe import Recipe, check_recipe
 from ..quantization.report import Report
-from .modules import layer_specs, linear_layers, quantized_layer, replace
+from .modules import layer_specs, layers_to_quantize, linear_layers, quantized_layer, replace
+from .quantizer import adopt
 from .samples import Batch, batches_of
 from .study import TorchStudy
-
-
-def layers_to_quantize(recipe: Recipe, specs: Sequence[LayerSpec]) -> list[LayerSpec]:
-    """Refuses a model in which the recipe would change nothing."""
-    if recipe.attention:
-        raise ValueError("only compile_model quantizes attention: a torch model keeps its own")
-    if specs and specs[0].name == "":
-        raise ValueError("a lone layer cannot be swapped in place: put it in a torch.nn.Sequential")
-    check_patterns(recipe, specs)
-    if not (chosen := chosen_by(recipe, specs)):
-        why = "".join(f"; for {spec.name}, {by_recipe(recipe, spec).reason}" for spec in specs[:1])
-        raise ValueError(f"the model has no torch.nn.Linear to quantize{why}")
-    return chosen
 
 
 def plan_and_quality(
@@ -80,4 +68,5 @@ def quantize_(
         before = 0 if planned.spec.is_shared else layer.weight.nbytes
         lines.append(planned.report_line(before, new.weight_data.nbytes + new.weight_scale.nbytes, error))
         replace(model, {layer: new})
+    adopt(model)
     return Report(tuple(lines), quality)

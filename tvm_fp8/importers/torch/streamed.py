@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.utils._pytree import tree_map_only
 
-from ...torch.layer import Linear
+from ...torch.layer import Quantized
 from ...torch.modules import linear_layers
 
 aten = torch.ops.aten
@@ -109,9 +109,9 @@ def float32_views(module: Module, read: Callable[[Tensor], Tensor]) -> tuple[Mod
 
     for each in filter(_can_stream, module.parameters()):
         copies[id(each)] = stand_in(each.shape, lambda each=each: read(each))  # type: ignore[misc]
-    for layer in (each for each in linear_layers(module).values() if isinstance(each, Linear)):
+    for layer in (each for each in linear_layers(module).values() if isinstance(each, Quantized)):
         plain = copies[id(layer)] = torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
-        plain.weight = stand_in(plain.weight.shape, lambda x=layer: x._dequantized(read(x.weight_data)))  # type: ignore[misc]
+        plain.weight = stand_in(plain.weight.shape, lambda x=layer: x.dequantized(read(x.weight_data)))  # type: ignore[misc]
         plain.bias = copy.deepcopy(layer.bias, copies)
     hollow = copy.deepcopy(module, copies).to("cpu", torch.float32).eval()
     shared = {id(each): each for each in itertools.chain(hollow.parameters(), hollow.buffers())}

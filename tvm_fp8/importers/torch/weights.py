@@ -16,7 +16,7 @@ from ...relax.matmuls import Naming
 from ...relax.weights import Weight
 from ...runtime.quantized import QuantizedTensor
 from ...runtime.tensors import wrap
-from ...torch.layer import Linear
+from ...torch.layer import Quantized
 from ...torch.modules import heads_of, linear_layers
 from .converters.table import name_of
 from .original import Source
@@ -48,7 +48,7 @@ def _weight(shape: torch.Size, dtype: torch.dtype, read: Callable[[], torch.Tens
     return Weight(tuple(shape), name_of(dtype), [part])
 
 
-def _prequantized(layer: Linear, source: Source) -> Prequantized:
+def _prequantized(layer: Quantized, source: Source) -> Prequantized:
     codes = layer.weight_data
     data = _weight(codes.shape, codes.dtype, functools.partial(source.read, codes))
     weight = QuantizedTensor._unchecked(
@@ -97,7 +97,9 @@ class Weights:
     def naming(self) -> Naming:
         layers = linear_layers(self.module)
         owners = {
-            id(each.weight): name for name, each in reversed(layers.items()) if not isinstance(each, Linear)
+            id(each.weight): name
+            for name, each in reversed(layers.items())
+            if not isinstance(each, Quantized)
         }
         names = {
             name: owners.get(key, path.removesuffix(".weight")) for name, (path, key) in self._paths.items()
@@ -105,6 +107,6 @@ class Weights:
         given = {
             name: _prequantized(layer, self.source)
             for name, layer in layers.items()
-            if isinstance(layer, Linear)
+            if isinstance(layer, Quantized)
         }
         return Naming(names, heads=heads_of(self.module), given=given or None)

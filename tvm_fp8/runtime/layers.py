@@ -1,0 +1,55 @@
+"""A layer in one call from the host: it quantizes its input, and multiplies that by its weight."""
+
+import functools
+from collections.abc import Callable
+
+from tvm import tirx
+from tvm.target import Target
+
+from ..compat.ptx_cycles import release_callers
+from ..lowering.pipeline import build
+from ..ops import CastRows, Linear, Quantize
+from ..schedules.core.records import Records
+from ..schedules.core.tensors import parameter
+from ..schedules.core.variant import dispatch
+from .cache import load_or_build
+from .kernels import target_of
+from .tensors import Device
+
+_LAUNCH = "tirx.kernel_launch_params"
+
+
+def layer_function(first: Quantize | CastRows, second: Linear, target: Target) -> tirx.PrimFunc:
+    """Its arguments are a flag, the unquantized input, and then the operands of `second`.
+
+    With the flag at 0, it takes the quantized input as it finds it. A static scale is that input's scale.
+    """
+    m, quantizes = tirx.Var("m", "int64"), tirx.Var("quantizes", "int32")
+    operands = {"input": first.operands(m)["x"]} | second.operands(m)
+    params = {name: parameter(shape, dtype, name) for name, (shape, dtype) in operands.items()}
+    scale = "scale" if isinstance(first, CastRows) else "data_scale"
+    of_first = {"x": params["input"], "data": params["x"], scale: params["x_scale"]}
+    signature, records, steps = [quantizes, *params.values()], Records.open(None, target), []
+    for op, own in ((first, of_first), (second, {name: params[name] for name in second.unit_operands})):
+        tensors = op.tensors(own)
+        steps.append(dispatch(records.variants(op, target), tensors, signature, op.has_output(tensors)))
+    body = tirx.SeqStmt([tirx.IfThenElse(quantizes != 0, steps[0].body, None), steps[1].body])
+    attrs = {"global_symbol": "main", "tirx.is_scheduled": True}
+    if all(_LAUNCH in each.attrs for each in steps):
+        attrs[_LAUNCH] = steps[0].attrs[_LAUNCH]
+    return tirx.PrimFunc(signature, body).with_attr(attrs)
+
+
+@functools.cache
+def compiled_layer(first: Quantize | CastRows, second: Linear, device: Device) -> Callable[..., None]:
+    target = target_of(device)
+    records = Records.open(None, target)
+
+    def compile_kernels() -> object:
+        func = layer_function(first, second, target)
+        if device.kind == "cuda":
+            release_callers()
+        return build(func, target)
+
+    description = repr([(op, records.ranges(op)) for op in (first, second)])
+    return load_or_build(description, target, compile_kernels)["main"]

@@ -1,0 +1,51 @@
+"""A quantized transformers model's tensors and config, in compressed-tensors' layout."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ..checkpoints.config import compressed_tensors_config
+from ..checkpoints.names import FileNames
+from ..checkpoints.writer import check_writable, layer_tensors
+from ..quantization.layers import LayerSpec
+from .layer import STORED, Conv1D, Quantized
+
+
+def _where_readable(layer: Quantized) -> contextlib.AbstractContextManager:
+    if not layer.weight_data.is_meta:
+        return contextlib.nullcontext()
+    from accelerate.utils import align_module_device
+
+    return align_module_device(layer, "cpu")
+
+
+def state_and_config(model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[str, Any] | None]:
+    """Raises an error if the layout cannot hold the model."""
+    state = model.state_dict()
+    layers = {
+        name: each
+        for name, each in model.named_modules(remove_duplicate=False)
+        if isinstance(each, Quantized)
+    }
+    if not layers:
+        return state, None
+    if shards := [name for name, layer in layers.items() if layer._is_a_shard]:
+        raise ValueError(f"{shards[0]} is split over several ranks: save from one process, with no tp_plan")
+    for name, layer in layers.items():
+        for key in (*STORED, "_extra_state"):
+            state.pop(f"{name}.{key}", None)
+        state[f"{name}.weight"] = layer.weight_data
+    names, owners = FileNames.on_saving(model, state), list(layers.values())
+    tied = model.get_expanded_tied_weights_keys(all_submodels=True)
+    for name, layer in layers.items():
+        is_shared = owners.count(layer) > 1 or f"{name}.weight" in (*tied, *tied.values())
+        spec = LayerSpec(name, tuple(layer.weight_data.shape), is_shared=is_shared)
+        check_writable([spec], {} if isinstance(layer, Conv1D) else names.of_layers, layer._scheme)
+    config = compressed_tensors_config({name: each._scheme for name, each in layers.items()}, names)
+    for name, layer in layers.items():
+        with _where_readable(layer), torch.no_grad():
+            state |= layer_tensors(name, layer._scheme, *(getattr(layer, each) for each in STORED))
+    return state, config
