@@ -93,13 +93,7 @@ def test_compressed_tensors_in_shards(preset, device, tmp_path):
     model = load_checkpoint(tmp_path)
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     assert_unchanged(model, tmp_path)
-    got = model.to(device)(IDS.to(device)).logits
-    if (
-        preset == "MXFP8"
-    ):  # it rounds an activation's scale to the nearer power of two, and OCP's rule goes down
-        assert torch.cosine_similarity(got.cpu(), expected, dim=-1).min() > 0.99
-    else:
-        assert_same_but_for_ties(got, expected)
+    assert_same_but_for_ties(model.to(device)(IDS.to(device)).logits, expected)
 
 
 @pytest.mark.parametrize("name", ["tensor", "row", "mx"])
@@ -115,6 +109,11 @@ def test_modelopt(name, is_older, device, tmp_path):
         assert torch.cosine_similarity(got.cpu(), expected, dim=-1).min() > 0.98
         if name != "mx":
             assert_same_but_for_ties(got, expected)
+        else:
+            layer = model.get_submodule(LAYER).float()
+            x = torch.randn(5, layer.in_features)
+            expected = by_powers_of_two(x, 32) @ layer.weight.cpu().clone().T
+            torch.testing.assert_close(layer(x.to(device)).cpu(), expected, rtol=1e-3, atol=1e-3)
 
 
 def by_transformers(original, folder, block, change=lambda key, scale: {key: scale}, config=None, **options):
@@ -137,10 +136,16 @@ def renamed(shape, **others):
     )
 
 
+def by_powers_of_two(x, width):
+    """DeepGEMM's rule, and ModelOpt's."""
+    scales = 2 ** (x.view(len(x), 1, -1, width).abs().amax(3, keepdim=True) / 448).log2().ceil()
+    return rounded(x, (1, width), largest=448 * scales)
+
+
 STATIC = {"quant_method": "fp8", "activation_scheme": "static"}
 LAYOUTS = {
     "blocks": ({"block": (128, 128)}, lambda x: rounded(x, (1, 128))),
-    "e8m0": ({"block": (128, 128), "scale_fmt": "ue8m0"}, lambda x: rounded(x, (1, 128))),
+    "e8m0": ({"block": (128, 128), "scale_fmt": "ue8m0"}, lambda x: by_powers_of_two(x, 128)),
     "tensor": ({"block": None}, lambda x: rounded(x, (1, None))),
     **{
         name: (
@@ -257,6 +262,12 @@ def with_config(**config):
     return lambda folder: edit_config(folder, quantization_config=config)
 
 
+def with_group(**changes):
+    weights = {"type": "float", "strategy": "block", "block_structure": "128x128"}
+    group = {"targets": ["Linear"], "weights": weights} | changes
+    return with_config(quant_method="compressed-tensors", config_groups={"group_0": group})
+
+
 def with_index(**places):
     def damage(folder):
         (folder / "model.safetensors").rename(folder / "one.safetensors")
@@ -293,6 +304,18 @@ INT4 = {"group_0": {"targets": ["Linear"], "weights": {"type": "int", "num_bits"
         (with_config(quant_method="awq"), "config.json has the quant_method 'awq'"),
         (with_config(quant_method="modelopt", quant_algo="NVFP4"), "config.json has the quant_algo 'NVFP4'"),
         (with_config(quant_method="compressed-tensors", config_groups=INT4), "4-bit int values"),
+        (with_group(output_activations={"type": "float", "dynamic": True}), "output_activations"),
+        (with_group(weights={"type": "float", "rotation": 1}), "the field 'rotation'"),
+        (
+            with_group(input_activations={"type": "float", "dynamic": True, "scale_dtype": "float16"}),
+            "in float16",
+        ),
+        (with_group(targets=["re:.*down_proj"]), "no group for"),
+        (
+            with_config(quant_method="compressed-tensors", config_groups={"W4A16": ["Linear"]}),
+            "preset 'W4A16'",
+        ),
+        (with_config(quant_method="fp8", scale_fmt="e4m3"), "the scale_fmt 'e4m3'"),
         (with_config(quant_method="compressed-tensors"), "config.json is damaged"),
         (with_config(**STATIC), "neither .*input_scale nor"),
     ],

@@ -15,7 +15,10 @@ from references import NF4, name_of
 import tvm_fp8 as fp8
 from tvm_fp8.numerics import reference
 from tvm_fp8.numerics.formats import E4M3, E8M0
-from tvm_fp8.numerics.scaling import BLOCK_FORMATS, Encoding
+from tvm_fp8.numerics.scaling import BLOCK_FORMATS, OF_CHECKPOINTS, Encoding
+from tvm_fp8.ops import Quantize
+from tvm_fp8.runtime.kernels import run
+from tvm_fp8.runtime.tensors import wrap
 
 E2M1 = fp8.get_format("e2m1fn")
 
@@ -140,3 +143,16 @@ def test_stored_text_is_that_of_the_release():
 def test_a_block_format_with_no_kernels_is_refused(scaling):
     with pytest.raises(ValueError, match="scaling must be"):
         fp8.quantize(uneven(2, 32), E2M1, scaling)
+
+
+@pytest.mark.parametrize("scaling", OF_CHECKPOINTS)
+def test_the_scales_of_other_programs_have_the_bits_of_the_reference(scaling, device):
+    x, encoding = uneven(9, 256), Encoding(E4M3, scaling)
+    for row, largest in enumerate([0, 1.75, np.nextafter(np.float32(1.75), 0), 448, 449, 2e-36, 3e38]):
+        x[row] = np.linspace(-1, 1, 256).clip(-0.9, 0.9) / 0.9 * largest
+    given, op = wrap(torch.tensor(x, device=device), "x"), Quantize(256, "float32", encoding)
+    outputs = {name: given.new(*each) for name, each in op.operands(9).items() if name != "x"}
+    run(op, [9], {"x": given} | outputs)
+    expected = reference.quantize(x, E4M3, encoding.block_format)
+    np.testing.assert_array_equal(outputs["data_scale"].numpy(), expected.scales)
+    np.testing.assert_array_equal(outputs["data"].numpy().view(np.uint8), expected.codes)

@@ -111,7 +111,7 @@ def test_torch_compile_sees_one_graph_and_gradients_pass_through(device):
         (y := compiled(x)).sum().backward()
         with torch.inference_mode():
             assert torch.equal(y, model(x))
-        torch.testing.assert_close(x.grad, (y > 0).float() @ model[0].weight)
+        torch.testing.assert_close(x.grad, (y > 0).float() @ model[0].weight.clone())
         torch.testing.assert_close(model[0].bias.grad, (y > 0).float().sum((0, 1)))
         model.zero_grad()
 
@@ -168,8 +168,11 @@ def test_a_budget_keeps_the_most_sensitive_layers(device):
     whole = quantize_(tiny("square").to(device), calibration=IDS).quality["kl_divergence"]
     model = tiny("square").to(device)
     report = quantize_(model, calibration=IDS, budget=whole / 2)
+    groups = [report.layers[at] for at in (slice(3), slice(3, 4), slice(4, 6), slice(6, 7))]
+    assert all(len({each.quantized for each in group}) == 1 for group in groups)  # as vLLM fuses them
     kept, done = (
-        [x.sensitivity for x in report.layers[:-1] if x.quantized == each] for each in (False, True)
+        [sum(x.sensitivity for x in group) / len(group) for group in groups if group[0].quantized == each]
+        for each in (False, True)
     )
     assert min(kept) >= max(done)
     with torch.no_grad():

@@ -52,7 +52,7 @@ class Checkpoint:
     def __init__(
         self, name: str | os.PathLike, revision: str | None = None, dtype: torch.dtype | None = None
     ) -> None:
-        """`revision` is a branch, a tag or a commit on the Hub. `dtype` takes the place of the model's own."""
+        """`revision` is a branch, a tag or a commit on the Hub. `dtype` replaces the model's own."""
         name, self.revision, self._dtype = os.fspath(name), revision, dtype
         self.is_folder = name.startswith((".", "/", "~")) or name.count("/") > 1 or Path(name).exists()
         self.name = str(Path(name).expanduser()) if self.is_folder else name

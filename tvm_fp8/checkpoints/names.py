@@ -12,7 +12,7 @@ def is_plain_linear(layer: nn.Module) -> bool:
 
 
 class FileNames:
-    """`ranks` has the rank of each tensor in the files. `keys` has a module's weight's, if it is one of them."""
+    """`ranks` is by the keys in the files. `keys` is by module, where the files hold its weight as it is."""
 
     def __init__(self, model: nn.Module, ranks: Mapping[str, int], keys: Mapping[str, str]) -> None:
         self._modules, self._ranks, self._keys = (

@@ -1,4 +1,4 @@
-"""The files of a model apart from its weights, such as its tokenizer, processor, pooling config and licence."""
+"""A model's files apart from its weights, such as its tokenizer, processor and licence."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,29 +8,12 @@ from huggingface_hub.utils import filter_repo_objects
 
 from .hub import CONFIG, INDEX, Checkpoint
 
-# Weights in other formats, pickles, code, and hidden files.
+_OTHER_WEIGHTS = "h5", "msgpack", "ot", "gguf", "tflite", "onnx", "onnx_data", "index.json"
+_PICKLES_AND_CODE = "bin", "pt", "pth", "ckpt", "pkl", "py", "pyc"
 _LEFT_OUT = [
-    *(
-        f"*.{suffix}"
-        for suffix in [
-            "bin",
-            "pt",
-            "pth",
-            "ckpt",
-            "pkl",
-            "h5",
-            "msgpack",
-            "ot",
-            "gguf",
-            "tflite",
-            "onnx",
-            "onnx_data",
-            "py",
-            "pyc",
-        ]
-    ),
+    *(f"*.{suffix}" for suffix in _OTHER_WEIGHTS + _PICKLES_AND_CODE),
     *(f"{folder}/*" for folder in ("onnx", "openvino", "coreml", "original", "checkpoint-*")),
-    *("*.index.json", ".*", "*/.*", CONFIG, "hf_quant_config.json"),
+    *(".*", "*/.*", CONFIG, "hf_quant_config.json"),
 ]
 # A folder may have weights of its own, as sentence-transformers' dense layer does.
 _OWN_WEIGHTS = [f"{start}*.safetensors" for start in ("model", "consolidated")]

@@ -73,12 +73,11 @@ def _tensor_scale(x: NDArray[np.float32], fmt: Format, block_format: BlockFormat
 
 
 def _scale(largest: np.float32, fmt: Format, block_format: BlockFormat, tensor_scale: np.float32) -> float:
-    if block_format.scale_rounding == "exponent of two bits":
-        largest = largest * np.float32(2 if math.frexp(largest)[0] >= 0.875 else 1)
+    carries = block_format.scale_rounding == "exponent of two bits" and math.frexp(largest)[0] >= 0.875
     if not block_format.scale_rounding.startswith("exponent"):
         wanted = float(largest / np.float32(fmt.max) / tensor_scale)
     else:
-        wanted = 2.0 ** (_exponent(float(largest / tensor_scale)) - _exponent(fmt.max))
+        wanted = 2.0 ** (_exponent(float(largest / tensor_scale)) + carries - _exponent(fmt.max))
     if (scale_format := block_format.scale_format) is None:
         wanted, is_power = max(wanted, MIN_SCALE), block_format.scale_rounding == "up to a power of two"
         return 2.0 ** math.ceil(math.log2(wanted)) if is_power else wanted

@@ -130,7 +130,8 @@ class _Torch(Tensor):
 
     def view(self, shape: Sequence[int], dtype: str) -> Any:
         tensor = self.value.detach().contiguous()
-        if self.device.kind == "cuda" and tensor.data_ptr() % GPU_ALIGNMENT:
+        is_plain = type(tensor) is self._torch.Tensor  # a subclass may have no memory of its own
+        if not is_plain or (self.device.kind == "cuda" and tensor.data_ptr() % GPU_ALIGNMENT):
             tensor = tensor.clone()
         tensor = with_compact_strides(tensor.view(tuple(shape)))
         return tensor if dtype == self.dtype else tensor.view(getattr(self._torch, dtype))

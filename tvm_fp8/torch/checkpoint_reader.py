@@ -34,7 +34,7 @@ def empty_model(checkpoint: Checkpoint, without: Collection[str] = ()) -> tuple[
 
 
 def _layer_names(checkpoint: Checkpoint, quantized: list[str]) -> dict[str, str]:
-    """By their keys. A tensor that transformers drops, such as one for predicting further tokens, has none."""
+    """By their keys. A tensor that transformers drops, such as DeepSeek's `mtp`, has none."""
     model, files = empty_model(checkpoint)
     layers, embedded = {name: model.get_submodule(name) for name in files.of_layers}, embedding_tables(model)
     names = {

@@ -45,7 +45,7 @@ def _hooked(layers: Mapping[str, Module], hook: Callable[..., Any]) -> Iterator[
 
 
 def _without_padding(x: torch.Tensor, batch: Batch) -> torch.Tensor:
-    """A row stays if any mask of its shape shows it, since an encoder's and a decoder's may have one shape."""
+    """A row stays if any mask of its shape shows it, since an encoder's and a decoder's may be alike."""
     shown = [batch[name] != 0 for name in _MASKS if torch.is_tensor(batch.get(name))]
     shown += [batch[name] == 0 for name in _PADDING_MASKS if torch.is_tensor(batch.get(name))]
     if "decoder_input_ids" in batch and "decoder_attention_mask" not in batch:

@@ -111,7 +111,7 @@ def _may_be_a_path(text: str) -> bool:
 
 
 def batches_of(data: Any, model: Module, tokenizer: Any) -> list[Batch]:
-    """`data` is text, a list of passages, the path of a text file, one chat or several, or batches of tensors."""
+    """`data` is text, passages, the path of a text file, one chat or several, or batches of tensors."""
     if isinstance(data, os.PathLike):
         data = read_text(Path(data))
     elif isinstance(data, str) and _may_be_a_path(data):

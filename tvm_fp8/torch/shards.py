@@ -21,7 +21,7 @@ def shard_of(name: str, stored: Prequantized, sharded: Tensor) -> Prequantized:
         blocks.append(own[::side] // side if side else own[:1] * 0)
         if side and not torch.equal(blocks[-1].repeat_interleave(side)[: len(own)], own // side):
             raise ValueError(
-                f"tensor parallelism would cut through a block of {side} {axis} that share a scale in {name}: "
+                f"tensor parallelism would cut through a block of {side} {axis} in {name}: "
                 "use another number of ranks"
             )
     data = stored.weight.data.view(torch.uint8)[rows][:, columns].view(stored.weight.data.dtype)

@@ -1,5 +1,6 @@
 """A quantized layer's `.weight`: a tensor with no memory, which reads and writes the layer's codes."""
 
+import functools
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,21 @@ aten = torch.ops.aten
 
 FROZEN = "an FP8 weight is frozen and has no gradient: train an adapter, or exclude the layer"
 _MATMULS = torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__
+_WRITES = tuple(
+    getattr(Tensor, name)
+    for name in (
+        "__setitem__",
+        "__iadd__",
+        "__isub__",
+        "__imul__",
+        "add_",
+        "sub_",
+        "mul_",
+        "copy_",
+        "fill_",
+        "zero_",
+    )
+)
 _WIDE_PRODUCTS = {
     getattr(aten, name)
     for name in ("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "matmul", "linear", "einsum", "convolution")
@@ -103,10 +119,16 @@ class Weight(Tensor):
     def tolist(self) -> Any:
         return self._values().tolist()
 
+    @functools.cached_property
+    def _copy(self) -> Tensor:
+        """For code that reads memory itself. It lives as long as this view does."""
+        return self._values()
+
     def data_ptr(self) -> int:
-        """Of a copy of its values, which lives as long as it does."""
-        self._copy = self._values()
         return self._copy.data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._copy.untyped_storage()
 
     def __dlpack__(self, **options: Any) -> Any:
         return self._values().__dlpack__(**options)
@@ -151,6 +173,8 @@ class Weight(Tensor):
         result = op(*_widened(args) if written else args, **kwargs)
         for layer, matrix in matrices.items():
             layer.quantize(matrix)
+        for each in written:
+            vars(each).pop("_copy", None)
         return written[0] if written and isinstance(result, Tensor) else result
 
 
@@ -188,10 +212,8 @@ class TracedWeight(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         if (result := _as_layer(func, args, kwargs or {})) is not None:
             return result
-        name = getattr(func, "__name__", "")
-        if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
-            if isinstance(args[0], TracedWeight):
-                raise RuntimeError("an FP8 weight cannot be written to in traced code")
+        if func in _WRITES and isinstance(args[0], TracedWeight):
+            raise RuntimeError("an FP8 weight cannot be written to in traced code")
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **(kwargs or {}))
         if func in (Tensor.t, torch.t) or func == Tensor.T.__get__:
