@@ -101,6 +101,13 @@ def test_what_cannot_be_loaded_is_refused(architecture, recipe, message, tmp_pat
         AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=FP8Config(recipe))
 
 
+def test_a_weight_with_nan_is_named(tmp_path):
+    (model := tiny("square")).model.layers[0].mlp.up_proj.weight.data[0, 0] = torch.nan
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="up_proj holds NaN"):
+        AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=FP8Config())
+
+
 @pytest.mark.parametrize("recipe", BLOCKS)
 def test_a_saved_model_reopens_to_the_same_logits(recipe, tmp_path):
     model = swapped(recipe=recipe, calibration=[IDS] if recipe == "static" else None)

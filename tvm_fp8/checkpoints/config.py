@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from ..numerics.formats import E4M3
 from ..numerics.scaling import Encoding
 from ..quantization.scheme import Scheme
@@ -42,13 +44,19 @@ def config_group(scheme: Scheme) -> dict[str, Any]:
     }
 
 
-def compressed_tensors_config(layers: Mapping[str, Scheme], names: FileNames) -> dict[str, Any]:
+def compressed_tensors_config(
+    layers: Mapping[str, Scheme], names: FileNames, dtype: torch.dtype, is_sentence_model: bool = False
+) -> dict[str, Any]:
+    """`dtype` is that of the model's other weights."""
     schemes, groups = list(dict.fromkeys(layers.values())), {}
     for nth, scheme in enumerate(schemes):
         own = [each for name in layers if layers[name] == scheme for each in names.both(name)]
         groups[f"group_{nth}"] = {"targets": own if len(schemes) > 1 else ["Linear"], **config_group(scheme)}
     storages = {group["format"] for group in groups.values()}
-    return {
+    # Otherwise transformers widens the weights in a hook, which sentence-transformers bypasses, and which
+    # makes bfloat16 of MX whatever the model's dtype.
+    at_once = is_sentence_model or ("mxfp8-quantized" in storages and dtype != torch.bfloat16)
+    return ({"dequantize": True} if at_once else {}) | {
         "quant_method": "compressed-tensors",
         "format": storages.pop() if len(storages) == 1 else "mixed-precision",
         "quantization_status": "compressed",

@@ -115,9 +115,10 @@ def write_quantized(
 ) -> tuple[Layer, ...]:
     """Gives the report's lines."""
     chosen = {names.of_layers[layer.spec.name]: layer for layer in plan if layer.scheme}
-    config = compressed_tensors_config({each.spec.name: each.scheme for each in plan if each.scheme}, names)
-    if checkpoint.file("modules.json"):  # sentence-transformers bypasses the hook that would do this later
-        config["dequantize"] = True
+    schemes = {each.spec.name: each.scheme for each in plan if each.scheme}
+    config = compressed_tensors_config(
+        schemes, names, checkpoint.dtype, bool(checkpoint.file("modules.json"))
+    )
     lines = {layer.spec: layer.report_line() for layer in plan}
     elements = sum(math.prod(each.shape) for each in checkpoint.entries.values() if "F" in each.dtype)
     with folder_written_atomically(folder) as draft:

@@ -20,7 +20,7 @@ from ..support.extras import require_extra
 from . import bench_tables as tables
 from .output import AsJson, TargetName
 
-_SUBJECTS = ("linear", "attention", "generate", "models", *NETWORKS)
+_SUBJECTS = ("linear", "attention", "generate", "transformers", "models", *NETWORKS)
 
 
 def _machine(target: Target) -> str:
@@ -83,6 +83,9 @@ def bench(
     elif operator == "generate":
         require_extra("timing generation", "torch", "torch", "transformers")
         tables.show_generation("cuda" if is_cuda(resolved) else "cpu", machine, as_json)
+    elif operator == "transformers":
+        require_extra("timing a transformers model", "torch", "torch", "transformers")
+        tables.show_transformers("cuda" if is_cuda(resolved) else "cpu", machine, as_json)
     elif operator != "linear":
         require_extra("timing whole models", "torch", "torch", "transformers")
         tables.show_models(operator, "cuda" if is_cuda(resolved) else "cpu", machine, as_json)

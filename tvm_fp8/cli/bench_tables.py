@@ -204,3 +204,20 @@ def show_generation(device: str, machine: str, as_json: bool) -> None:
     many = "over {} prompts of {} tokens, with {} new ones each".format(*MANY_PROMPTS)
     show(*(f"{name}: {rate:.0f} new tokens a second, {many}." for name, rate in rates.items()))
     _show_profiles(labels, results)
+
+
+def show_transformers(device: str, machine: str, as_json: bool) -> None:
+    from ..bench.in_transformers import OURS, time_generate, time_prefill
+    from ..bench.networks import GENERATORS
+
+    with step("Compiling and timing"):
+        results = (time_generate if device == "cuda" else time_prefill)(GENERATORS[device])
+    if as_json:
+        show_json({"machine": machine, "milliseconds": results})
+        return
+    cells = []
+    for label, times in results.items():
+        ratio = min(time for name, time in times.items() if name != OURS) / times[OURS]
+        cells.append([label, *(f"{value:.2f}" for value in (*times.values(), ratio))])
+    heading = f"{machine}. Median milliseconds, and the faster peer's time over ours."
+    show(heading, table(["", *times, "Ratio"], cells))

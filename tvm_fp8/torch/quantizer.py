@@ -58,6 +58,7 @@ class Quantizer(HfQuantizer):
         super().__init__(quantization_config, **options)
         self._chosen: set[str] = set()
         self._device_map: dict[str, Any] = {}
+        self._error: ValueError | None = None
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
         if isinstance(config := self.quantization_config, StoredLayers):
@@ -91,7 +92,18 @@ class Quantizer(HfQuantizer):
         return _Quantize(self)
 
     def take(self, model: PreTrainedModel, name: str, values: Tensor) -> dict[str, Tensor]:
-        """Makes a layer ours, and gives the tensors that transformers is to place."""
+        """Gives the tensors that transformers is to place.
+
+        transformers would only log an error, and raise one that names no cause. So ours waits for the end.
+        """
+        try:
+            if self._error is None:
+                return self._take(model, name, values)
+        except ValueError as error:
+            self._error = error
+        return {f"{name}.weight": values.new_zeros(()).expand(values.shape)}
+
+    def _take(self, model: PreTrainedModel, name: str, values: Tensor) -> dict[str, Tensor]:
         layer, config = model.get_submodule(name), self.quantization_config
         wide, is_a_shard = layer.weight, isinstance(layer.weight, DTensor)
         if values.shape != (shape := (wide.to_local() if is_a_shard else wide).shape):
@@ -114,7 +126,9 @@ class Quantizer(HfQuantizer):
         return tensors
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
-        """The model's `half` and `float` refuse to run while `is_quantized` is set."""
+        if self._error:
+            raise self._error
+        # The model's `half` and `float` refuse to run while `is_quantized` is set.
         model.is_quantized, self.quantization_config = False, FP8Config(self.quantization_config.recipe)
         del model.config.quantization_config
         for name, parameter in model.named_parameters():

@@ -44,7 +44,9 @@ def state_and_config(model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[st
         is_shared = owners.count(layer) > 1 or f"{name}.weight" in (*tied, *tied.values())
         spec = LayerSpec(name, tuple(layer.weight_data.shape), is_shared=is_shared)
         check_writable([spec], {} if isinstance(layer, Conv1D) else names.of_layers, layer._scheme)
-    config = compressed_tensors_config({name: each._scheme for name, each in layers.items()}, names)
+    config = compressed_tensors_config(
+        {name: each._scheme for name, each in layers.items()}, names, model.dtype
+    )
     for name, layer in layers.items():
         with _where_readable(layer), torch.no_grad():
             state |= layer_tensors(name, layer._scheme, *(getattr(layer, each) for each in STORED))

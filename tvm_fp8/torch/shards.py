@@ -17,9 +17,12 @@ def shard_of(name: str, stored: Prequantized, sharded: Tensor) -> Prequantized:
     rows = cut(torch.arange(n, dtype=torch.int32)[:, None].expand(n, k))[:, 0]
     columns = cut(torch.arange(k, dtype=torch.int32).expand(n, k))[0]
     blocks = []
-    for own, side, axis in zip((rows, columns), encoding.block, ("rows", "columns"), strict=True):
+    for own, size, side, axis in zip(
+        (rows, columns), (n, k), encoding.block, ("rows", "columns"), strict=True
+    ):
         blocks.append(own[::side] // side if side else own[:1] * 0)
-        if side and not torch.equal(blocks[-1].repeat_interleave(side)[: len(own)], own // side):
+        whole = (blocks[-1][:, None] * (side or 0) + torch.arange(side or 0)).flatten()
+        if side and not torch.equal(whole[whole < size], own.long()):
             raise ValueError(
                 f"tensor parallelism would cut through a block of {side} {axis} in {name}: "
                 "use another number of ranks"
