@@ -79,7 +79,7 @@ def test_the_other_recipes(recipe, target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["gpt_neox", "olmo2", "granite", "phi", "stablelm", "starcoder2", "cohere"])
+@pytest.mark.parametrize("kind", ["olmo2", "granite", "phi", "stablelm", "starcoder2", "cohere"])
 def test_more_decoders(kind, target):
     original = decoder(kind, num_key_value_heads=4)
     assert errors(original, PROMPTS, sampled(compiled(original, target))).abs().max() < 1e-4

@@ -121,7 +121,7 @@ def _group_for(config: Config, layer: Stored) -> Config:
             *(kind for kind in ("FalconLinear", "Linear", "Module") if kind in targets),
         ]
 
-    groups = {}
+    groups: dict[str, Config] = {}
     for name, group in config["config_groups"].items():
         if isinstance(group, list):  # its name is that of a preset
             if name.upper() not in _PRESETS:

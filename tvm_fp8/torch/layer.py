@@ -27,6 +27,8 @@ STORED = "weight_data", "weight_scale", "input_scale"
 class Quantized(Module):
     """Its codes and scales are buffers, so that optimizers and `model.dtype` pass them by."""
 
+    weight_data: Tensor
+    weight_scale: Tensor
     _is_transposed = False  # whether `weight` is (K, N)
     _shared_input: SharedInput | None = None
     _is_a_shard = False  # of a layer that tensor parallelism has split

@@ -50,7 +50,7 @@ def _without_padding(x: torch.Tensor, batch: Batch) -> torch.Tensor:
     shown += [batch[name] == 0 for name in _PADDING_MASKS if torch.is_tensor(batch.get(name))]
     if "decoder_input_ids" in batch and "decoder_attention_mask" not in batch:
         shown.append(torch.ones_like(batch["decoder_input_ids"], dtype=torch.bool))
-    fitting = []
+    fitting: list[torch.Tensor] = []
     for mask in (each.to(x.device) for each in shown if each.ndim == 2):
         forms = (form for form in (mask, mask.T, mask.flatten()) if form.shape == x.shape[:-1])
         fitting += itertools.islice(forms, 1)

@@ -52,6 +52,7 @@ class StoredLayers(FP8Config):
 
 @register_quantizer(_METHOD)
 class Quantizer(HfQuantizer):
+    quantization_config: FP8Config
     is_compileable = is_trainable = True
 
     def __init__(self, quantization_config: FP8Config, **options: Any) -> None:
@@ -157,7 +158,7 @@ class _Quantize(ConversionOps):
         self, input_dict: dict[str, Any], *, model: PreTrainedModel, missing_keys: set[str], **_: Any
     ) -> dict[str, Any]:
         """It may get several tensors, where transformers has split a fused one."""
-        converted = {}
+        converted: dict[str, Any] = {}
         for key, values in input_dict.items():
             if self._quantizer.param_needs_quantization(model, key):
                 values = values[0] if isinstance(values, list) else values

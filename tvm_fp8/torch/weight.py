@@ -174,7 +174,7 @@ class Weight(Tensor):
         for layer, matrix in matrices.items():
             layer.quantize(matrix)
         for each in written:
-            vars(each).pop("_copy", None)
+            each.__dict__.pop("_copy", None)
         return written[0] if written and isinstance(result, Tensor) else result
 
 

@@ -1,6 +1,7 @@
 """The original runs in float32 with no copy of its weights."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -60,6 +61,6 @@ def test_a_checkpoints_weights_come_from_its_file(is_fp8, tmp_path):
 
     expected = fp8.torch.load_checkpoint(folder)
     for layer in (each for each in expected.modules() if isinstance(each, Linear)):
-        layer.forward = lambda x, weight=layer.weight.clone(): x @ weight.T
+        layer.forward = functools.partial(nn.functional.linear, weight=layer.weight.clone())
     got = MainOutput(source)(*example_inputs(source))
     torch.testing.assert_close(got, expected(**source.examples).logits, atol=1e-4, rtol=1e-4)
