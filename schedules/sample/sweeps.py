@@ -12,7 +12,7 @@ from ...intrinsics.ptx import WARP, assign, when
 from ..core.tensors import ceil_div, offset
 from ..core.vectors import variable
 
-THREADS, _IN_FLIGHT, _RUN = WARP * WARP, 8, 256
+THREADS, _IN_FLIGHT, _RUN = WARP * WARP, 16, 256
 
 Values = Sequence[ir.Expr]  # of 32 bits each
 Term = Callable[[ir.Expr, ir.Expr], Values]  # of a logit and its token
