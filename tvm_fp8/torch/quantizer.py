@@ -72,8 +72,7 @@ class Quantizer(HfQuantizer):
         self._chosen = {plan.spec.name for plan in make_plan(config.recipe, specs) if plan.scheme}
 
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **_: Any) -> bool:
-        name, _, own = param_name.rpartition(".")
-        return own == "weight" and name in self._chosen
+        return param_name.endswith(".weight") and param_name.removesuffix(".weight") in self._chosen
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
         return 1 if self.param_needs_quantization(model, param_name) else param.element_size()
