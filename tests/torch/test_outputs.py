@@ -79,7 +79,8 @@ def test_a_rerankers_layers_stay_wide_in_a_format_of_three_values():
     batch = dict(tokenizer(queries, passages, truncation=True, max_length=32, return_tensors="pt"))
     recipe = fp8.Recipe(format=fp8.Format("three", values=(-1.0, 0.0, 1.0)), activations=None)
     before = model(**batch).logits.detach()
-    report = fp8.torch.quantize_(model, recipe, calibration=batch, budget=0.001)
+    with pytest.warns(UserWarning, match="vLLM fuses these layers"):  # no whole group fits the budget
+        report = fp8.torch.quantize_(model, recipe, calibration=batch, budget=0.001)
     assert sum("kept as it is" in layer.note for layer in report.layers) >= 30
     assert (model(**batch).logits - before).square().mean() / before.var(correction=0) / 2 <= 0.001
 
