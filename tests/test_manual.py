@@ -66,7 +66,7 @@ def test_the_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     subprocess.run(["git", "init", "-q"], check=True)
     Path("examples.py").write_text(RUN + code)  # TVMScript reads its source from a file
-    uses_torch = any(name in code for name in STAND_INS)
+    uses_torch = any(name in code for name in [*STAND_INS, "import transformers"])
     result = python("import runpy; runpy.run_path('examples.py')", without=[] if uses_torch else ["torch"])
     assert result.returncode == 0, result.stderr
 

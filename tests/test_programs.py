@@ -58,9 +58,8 @@ def test_operators_that_are_not_quantized_get_schedules(target):
 
 
 def test_those_operators_go_through_the_cuda_compiler():
-    assert all(
-        choice.schedule.startswith("dlight") for choice in fp8.explain(fp8.compile(attention(), HOPPER))
-    )
+    choices = fp8.explain(fp8.compile(attention(), HOPPER))
+    assert sorted(each.schedule.split()[0] for each in choices) == ["cuda_quantize_rows,"] + ["dlight"] * 4
 
 
 @pytest.mark.gpu

@@ -158,7 +158,8 @@ def test_the_import_is_checked_before_it_is_quantized(run, flags, message, tmp_p
 
 def test_compile_an_encoder(run, tmp_path):
     code, out = run("compile", saved_with_tokenizer("bert", tmp_path / "in"), "-o", tmp_path / "out")
-    assert code == 0 and "13 of 17 matmuls quantized" in out and "on 64 samples: 0.99" in out
+    assert code == 0 and "13 of 13 matmuls quantized" in out and "2 attentions fused" in out
+    assert "on 64 samples: 0.99" in out
     assert len(out.splitlines()) <= 24 and "encoder.layer.*.attention.self.query" in out
 
 

@@ -54,7 +54,7 @@ def test_calls_that_only_look_alike_are_told_apart(device):
 
 
 def test_changing_shapes_take_bounded_memory(monkeypatch):
-    monkeypatch.setattr(repeats, "_MOST_KEPT", 8)
+    monkeypatch.setattr(repeats, "MOST_KEPT", 8)
     for m in range(1, 30):
         fp8.quantize(torch.ones(m, 64))
     assert 0 < len(repeats.known) <= 8

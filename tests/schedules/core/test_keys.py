@@ -125,7 +125,7 @@ def test_configs_keep_their_names():
         ("cpu_dots", "tokens", "rows"),
         ("cpu_panels", "vectors", "rows", "depth", "panels"),
         ("cpu_strips", "tokens", "vectors"),
-        ("attention_hopper", "overlaps", "takes_turns", "consumers", "pairs"),
+        ("attention_hopper", "overlaps", "takes_turns", "pairs"),
         ("attention_mma", "warps", "blocks_per_sm", "stages", "prefetch"),
         ("attention_cpu_dots", "keys", "panels"),
         ("attention_cpu_panels", "keys", "panels"),

@@ -179,9 +179,10 @@ def test_a_relax_linear_layer_is_exact(x_dtype, target):
     np.testing.assert_array_equal(got, np.maximum(x @ w.T, 0))
 
 
-@pytest.mark.parametrize("axis", "mnk")
-def test_an_empty_matmul_compiles(axis):
-    assert fp8.explain(fp8.compile(einsum("mk,nk->mn", SIZES | {axis: 0}), ADA))[0].schedule.startswith("mma")
+@pytest.mark.parametrize(("axis", "schedule"), [("m", "none"), ("n", "none"), ("k", "mma")])
+def test_an_empty_matmul_compiles_and_an_empty_result_has_no_kernel(axis, schedule):
+    (choice,) = fp8.explain(fp8.compile(einsum("mk,nk->mn", SIZES | {axis: 0}), ADA))
+    assert choice.schedule.startswith(schedule)
 
 
 def test_cast_reaches_relax_matmuls_and_quantized_layers():
