@@ -78,32 +78,37 @@ def measured(name: str, function: Callable[[], Any]) -> Any:
     return result
 
 
-def export_seconds(layers: int) -> float:
+def seconds(function: Callable[[], Any]) -> dict[str, float]:
+    """The clock needs an idle machine. CPU time counts every core, and threads that wait for work."""
+    cpu, clock = cpu_seconds(), time.perf_counter()
+    function()
+    return {"the clock": time.perf_counter() - clock, "CPU time": cpu_seconds() - cpu}
+
+
+def export_seconds(layers: int) -> dict[str, float]:
     import torch
 
     model, ids = llama("smol", layers), torch.ones(3, 7, dtype=torch.int64)
     inputs = {"input_ids": ids, "attention_mask": ids.clone(), "use_cache": False}
     free = dict.fromkeys(inputs, dict.fromkeys((0, 1), torch.export.Dim.AUTO)) | {"use_cache": None}
-    start = time.perf_counter()
     with torch.no_grad():
-        torch.export.export(model, (), inputs, dynamic_shapes=free, strict=False)
-    return time.perf_counter() - start
+        return seconds(lambda: torch.export.export(model, (), inputs, dynamic_shapes=free, strict=False))
 
 
-def compile_seconds(layers: int, target: str, cache: Path) -> float:
+def compile_seconds(layers: int, target: str, cache: Path) -> dict[str, float]:
     os.environ["TVM_FP8_CACHE_DIR"] = str(cache)
-    model, start = llama("smol", layers), time.perf_counter()
-    fp8.compile_model(model, target=target)
-    return time.perf_counter() - start
+    model = llama("smol", layers)
+    return seconds(lambda: fp8.compile_model(model, target=target))
 
 
 def depth(folder: Path, target: str = "llvm") -> None:
-    """By the clock, so the machine must be idle. Threads that wait for work would count as CPU time."""
     exports = [apart(export_seconds, layers) for layers in (2, 32)]
     compiles = [apart(compile_seconds, layers, target, folder / str(layers)) for layers in (2, 32)]
-    for name, (few, many) in {"torch.export": exports, "compile_model": compiles}.items():
-        print(f"{name}: {few:.1f} s for 2 layers, and {many:.1f} for 32")
-    print(f"the layers add {(compiles[1] - compiles[0]) / (exports[1] - exports[0]):.2f} times as much")
+    for by in exports[0]:
+        for name, (few, many) in {"torch.export": exports, "compile_model": compiles}.items():
+            print(f"{name}, by {by}: {few[by]:.1f} s for 2 layers, and {many[by]:.1f} for 32")
+        ratio = (compiles[1][by] - compiles[0][by]) / (exports[1][by] - exports[0][by])
+        print(f"the layers add {ratio:.2f} times as much")
 
 
 def write_checkpoint(folder: Path, shape: str, is_fp8: bool) -> Path:
