@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from support import run_tir
 from tvm import te
 
 import tvm_fp8 as fp8
+from tvm_fp8.cli.info import info
 from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.runtime import cache
 from tvm_fp8.runtime.cache import load_or_build
@@ -74,3 +76,40 @@ def test_an_edit_to_any_source_file_retires_the_cached_kernels(folder, tmp_path,
     assert [builds_needed(), builds_needed()] == [1, 0]
     sources[-1].write_text("")
     assert builds_needed() == 1
+
+
+def test_a_full_cache_drops_what_was_used_least_recently(folder, monkeypatch):
+    for description in "abc":
+        builds_needed(description=description)
+    size = max(path.stat().st_size for path in folder.iterdir())
+    (folder / "mine.so").write_bytes(bytes(10 * size))
+    monkeypatch.setattr(cache, "limit_in_bytes", lambda: 3 * size)
+    assert [builds_needed(description=each) for each in "adacdb"] == [0, 1, 0, 0, 0, 1]
+    assert len(list(folder.iterdir())) == 4 and (folder / "mine.so").exists()
+
+
+def test_a_cache_with_no_room_still_gives_kernels(folder, monkeypatch):
+    monkeypatch.setenv("TVM_FP8_CACHE_MB", "0")
+    assert [builds_needed(), builds_needed()] == [1, 1] and not list(folder.iterdir())
+
+
+@pytest.mark.parametrize("limit", ["-1", "2GB", "1.5"])
+def test_a_limit_that_is_no_whole_number_is_refused(folder, monkeypatch, limit):
+    monkeypatch.setenv("TVM_FP8_CACHE_MB", limit)
+    with pytest.raises(ValueError, match=f"TVM_FP8_CACHE_MB must be .* not '{limit}'"):
+        load_or_build("double", resolve_target("llvm"), pytest.fail)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_library_that_is_dropped_just_before_it_is_loaded_is_built_again(folder, monkeypatch):
+    builds_needed(description="dropped")
+    monkeypatch.setattr(cache, "note_use", Path.unlink)
+    assert builds_needed(description="dropped") == 1
+
+
+def test_info_gives_the_size_of_the_cache(folder, monkeypatch, capsys):
+    monkeypatch.setenv("TVM_FP8_CACHE_MB", "7")
+    folder.mkdir()
+    (folder / f"{'0' * 40}.so").write_bytes(bytes(1_500_000))
+    info(as_json=True)
+    assert json.loads(capsys.readouterr().out)["kernel_cache"]["detail"] == f"{folder}, 1.5 MB of at most 7"

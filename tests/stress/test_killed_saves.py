@@ -15,6 +15,7 @@ from tiny_models import saved_with_tokenizer
 
 import tvm_fp8 as fp8
 from tvm_fp8.model import saved
+from tvm_fp8.support.files import write_atomically, written_on_exit
 
 FIXTURES = Path(__file__).parents[1] / "model"
 # The child of a fork makes no use of its parent's threads.
@@ -111,4 +112,15 @@ def test_a_killed_checkpoint_leaves_one_output_or_the_other(tmp_path):
             break
         (left,) = [folder] if folder.exists() else folder.parent.glob(".*.earlier")
         outcomes.append(versions.index(contents(left)))
+        fp8.torch.quantize_checkpoint(source, folder, "per-tensor")
+        assert list(folder.parent.iterdir()) == [folder] and contents(folder) == versions[1]
     assert outcomes == sorted(outcomes) and set(outcomes) == {0, 1}
+
+
+def test_a_write_removes_the_draft_of_a_killed_one_but_not_of_a_running_one(tmp_path):
+    path = tmp_path / "plot [1].svg"
+    assert is_killed(lambda: write_atomically(path, b"killed"), 2) and len(contents(tmp_path)) == 1
+    with written_on_exit(path, b"running"):
+        write_atomically(path, b"next")
+        assert sorted(contents(tmp_path).values()) == [b"next", b"running"]
+    assert contents(tmp_path) == {path.name: b"running"}

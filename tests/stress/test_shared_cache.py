@@ -63,8 +63,17 @@ def test_a_read_only_cache_is_read_and_what_it_lacks_is_compiled(folder):
 def test_a_kill_while_a_kernel_is_stored_leaves_a_cache_that_works(folder):
     kill = "import os, pathlib; pathlib.Path.replace = lambda *_: os.kill(os.getpid(), 9)\n"
     assert run("import tvm_fp8\n" + kill + SCALE).returncode == -signal.SIGKILL
-    assert not list(folder.glob("*.so"))
+    assert [path.suffix for path in folder.iterdir()] == [".partial"]
     assert run(SCALE).stdout == "2.0\n"
+    assert [path.suffix for path in folder.iterdir()] == [".so"]
+
+
+def test_processes_that_drop_each_others_kernels_are_still_right(folder, monkeypatch):
+    monkeypatch.setenv("TVM_FP8_CACHE_MB", "0")
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        for result in pool.map(run, [THREADS] * 2, ["cpu"] * 2):
+            assert (result.stdout, result.stderr) == ("96\n", "")
+    assert not list(folder.iterdir())
 
 
 def test_a_cache_may_be_deleted_while_it_is_in_use(folder):

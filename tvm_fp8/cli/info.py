@@ -10,7 +10,7 @@ from tvm.support import cc
 from ..compat.cuda_compiler import include_folders, nvrtc_version
 from ..compat.thread_pool import cpu_threads
 from ..lowering.targets import NO_GPU, describe, has_gpu, resolve_target
-from ..runtime.cache import cache_folder
+from ..runtime.cache_folder import cache_folder, libraries, limit_in_bytes
 from ..schedules.core.vectors import vectors_of
 from ..support.extras import require_extra
 from .output import AsJson, show, show_json, table
@@ -51,7 +51,8 @@ def _kernel_cache() -> str:
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise RuntimeError(f"{folder} cannot be written: set TVM_FP8_CACHE_DIR")
-    return str(folder)
+    held = sum(libraries(folder).values())
+    return f"{folder}, {held / 1e6:.1f} MB of at most {limit_in_bytes() / 1e6:.0f}"
 
 
 def info(as_json: AsJson = False) -> None:

@@ -11,7 +11,6 @@ import hashlib
 import logging
 import os
 import shutil
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
@@ -24,6 +23,8 @@ from tvm.target import Target
 from ..compat.library_reload import load_once
 from ..lowering.targets import is_cuda, on_any_gpu
 from ..schedules.core.selection import sm_count
+from ..support.files import draft_of
+from .cache_folder import KEY_DIGITS, cache_folder, limit_in_bytes, note_use, prune
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _announcement = contextvars.ContextVar("announcement", default="")
@@ -37,11 +38,6 @@ def announcing(text: str) -> Iterator[None]:
         yield
     finally:
         _announcement.reset(token)
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tvm_fp8"
-    return Path(os.environ.get("TVM_FP8_CACHE_DIR") or default)
 
 
 @functools.cache
@@ -63,11 +59,23 @@ def _is_intact(path: Path) -> bool:
     return hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() == content[-_CHECKSUM_BYTES:]
 
 
+def _load(path: Path) -> Module | None:
+    if not _is_intact(path):
+        return None
+    note_use(path)
+    try:
+        return load_once(path)
+    except (RuntimeError, ValueError):
+        if path.exists():
+            raise
+    return None  # another process dropped it meanwhile
+
+
 def _store(executable: Executable, path: Path) -> Module:
     """Gives a loaded copy, which is quicker than generating the code again in memory."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".building-") as folder:
-        draft = Path(folder, path.name)
+    with draft_of(path.with_name("building"), Path.mkdir) as folder:
+        draft = folder / path.name
         executable.export_library(str(draft))
         with draft.open("r+b") as file:
             file.write(hashlib.sha256(file.read()).digest())
@@ -83,34 +91,35 @@ def describe_device(target: Target) -> str:
 
 def _path(description: str, target: Target) -> Path:
     key = hashlib.sha256(f"{_compiler_fingerprint()} {describe_device(target)} {description}".encode())
-    return cache_folder().absolute() / f"{key.hexdigest()[:40]}.so"
+    return cache_folder().absolute() / f"{key.hexdigest()[:KEY_DIGITS]}.so"
 
 
 def cached(description: str, target: Target) -> Module | None:
     """The library that `description` identifies, if the cache holds it."""
     with contextlib.suppress(RuntimeError, ValueError):  # of which `load_or_build` warns
-        if _is_intact(path := _path(description, target)):
-            return load_once(path)
+        return _load(_path(description, target))
     return None
 
 
 def load_or_build(description: str, target: Target, build: Callable[[], Executable]) -> Module:
     """The library that `description` identifies. `build` runs only if the cache does not hold it."""
-    path = _path(description, target)
-    if _is_intact(path):
-        try:
-            return load_once(path)
-        except (RuntimeError, ValueError) as error:
-            _warn(path, error)
-            return build().jit()
+    path, limit = _path(description, target), limit_in_bytes()
+    try:
+        if (library := _load(path)) is not None:
+            return library
+    except (RuntimeError, ValueError) as error:
+        _warn(path, error)
+        return build().jit()
     if announcement := _announcement.get():
         logging.getLogger("tvm_fp8").warning("%s. Later runs will find it in the kernel cache.", announcement)
     executable = build()
     try:
-        return _store(executable, path)
+        library = _store(executable, path)
     except (OSError, RuntimeError, ValueError) as error:
         _warn(path, error)
         return executable.jit()
+    prune(path.parent, limit)
+    return library
 
 
 def _warn(path: Path, error: Exception) -> None:

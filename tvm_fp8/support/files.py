@@ -2,10 +2,12 @@
 
 import contextlib
 import fcntl
+import functools
+import glob
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 
@@ -39,22 +41,56 @@ def locked(folder: Path, writer: str) -> Iterator[None]:
         os.close(descriptor)
 
 
+def _hidden(path: Path, end: str) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex}.{end}")
+
+
+def _all_hidden(path: Path, end: str) -> list[Path]:
+    return list(path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 32}.{end}"))
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def draft_of(path: Path, create: Callable[[Path], None]) -> Iterator[Path]:
+    """A hidden file or folder beside `path`, locked while in use. A draft with no lock was left by a kill."""
+    for leftover in _all_hidden(path, "partial"):
+        with contextlib.suppress(OSError), locked(leftover, "process"):
+            _remove(leftover)
+    with contextlib.ExitStack() as stack:
+        while True:
+            create(draft := _hidden(path, "partial"))
+            stack.callback(_remove, draft)
+            try:
+                stack.enter_context(locked(draft, "process"))
+            except BlockingIOError:
+                continue  # another writer took it for a leftover before it was locked
+            except OSError:
+                pass  # where the file system has no locks, nobody removes a draft
+            if draft.exists():
+                break
+        yield draft
+
+
 @contextlib.contextmanager
 def written_on_exit(path: Path, content: bytes | Iterable[bytes]) -> Iterator[None]:
     """The content is on the disk before the block, and takes the file's place after it."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
-        with draft.open("xb") as file:
-            for piece in [content] if isinstance(content, bytes) else content:
-                file.write(piece)
-            file.flush()
-            os.fsync(file.fileno())
-        yield
-        draft.replace(path)
+        with draft_of(path, functools.partial(Path.touch, exist_ok=False)) as draft:
+            with draft.open("wb") as file:
+                for piece in [content] if isinstance(content, bytes) else content:
+                    file.write(piece)
+                file.flush()
+                os.fsync(file.fileno())
+            yield
+            draft.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
@@ -66,22 +102,20 @@ def write_atomically(path: Path, content: bytes | Iterable[bytes]) -> None:
 def folder_written_atomically(folder: Path) -> Iterator[Path]:
     """Gives a folder to fill. A kill between the two renames leaves the earlier one under a hidden name."""
     folder = folder.resolve()
-    draft, earlier = (
-        folder.with_name(f".{folder.name}.{uuid.uuid4().hex}.{end}") for end in ("partial", "earlier")
-    )
+    earlier = _hidden(folder, "earlier")
     try:
-        draft.mkdir(parents=True)
-        yield draft
-        for path in filter(Path.is_file, draft.rglob("*")):
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        if folder.exists():
-            folder.rename(earlier)
-        draft.rename(folder)
+        with draft_of(folder, functools.partial(Path.mkdir, parents=True)) as draft:
+            yield draft
+            for path in filter(Path.is_file, draft.rglob("*")):
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+            if folder.exists():
+                folder.rename(earlier)
+            draft.rename(folder)
     except OSError as error:
         raise OSError(f"{folder} was not written: {error}") from error
     finally:
         if earlier.exists() and not folder.exists():
             earlier.rename(folder)
-        for leftover in (draft, earlier):
-            shutil.rmtree(leftover, ignore_errors=True)
+    for replaced in _all_hidden(folder, "earlier"):
+        _remove(replaced)
