@@ -8,6 +8,7 @@ import tvm_ffi
 
 _SHARE_ALL_CORES = -3
 _this_thread = threading.local()  # TVM keeps one pool for each calling thread
+_is_in_use = False
 
 
 def cpu_threads() -> int:
@@ -18,15 +19,23 @@ def cpu_threads() -> int:
 
 
 def use_all_cores() -> None:
-    configured_in = getattr(_this_thread, "process", None)
-    if configured_in == os.getpid():
-        return
-    _this_thread.process = os.getpid()
-    allowed = os.sched_getaffinity(0)
+    global _is_in_use
+    if not hasattr(_this_thread, "is_configured"):
+        _this_thread.is_configured = _is_in_use = True
+        _configure(cpu_threads(), os.sched_getaffinity(0))
+
+
+def _configure(threads: int, cpus: set[int]) -> None:
     configure = tvm_ffi.get_global_func("runtime.config_threadpool")
-    if configured_in is None:
-        configure(_SHARE_ALL_CORES, cpu_threads(), [str(cpu) for cpu in sorted(allowed)])
-    else:
-        # A fork copies the pool without its threads, and waiting for them would hang.
-        configure(_SHARE_ALL_CORES, 1, [str(min(allowed))])
+    configure(_SHARE_ALL_CORES, threads, [str(cpu) for cpu in sorted(cpus)])
+
+
+def _work_alone() -> None:
+    """A fork copies the pool without its threads, and waiting for them would hang."""
+    if _is_in_use:
+        _this_thread.is_configured, allowed = True, os.sched_getaffinity(0)
+        _configure(1, {min(allowed)})
         os.sched_setaffinity(0, allowed)
+
+
+os.register_at_fork(after_in_child=_work_alone)

@@ -1,9 +1,9 @@
 """The loop of steps that all of a model's requests share, from any number of threads."""
 
 import contextlib
-import threading
 from collections.abc import Collection, Iterator
 
+from ..support.locks import lock_that_delays_forks
 from .runner import Chosen, Runner
 from .scheduler import Scheduler, Sequence, Step
 
@@ -12,7 +12,7 @@ class Engine:
     """It has no thread of its own: each caller takes steps for all, until its own sequences have ended."""
 
     def __init__(self, runner: Runner, rotary_switch: int | None) -> None:
-        self._runner, self._lock = runner, threading.Lock()
+        self._runner, self._lock = runner, lock_that_delays_forks()
         self.scheduler = Scheduler(runner.limits, rotary_switch, runner.grow_cache)
         self._sequences: dict[Sequence, None] = {}
         self._under_way: tuple[Step, Chosen] | None = None

@@ -1,6 +1,5 @@
 """A model's calls on the CPU."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from ..compat.alignment import BUFFER_ALIGNMENT
 from ..compat.thread_pool import use_all_cores
 from ..importers.signature import Signature
 from ..runtime.tensors import Tensor, wrap
+from ..support.locks import lock_that_delays_forks
 
 
 class CpuRunner:
@@ -26,7 +26,7 @@ class CpuRunner:
     ) -> None:
         self._main = relax.VirtualMachine(library, tvm.cpu(), "naive")["main"]
         self._signature, self._weights, self._is_constant = signature, weights, is_constant
-        self._running = threading.Lock()
+        self._running = lock_that_delays_forks()
 
     def outputs(self, inputs: Mapping[str, Tensor], like: Tensor, main_only: bool) -> list[Any]:
         """Of the same kind as `like`: all of them, or else the main one as float32."""
