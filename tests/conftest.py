@@ -13,6 +13,7 @@ from tvm_fp8.lowering.targets import resolve_target
 
 # Test processes share the cores, where an idle thread that spins takes time from the others.
 os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 torch.set_num_threads(1)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)

@@ -1,6 +1,7 @@
 """Loading a library again changes where its code finds its kernels, even while another thread runs it."""
 
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 import tvm
@@ -10,9 +11,9 @@ _loaded: dict[str, Module] = {}
 _loading = threading.Lock()
 
 
-def load_once(path: Path) -> Module:
+def load_once(path: Path, load: Callable[[str], Module] = tvm.runtime.load_module) -> Module:
     """The file's name must identify its content. The library stays loaded until the process ends."""
     with _loading:
         if path.name not in _loaded:
-            _loaded[path.name] = tvm.runtime.load_module(str(path))
+            _loaded[path.name] = load(str(path))
         return _loaded[path.name]

@@ -26,6 +26,8 @@ from ..schedules.core.selection import sm_count
 from ..support.files import draft_of
 from .cache_folder import KEY_DIGITS, cache_folder, limit_in_bytes, note_use, prune
 
+Loader = Callable[[str], Module]
+
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _announcement = contextvars.ContextVar("announcement", default="")
 
@@ -59,19 +61,19 @@ def _is_intact(path: Path) -> bool:
     return hashlib.sha256(content[:-_CHECKSUM_BYTES]).digest() == content[-_CHECKSUM_BYTES:]
 
 
-def _load(path: Path) -> Module | None:
+def _load(path: Path, load: Loader) -> Module | None:
     if not _is_intact(path):
         return None
     note_use(path)
     try:
-        return load_once(path)
+        return load_once(path, load)
     except (RuntimeError, ValueError):
         if path.exists():
             raise
     return None  # another process dropped it meanwhile
 
 
-def _store(executable: Executable, path: Path) -> Module:
+def _store(executable: Executable, path: Path, load: Loader) -> Module:
     """Gives a loaded copy, which is quicker than generating the code again in memory."""
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     with draft_of(path.with_name("building"), Path.mkdir) as folder:
@@ -81,7 +83,7 @@ def _store(executable: Executable, path: Path) -> Module:
             file.write(hashlib.sha256(file.read()).digest())
         own = shutil.copy(draft, draft.with_stem("own"))
         draft.replace(path)
-        return tvm.runtime.load_module(str(own))
+        return load(str(own))
 
 
 def describe_device(target: Target) -> str:
@@ -97,15 +99,17 @@ def _path(description: str, target: Target) -> Path:
 def cached(description: str, target: Target) -> Module | None:
     """The library that `description` identifies, if the cache holds it."""
     with contextlib.suppress(RuntimeError, ValueError):  # of which `load_or_build` warns
-        return _load(_path(description, target))
+        return _load(_path(description, target), tvm.runtime.load_module)
     return None
 
 
-def load_or_build(description: str, target: Target, build: Callable[[], Executable]) -> Module:
+def load_or_build(
+    description: str, target: Target, build: Callable[[], Executable], load: Loader = tvm.runtime.load_module
+) -> Module:
     """The library that `description` identifies. `build` runs only if the cache does not hold it."""
     path, limit = _path(description, target), limit_in_bytes()
     try:
-        if (library := _load(path)) is not None:
+        if (library := _load(path, load)) is not None:
             return library
     except (RuntimeError, ValueError) as error:
         _warn(path, error)
@@ -114,7 +118,7 @@ def load_or_build(description: str, target: Target, build: Callable[[], Executab
         logging.getLogger("tvm_fp8").warning("%s. Later runs will find it in the kernel cache.", announcement)
     executable = build()
     try:
-        library = _store(executable, path)
+        library = _store(executable, path, load)
     except (OSError, RuntimeError, ValueError) as error:
         _warn(path, error)
         return executable.jit()

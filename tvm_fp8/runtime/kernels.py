@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from tvm import tirx
+from tvm.runtime import Executable, load_module
 from tvm.target import Target
 
+from ..compat.openmp import load_beside_torch
 from ..compat.ptx_cycles import release_callers
 from ..compat.thread_pool import use_all_cores
 from ..lowering.pipeline import build
-from ..lowering.targets import cuda_target, resolve_target
+from ..lowering.targets import cuda_target, is_cuda, resolve_target
 from ..numerics.scaling import as_matrix
 from ..schedules.core.operator import Operator
 from ..schedules.core.records import Folder, Records
@@ -37,6 +39,11 @@ def matrix_shape(tensor: Tensor) -> tuple[int, int]:
     return rows, columns
 
 
+def eager_kernel(description: str, target: Target, make: Callable[[], Executable]) -> Callable[..., None]:
+    load = load_module if is_cuda(target) else load_beside_torch
+    return load_or_build(description, target, make, load)["main"]
+
+
 @functools.cache
 def compiled(op: Operator, device: Device, folder: Folder = None) -> Callable[..., None]:
     target = target_of(device)
@@ -48,7 +55,7 @@ def compiled(op: Operator, device: Device, folder: Folder = None) -> Callable[..
             release_callers()
         return build(func, target)
 
-    return load_or_build(repr((op, records.ranges(op))), target, compile_kernel)["main"]
+    return eager_kernel(repr((op, records.ranges(op))), target, compile_kernel)
 
 
 def compiled_by_rules(
@@ -56,7 +63,7 @@ def compiled_by_rules(
 ) -> Callable[..., None]:
     """For an unscheduled function, which `name` identifies."""
     target = target_of(device)
-    return load_or_build(name, target, lambda: build(apply_rules(function(), target)[0], target))["main"]
+    return eager_kernel(name, target, lambda: build(apply_rules(function(), target)[0], target))
 
 
 def run(op: Operator, sizes: Sequence[int], tensors: Mapping[str, Tensor], records: Folder = None) -> None:

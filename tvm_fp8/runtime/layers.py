@@ -12,8 +12,7 @@ from ..ops import CastRows, Linear, Quantize
 from ..schedules.core.records import Records
 from ..schedules.core.tensors import parameter
 from ..schedules.core.variant import dispatch
-from .cache import load_or_build
-from .kernels import target_of
+from .kernels import eager_kernel, target_of
 from .tensors import Device
 
 _LAUNCH = "tirx.kernel_launch_params"
@@ -52,4 +51,4 @@ def compiled_layer(first: Quantize | CastRows, second: Linear, device: Device) -
         return build(func, target)
 
     description = repr([(op, records.ranges(op)) for op in (first, second)])
-    return load_or_build(description, target, compile_kernels)["main"]
+    return eager_kernel(description, target, compile_kernels)
