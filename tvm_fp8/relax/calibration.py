@@ -95,6 +95,8 @@ def _largest_inputs(
         if sorted(batch) != sorted(names):
             raise TypeError(f"a calibration batch has the inputs {list(batch)}, but the module takes {names}")
 
+    for name, each in graph.functions_of(mod).items():
+        measuring[name] = each.without_attr("params")  # TVM cannot hash a weight's handle
     blocks = measurer.visit_expr(func.body).blocks
     body = measurer.builder_.normalize(relax.SeqExpr(blocks, relax.Tuple(list(measurer.largest.values()))))
     measuring["main"] = relax.analysis.remove_all_unused(

@@ -12,6 +12,12 @@ from tvm.runtime import Tensor
 Bindings = Mapping[ir.Var, ir.Expr]
 
 
+def functions_of(mod: ir.IRModule) -> dict[str, relax.Function]:
+    """The Relax ones, in the order of their names."""
+    items = sorted(mod.functions_items(), key=lambda item: item[0].name_hint)
+    return {name.name_hint: func for name, func in items if isinstance(func, relax.Function)}
+
+
 def bindings_of(func: relax.Function) -> dict[ir.Var, ir.Expr]:
     return {binding.var: binding.value for block in func.body.blocks for binding in block.bindings}
 

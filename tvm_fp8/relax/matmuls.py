@@ -1,7 +1,7 @@
 """Finds each matmul's weight and name, and describes it to the planner."""
 
 import collections
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from ..quantization.layers import LayerSpec
 from ..quantization.weights import Prequantized
 from ..schedules.core.tensors import FLOAT_DTYPES
 from . import graph, operators
+from .weights import source_of
 
 _PASSES_WEIGHT_ON = ("permute_dims", "astype")
 _OTHER_PRODUCTS = dict.fromkeys(("einsum", "nn.attention", "nn.attention_bias"), "{} is not a linear layer")
@@ -75,6 +76,9 @@ class Matmuls:
     def value(self, weight: ir.Expr) -> Any:
         return self.values.get(weight, graph.constant_value(weight))
 
+    def source(self, weight: ir.Expr) -> Hashable:
+        return source_of(weight, self.values)
+
     def _spec(self, result: ir.Var, call: ir.Call) -> LayerSpec:
         weight, is_n_by_k = self.weight(call)
         name = str(weight.name if isinstance(weight, ir.Var) and weight not in self.bindings else result.name)
@@ -95,8 +99,12 @@ class Matmuls:
         value = self.value(weight)
         if graph.dtype_of(weight).startswith("float8"):
             return "the weight is FP8 already"
-        if value is None and weight in self.inputs:
-            return "the second operand is an input: to quantize it, bind its value with BindParams"
+        read = self.bindings.get(weight)
+        if (
+            value is None
+            and (read.tuple_value if isinstance(read, relax.TupleGetItem) else weight) in self.inputs
+        ):
+            return "the second operand is an input: give its value in params, or bind it with BindParams"
         if value is None:
             return "the second operand is computed at run time"
         if weight.ty.ndim != 2:

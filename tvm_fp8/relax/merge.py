@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from tvm.runtime import Tensor
 from ..numerics.scaling import Encoding
 from ..ops.linear import Linear
 from . import graph, operators
-from .weights import Weight
+from .weights import Weight, source_of
 
 _ROW_MULTIPLE = 16  # which keeps each layer's part of the output aligned for vector loads
 
@@ -32,6 +32,7 @@ class _Layer(NamedTuple):
 @dataclasses.dataclass
 class _Group:
     layers: list[_Layer]
+    sources: tuple[Hashable, ...]  # of each layer's data, scales and bias
     merged: ir.Var | None = None
 
 
@@ -41,16 +42,34 @@ def _linear(call: ir.Call) -> Linear:
     return op
 
 
-def merge_layers(func: relax.Function, values: Values) -> relax.Function:
-    """`values` are those of the weights that are parameters. Merged ones take the place of their parts."""
-    groups = list(_Finder(func, values).groups())
-    if not groups:
-        return func
-    by_var = {var: group for group in groups for each in group.layers for var in (each.product, each.result)}
-    body = _Merger(by_var, values).visit_expr(func.body)
-    return relax.analysis.remove_all_unused(
-        relax.Function(func.params, body, func.ret_ty, func.is_pure, func.attrs)
-    )
+def merge_layers(
+    functions: Mapping[str, relax.Function], values: Mapping[str, Values]
+) -> dict[str, relax.Function]:
+    """`values` are those of each function's weights that are parameters. Merged ones replace their parts.
+
+    Functions that share a weight merge it only if all do so alike, since it would else be stored twice.
+    """
+    finders = {name: _Finder(func, values[name]) for name, func in functions.items()}
+    groups = {name: list(finder.groups()) for name, finder in finders.items()}
+    ways = collections.defaultdict(set)
+    for name, finder in finders.items():
+        own: dict[Hashable, set[tuple]] = {source: set() for source in finder.sources()}
+        for group in groups[name]:
+            for source in group.sources:
+                own.setdefault(source, set()).add(group.sources)
+        for source, way in own.items():
+            ways[source].add(frozenset(way))
+    merged, joined = dict(functions), dict[Hashable, Weight]()
+    for name, func in functions.items():
+        agreed = [
+            each for each in groups[name] if all(len(ways[x]) == 1 for x in each.sources if x is not None)
+        ]
+        if by_var := {var: group for group in agreed for x in group.layers for var in (x.product, x.result)}:
+            body = _Merger(by_var, values[name], joined).visit_expr(func.body)
+            merged[name] = relax.analysis.remove_all_unused(
+                relax.Function(func.params, body, func.ret_ty, func.is_pure, func.attrs)
+            )
+    return merged
 
 
 class _Finder:
@@ -61,6 +80,13 @@ class _Finder:
     def _is_its_own(self, weight: ir.Expr) -> bool:
         is_parameter = weight in self.values
         return len(self.users[weight]) == 1 if is_parameter else graph.constant_value(weight) is not None
+
+    def sources(self) -> set[Hashable]:
+        """Of the weights that the function reads."""
+        operands = [arg for value in self.bindings.values() for arg in getattr(value, "args", ())]
+        return {
+            source_of(each, self.values) for each in (*relax.analysis.free_vars(self.func.body), *operands)
+        }
 
     def groups(self) -> Iterator[_Group]:
         for block in self.func.body.blocks:
@@ -76,7 +102,9 @@ class _Finder:
             for layers in (each for each in alike.values() if len(each) > 1):
                 biased = [self._with_bias(layer) for layer in layers]
                 kinds = {(graph.dtype_of(b), b in self.values) for *_, b in biased if b is not None}
-                yield _Group(biased if len(kinds) == 1 else layers)
+                chosen = biased if len(kinds) == 1 else layers
+                weights = (weight for each in chosen for weight in (*list(each.call.args)[-2:], each.bias))
+                yield _Group(chosen, tuple(x if x is None else source_of(x, self.values) for x in weights))
 
     def _with_bias(self, layer: _Layer) -> _Layer:
         user, *others = self.users[layer.product] or [layer.product]
@@ -93,16 +121,18 @@ class _Finder:
 
 @mutator
 class _Merger(PyExprMutator):
-    def __init__(self, groups: Mapping[ir.Var, _Group], values: Values) -> None:
+    def __init__(
+        self, groups: Mapping[ir.Var, _Group], values: Values, joined: dict[Hashable, Weight]
+    ) -> None:
         super().__init__()
-        self.groups, self.values = groups, values
+        self.groups, self.values, self.joined = groups, values, joined
 
     def visit_var_binding_(self, binding: relax.VarBinding) -> None:
         if (group := self.groups.get(binding.var)) is None:
             super().visit_var_binding_(binding)
             return
         if group.merged is None:
-            group.merged = self._with_bias(self.builder_.emit(self._merged(group.layers)), group.layers)
+            group.merged = self._with_bias(self.builder_.emit(self._merged(group)), group)
         end = 0
         for layer in group.layers:
             start, end = end, end + _linear(layer.call).n
@@ -113,16 +143,17 @@ class _Merger(PyExprMutator):
     def _taken(self, weight: ir.Expr) -> Weight:
         return Weight.of(self.values.pop(weight) if weight in self.values else weight.value)
 
-    def _joined(self, first: ir.Expr, parts: Sequence[Weight]) -> ir.Expr:
+    def _joined(self, group: _Group, role: str, first: ir.Expr, parts: Sequence[Weight]) -> ir.Expr:
         """A parameter or a constant, as `first` is."""
-        weight = Weight.joined(parts)
+        weight = self.joined.setdefault((group.sources, role), Weight.joined(parts))
         if not isinstance(first, ir.Var):
             return relax.const(weight.load(tvm.cpu()))
         var = relax.Var(f"{first.name}_merged", relax.TensorType(weight.shape, weight.dtype))
         self.values[var] = weight
         return var
 
-    def _merged(self, layers: Sequence[_Layer]) -> ir.Call:
+    def _merged(self, group: _Group) -> ir.Call:
+        layers = group.layers
         op, (*x, first_data, first_scale) = _linear(layers[0].call), layers[0].call.args
         data, scales = ([self._taken(each.call.args[index]) for each in layers] for index in (-2, -1))
         encoding = op.encodings["w"]
@@ -131,12 +162,13 @@ class _Merger(PyExprMutator):
             encoding = Encoding(encoding.format, "row")
         operands = [
             *map(self.visit_expr, x),
-            self._joined(first_data, data),
-            self._joined(first_scale, scales),
+            self._joined(group, "data", first_data, data),
+            self._joined(group, "scale", first_scale, scales),
         ]
         return operators.linear(operands, op.encodings.get("x"), encoding, op.out_dtype)
 
-    def _with_bias(self, product: ir.Var, layers: Sequence[_Layer]) -> ir.Var:
+    def _with_bias(self, product: ir.Var, group: _Group) -> ir.Var:
+        layers = group.layers
         if (first := next((each.bias for each in layers if each.bias is not None), None)) is None:
             return product
         parts = [  # only the negative zero changes nothing that it is added to
@@ -145,7 +177,7 @@ class _Merger(PyExprMutator):
             else self._taken(bias)
             for _, call, _, bias in layers
         ]
-        bias, dtype = self._joined(first, parts), graph.dtype_of(product)
+        bias, dtype = self._joined(group, "bias", first, parts), graph.dtype_of(product)
         bias = bias if graph.dtype_of(bias) == dtype else relax.op.astype(bias, dtype)
         return self.builder_.emit(relax.op.add(product, bias))
 

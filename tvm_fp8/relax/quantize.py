@@ -1,15 +1,15 @@
 """Rewrites the linear layers of a Relax module to use FP8 weights."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 import tvm
 from tvm import ir, relax
 from tvm.relax import op as R
 from tvm.relax.expr_functor import PyExprMutator, mutator
-from tvm.runtime import Device
+from tvm.runtime import Device, Tensor
 
 from ..lowering.targets import TargetLike, resolve_target
 from ..quantization.layers import LayerPlan, LayerSpec
@@ -22,18 +22,49 @@ from .attention import fuse_attention
 from .calibration import RelaxStudy
 from .matmuls import Matmuls, Naming
 from .merge import merge_layers
-from .weights import Quantization, Weight, all_loaded
+from .parameters import Parameters
+from .weights import Quantization, Weight, all_loaded, source_of
+
+
+@overload
+def quantize_module(
+    mod: ir.IRModule, recipe: Recipe | str | None = None, *, calibration: Any = None, params: None = None
+) -> tuple[ir.IRModule, Report]: ...
+
+
+@overload
+def quantize_module(
+    mod: ir.IRModule,
+    recipe: Recipe | str | None = None,
+    *,
+    calibration: Any = None,
+    params: Mapping[str, Any],
+) -> tuple[ir.IRModule, Report, dict[str, Tensor]]: ...
 
 
 def quantize_module(
-    mod: ir.IRModule, recipe: Recipe | str | None = None, *, calibration: Any = None
-) -> tuple[ir.IRModule, Report]:
+    mod: ir.IRModule,
+    recipe: Recipe | str | None = None,
+    *,
+    calibration: Any = None,
+    params: Mapping[str, Any] | None = None,
+) -> tuple:
     """Stores the weights of each linear layer as FP8, and reports on every matmul.
 
     A weight is a constant, or a parameter whose value is in its function's "params" attribute,
     as TVM's importers leave it with `keep_params_as_input=True`. For static scales, `calibration`
     holds batches of inputs to "main". Build the result with `tvm_fp8.compile`, or with the BYOC patterns.
+
+    For a module from `relax.frontend.nn`, `params` gives the weights by name. The new weights are then a
+    third result, in the order that the functions take them.
     """
+    if not isinstance(mod, ir.IRModule):
+        raise TypeError(f"quantize_module takes an IRModule, not {type(mod).__name__}")
+    if params is not None:
+        parameters = Parameters(mod, params)
+        mod, report = quantize_module(parameters.module, recipe, calibration=calibration)
+        mod, values = parameters.detached(mod)
+        return mod, report, values
     recipe, layers, notes = check_recipe(recipe), ModuleLayers(mod, Naming()), dict[str, str]()
     if recipe.attention:
         mod, notes = fuse_attention(layers.module, Naming(), attention_encoding(recipe))
@@ -49,19 +80,25 @@ class ModuleLayers:
     """The matmuls of a module's functions: it describes them to the planner, and then follows the plan."""
 
     def __init__(self, mod: ir.IRModule, naming: Naming) -> None:
-        if not isinstance(mod, ir.IRModule):
-            raise TypeError(f"quantize_module takes an IRModule, not {type(mod).__name__}")
         self.module = relax.transform.CanonicalizeBindings()(
             relax.transform.ConvertToDataflow(min_size=1)(mod)
         )
         self._matmuls = {
-            name.name_hint: Matmuls(func, naming)
-            for name, func in sorted(self.module.functions_items(), key=lambda item: item[0].name_hint)
-            if isinstance(func, relax.Function)
+            name: Matmuls(func, naming) for name, func in graph.functions_of(self.module).items()
         }
         if not self._matmuls:
             raise ValueError("the module holds no Relax function: for TIR, use tvm_fp8.compile")
+        self._note_shared_weights()
         self.specs = [spec for matmuls in self._matmuls.values() for spec in matmuls.specs.values()]
+
+    def _note_shared_weights(self) -> None:
+        """One function may look up embeddings in the weight that another multiplies by."""
+        everything = self._matmuls.values()
+        shared = {x.source(var) for x in everything for var in x.values if not x.only_multiplied(var)}
+        for matmuls in everything:
+            for result, spec in matmuls.specs.items():
+                if spec.shape and matmuls.source(matmuls.weight(matmuls.bindings[result])[0]) in shared:
+                    matmuls.specs[result] = dataclasses.replace(spec, is_shared=True)
 
     def study(self, calibration: Any, target: TargetLike = None) -> RelaxStudy:
         if "main" not in self._matmuls:
@@ -71,17 +108,31 @@ class ModuleLayers:
     def quantized(self, plan: Sequence[LayerPlan], device: Device) -> tuple[ir.IRModule, Report]:
         """Rewrites the graph by shapes alone, and then streams each weight through its plan to `device`."""
         mod, plans = self.module.clone(), {layer.spec: layer for layer in plan}
-        lines: dict[LayerSpec, Layer] = {}
-        for name, matmuls in self._matmuls.items():
-            rewriter = _Rewriter(self.module, self.module[name], matmuls, plans)
-            mod[name] = rewriter.rewrite(device)
-            lines |= rewriter.report_lines()
+        stored: dict[Hashable, _Stored] = {}
+        rewriters = {name: _Rewriter(self.module, x, plans, stored) for name, x in self._matmuls.items()}
+        values = {name: each.values for name, each in rewriters.items()}
+        functions = merge_layers(
+            {name: x.rewrite(self.module[name]) for name, x in rewriters.items()}, values
+        )
+        read = {name: set(relax.analysis.free_vars(func.body)) for name, func in functions.items()}
+        for name, rewriter in rewriters.items():
+            values[name] = {
+                var: x for var, x in values[name].items() if var in read[name] or var not in rewriter.replaced
+            }
+        tensors = all_loaded({value: value for own in values.values() for value in own.values()}, device)
+        for name, func in functions.items():
+            params = [*self._matmuls[name].inputs, *values[name]]
+            func = relax.Function(params, func.body, func.ret_ty, func.is_pure, func.attrs)
+            own = [tensors[value] for value in values[name].values()]
+            mod[name] = func.with_attr("params", own) if own else func
+        still_wide = {source_of(var, own) for name, own in values.items() for var in own if var in read[name]}
+        lines = {spec: line for x in rewriters.values() for spec, line in x.report_lines(still_wide).items()}
         return mod, Report(tuple(lines.get(layer.spec) or layer.report_line() for layer in plan))
 
 
 class _Stored(NamedTuple):
-    data: ir.Expr
-    scale: ir.Expr
+    operands: Sequence[Weight | ir.Expr]  # the data and the scales, which are constants if the weight was one
+    source: Hashable
     first_user: LayerSpec  # a weight that several matmuls share is counted once
     bytes_before: int
     bytes_after: int
@@ -91,37 +142,34 @@ class _Stored(NamedTuple):
 @mutator
 class _Rewriter(PyExprMutator):
     def __init__(
-        self, mod: ir.IRModule, func: relax.Function, matmuls: Matmuls, plans: Mapping[LayerSpec, LayerPlan]
+        self,
+        mod: ir.IRModule,
+        matmuls: Matmuls,
+        plans: Mapping[LayerSpec, LayerPlan],
+        stored: dict[Hashable, _Stored],
     ) -> None:
+        """`stored` is shared by the rewriters of all functions."""
         super().__init__(mod)
-        self.func, self.matmuls = func, matmuls
+        self.matmuls, self.stored = matmuls, stored
         self.plans = {result: plans[spec] for result, spec in matmuls.specs.items()}
         self.bindings, self.values = matmuls.bindings, dict(matmuls.values)
-        self.stored: dict[tuple[ir.Expr, bool], _Stored] = {}
+        self.replaced: set[ir.Expr] = set()
+        self.operands: dict[tuple[ir.Expr, bool], list[ir.Expr]] = {}
         self.layers: list[tuple[LayerPlan, _Stored]] = []
         self.prepared: dict[tuple, list[ir.Expr]] = {}
 
-    def rewrite(self, device: Device) -> relax.Function:
-        body = self.visit_expr(self.func.body)
-        func = relax.Function(
-            [*self.matmuls.inputs, *self.values], body, self.func.ret_ty, self.func.is_pure, self.func.attrs
+    def rewrite(self, func: relax.Function) -> relax.Function:
+        body = self.visit_expr(func.body)
+        return relax.analysis.remove_all_unused(
+            relax.Function([*self.matmuls.inputs, *self.values], body, func.ret_ty, func.is_pure, func.attrs)
         )
-        func = merge_layers(relax.analysis.remove_all_unused(func), self.values)
-        if not self.values:
-            return func
-        used = set(relax.analysis.free_vars(func.body))
-        replaced = {weight for weight, _ in self.stored}
-        kept = {
-            param: value for param, value in self.values.items() if param in used or param not in replaced
-        }
-        func = relax.Function([*self.matmuls.inputs, *kept], func.body, func.ret_ty, func.is_pure, func.attrs)
-        return func.with_attr("params", list(all_loaded(kept, device).values()))
 
-    def report_lines(self) -> dict[LayerSpec, Layer]:
+    def report_lines(self, still_wide: Collection[Hashable]) -> dict[LayerSpec, Layer]:
         """After the weights are loaded, which measures their errors."""
         lines = {}
         for plan, stored in self.layers:
-            sizes = (stored.bytes_before, stored.bytes_after) if plan.spec is stored.first_user else (0, 0)
+            before = 0 if stored.quantization and stored.source in still_wide else stored.bytes_before
+            sizes = (before, stored.bytes_after) if plan.spec is stored.first_user else (0, 0)
             error = stored.quantization.error if stored.quantization else None
             lines[plan.spec] = plan.report_line(*sizes, error)
         return lines
@@ -138,14 +186,27 @@ class _Rewriter(PyExprMutator):
 
     def _linear(self, call: ir.Call, plan: LayerPlan, scheme: Scheme) -> ir.Expr:
         weight, is_n_by_k = self.matmuls.weight(call)
-        if (weight, is_n_by_k) not in self.stored:
-            self.stored[weight, is_n_by_k] = self._store(plan.spec, weight, is_n_by_k, scheme)
-        data, scale, *_ = stored = self.stored[weight, is_n_by_k]
-        self.layers.append((plan, stored))
+        if (key := (self.matmuls.source(weight), is_n_by_k)) not in self.stored:
+            self.stored[key] = self._store(plan.spec, weight, is_n_by_k, scheme)
+        if (weight, is_n_by_k) not in self.operands:
+            parts = zip(self.stored[key].operands, ("_fp8", "_scale"), strict=True)
+            self.operands[weight, is_n_by_k] = [
+                self._parameter(f"{weight.name}{'' if is_n_by_k else '_t'}{end}", part)
+                if isinstance(part, Weight)
+                else part
+                for part, end in parts
+            ]
+        data, scale = self.operands[weight, is_n_by_k]
+        self.replaced.add(weight)
+        self.layers.append((plan, self.stored[key]))
 
         x = self._activations(graph.before_widening(call.args[0], self.bindings), scheme, plan.input_scale)
         layer = operators.linear([*x, data, scale], scheme.activations, scheme.weights, graph.dtype_of(call))
         return self.builder_.normalize(layer)
+
+    def _parameter(self, name: str, value: Weight) -> ir.Var:
+        self.values[var := relax.Var(name, relax.TensorType(value.shape, value.dtype))] = value
+        return var
 
     def _activations(self, x: ir.Expr, scheme: Scheme, input_scale: float | None) -> list[ir.Expr]:
         """The operands that stand for x. An input that several layers read is quantized once."""
@@ -178,13 +239,9 @@ class _Rewriter(PyExprMutator):
             quantization = Quantization(spec.name, wide, is_n_by_k, encoding)
             data, scale = quantization.weights()
 
-        def operand(part: Weight, suffix: str) -> ir.Expr:
-            if not isinstance(weight, ir.Var):
-                return relax.const(part.load(tvm.cpu()))
-            name = f"{weight.name}{'' if is_n_by_k else '_t'}_{suffix}"
-            self.values[var := relax.Var(name, relax.TensorType(part.shape, part.dtype))] = part
-            return var
-
+        operands = [
+            x if isinstance(weight, ir.Var) else relax.const(x.load(tvm.cpu())) for x in (data, scale)
+        ]
         after = data.nbytes + scale.nbytes
         before = after if spec.stored else 0 if spec.is_shared else wide.nbytes
-        return _Stored(operand(data, "fp8"), operand(scale, "scale"), spec, before, after, quantization)
+        return _Stored(operands, self.matmuls.source(weight), spec, before, after, quantization)

@@ -1,19 +1,21 @@
 """Weights as handles, so that passes work on shapes and a model is read one tensor at a time."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 import tvm
 import tvm_ffi
+from tvm import ir
 from tvm.runtime import Device, Tensor
 
 from ..compat.current_gpu import restoring_current_gpu
 from ..numerics.scaling import Encoding
 from ..quantization.weights import quantize_weight
 from ..runtime.tensors import wrap
+from . import graph
 
 Key = TypeVar("Key")
 # Gives a NumPy or torch tensor, anew for each call. It may use the device that it is told of.
@@ -66,6 +68,11 @@ def _copy(value: Any, tensor: Tensor, start: int) -> int:
         source.copyto(tensor._create_view([size], "uint8", start))
         tensor.device.sync()  # before the part's memory is used again
     return size
+
+
+def source_of(weight: ir.Expr, values: Mapping[ir.Var, Weight | Tensor]) -> Hashable:
+    """It is equal for a parameter or a constant that several functions share."""
+    return (str(weight.name), values[weight]) if weight in values else graph.constant_value(weight)
 
 
 def loaded(value: Weight | Tensor, device: Device) -> Tensor:
