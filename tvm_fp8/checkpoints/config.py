@@ -32,8 +32,9 @@ def _args_of(encoding: Encoding, is_weight: bool, is_dynamic: bool) -> dict[str,
 
 def config_group(scheme: Scheme) -> dict[str, Any]:
     """Raises an error for a scheme that the layout cannot hold."""
-    if scheme.weights.format != E4M3:
-        raise ValueError(f"compressed-tensors holds e4m3, not {scheme.weights.format.name}")
+    for encoding in filter(None, (scheme.weights, scheme.activations)):
+        if encoding.format != E4M3:
+            raise ValueError(f"compressed-tensors holds e4m3, not {encoding.format.name}")
     if scheme.limit:
         raise ValueError("compressed-tensors has no upper bound for activations, as fbgemm_fp8 does")
     x, storage = scheme.activations, "float-quantized" if scheme.activations else "naive-quantized"

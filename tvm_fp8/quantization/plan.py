@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..numerics.formats import get_format
 from ..numerics.scaling import MIN_SCALE
 from .budget import check_budget, names_to_keep
 from .layers import LayerPlan, LayerSpec
@@ -99,9 +98,10 @@ def _calibrated(recipe: Recipe, layers: Sequence[LayerPlan], study: Study) -> li
     names, found = [layer.spec.name for layer in layers], study.largest_inputs([each.spec for each in layers])
     if unreached := [name for name, largest in zip(names, found, strict=True) if largest is None]:
         raise ValueError(f"the calibration data never reaches {listed(unreached)}: exclude them, or add data")
-    scales = dict.fromkeys(names, MIN_SCALE)
+    scales, encoding = dict.fromkeys(names, MIN_SCALE), scheme_of(recipe).activations
+    assert encoding
     for name, largest in zip(names, found, strict=True):
         if not largest or not math.isfinite(largest):
             raise ValueError(f"in calibration, the input of {name} was all zero, or held NaN or infinity")
-        scales[name] = max(scales[name], largest / get_format(recipe.format).max)
+        scales[name] = max(scales[name], largest / encoding.format.max)
     return [replace(layer, input_scale=scales[layer.spec.name]) for layer in layers]

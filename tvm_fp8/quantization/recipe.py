@@ -16,6 +16,7 @@ class Recipe:
     `activations=None` leaves them alone (weight-only). `exclude` holds shell-style patterns of the names
     that the report gives to layers. `head` quantizes a Hugging Face model's output head too.
     `attention` quantizes the queries, keys and values of a compiled model, by token and head.
+    `activation_format` is that of the activations and of attention, where it differs from the weights'.
     """
 
     format: str | Format = "e4m3"
@@ -25,9 +26,13 @@ class Recipe:
     static: bool = False
     head: bool = False
     attention: bool = False
+    activation_format: str | Format | None = None
 
     def __post_init__(self) -> None:
-        fmt = get_format(self.format)
+        get_format(self.format)
+        fmt = _activation_format(self)
+        if self.activation_format is not None and self.activations is None and not self.attention:
+            raise ValueError("activation_format would do nothing, since the recipe is weight-only")
         object.__setattr__(self, "weights", check_scaling(self.weights))
         if self.activations is not None:
             object.__setattr__(self, "activations", check_scaling(self.activations))
@@ -40,6 +45,10 @@ class Recipe:
 
     def __str__(self) -> str:
         return str(scheme_of(self))
+
+
+def _activation_format(recipe: Recipe) -> Format:
+    return get_format(recipe.format if recipe.activation_format is None else recipe.activation_format)
 
 
 NAMED = {
@@ -61,10 +70,9 @@ def check_recipe(recipe: Recipe | str | None) -> Recipe:
 
 
 def attention_encoding(recipe: Recipe) -> Encoding | None:
-    return Encoding(get_format(recipe.format), "row") if recipe.attention else None
+    return Encoding(_activation_format(recipe), "row") if recipe.attention else None
 
 
 def scheme_of(recipe: Recipe) -> Scheme:
-    fmt = get_format(recipe.format)
-    activations = Encoding(fmt, recipe.activations) if recipe.activations else None
-    return Scheme(Encoding(fmt, recipe.weights), activations, recipe.static)
+    activations = Encoding(_activation_format(recipe), recipe.activations) if recipe.activations else None
+    return Scheme(Encoding(get_format(recipe.format), recipe.weights), activations, recipe.static)
