@@ -34,10 +34,8 @@ def fuse_attention(
     `ignores_padding` is that of `MaskReader.read`.
     """
     fused, notes = mod.clone(), dict[str, str]()
-    for name, func in sorted(mod.functions_items(), key=lambda item: item[0].name_hint):
-        if isinstance(func, relax.Function) and any(
-            graph.op_name(value) == "nn.softmax" for value in graph.bindings_of(func).values()
-        ):
+    for name, func in graph.functions_of(mod).items():
+        if any(graph.op_name(value) == "nn.softmax" for value in graph.bindings_of(func).values()):
             fuser = _Fuser(Matmuls(func, naming), held_as, ignores_padding, notes)
             fused[name] = views.cancel_transposes(fuser.visit_expr(func))
     if held_as and not any(note.startswith("fused") for note in notes.values()):

@@ -4,6 +4,7 @@ from tvm import ir, relax
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
 from ..ops import GraphOperator
+from . import graph
 from .library import Library, static_part, types_of
 from .regions import Region, regions_of
 
@@ -54,8 +55,8 @@ class _Caller(PyExprMutator):
 def call_kernels(mod: ir.IRModule, library: Library) -> ir.IRModule:
     """Functions that a user has partitioned are left to their code generators."""
     caller, calling = _Caller(mod, library), mod.clone()
-    for name, func in sorted(mod.functions_items(), key=lambda item: item[0].name_hint):
-        if isinstance(func, relax.Function) and not {"Codegen", "Composite"} & set(func.attrs.keys()):
+    for name, func in graph.functions_of(mod).items():
+        if not {"Codegen", "Composite"} & set(func.attrs.keys()):
             calling[name] = relax.analysis.remove_all_unused(caller.visit_expr(func))
     if not library.kernels:
         return mod

@@ -116,9 +116,8 @@ class ModuleLayers:
         )
         read = {name: set(relax.analysis.free_vars(func.body)) for name, func in functions.items()}
         for name, rewriter in rewriters.items():
-            values[name] = {
-                var: x for var, x in values[name].items() if var in read[name] or var not in rewriter.replaced
-            }
+            dropped = {weight for weight, _ in rewriter.operands} - read[name]
+            values[name] = {var: value for var, value in values[name].items() if var not in dropped}
         tensors = all_loaded({value: value for own in values.values() for value in own.values()}, device)
         for name, func in functions.items():
             params = [*self._matmuls[name].inputs, *values[name]]
@@ -153,7 +152,6 @@ class _Rewriter(PyExprMutator):
         self.matmuls, self.stored = matmuls, stored
         self.plans = {result: plans[spec] for result, spec in matmuls.specs.items()}
         self.bindings, self.values = matmuls.bindings, dict(matmuls.values)
-        self.replaced: set[ir.Expr] = set()
         self.operands: dict[tuple[ir.Expr, bool], list[ir.Expr]] = {}
         self.layers: list[tuple[LayerPlan, _Stored]] = []
         self.prepared: dict[tuple, list[ir.Expr]] = {}
@@ -197,7 +195,6 @@ class _Rewriter(PyExprMutator):
                 for part, end in parts
             ]
         data, scale = self.operands[weight, is_n_by_k]
-        self.replaced.add(weight)
         self.layers.append((plan, self.stored[key]))
 
         x = self._activations(graph.before_widening(call.args[0], self.bindings), scheme, plan.input_scale)
