@@ -21,6 +21,15 @@ from tvm_fp8.numerics.scaling import Encoding
 
 FORMATS = ["float8_e4m3fn", "float8_e5m2"]
 HOPPER = {"kind": "cuda", "arch": "sm_90a"}
+# For the code that `python` runs. It gives a forked child's exit code, which is -SIGALRM if it hangs.
+IN_A_CHILD = """
+import os, signal
+def in_a_child(check, seconds=20):
+    if os.fork() == 0:
+        signal.alarm(seconds)
+        os._exit(0 if check() else 1)
+    return os.waitstatus_to_exitcode(os.wait()[1])
+"""
 
 needs_hopper = pytest.mark.skipif(
     torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"

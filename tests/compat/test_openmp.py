@@ -1,13 +1,13 @@
 import ctypes
 
 import pytest
-from support import python
+from support import IN_A_CHILD, python
 
 from tvm_fp8.compat import openmp
 from tvm_fp8.compat.thread_pool import cpu_threads
 
 BUSY_TORCH = """
-import os, psutil, signal, torch
+import psutil, torch
 def threads():
     return {each.id: each.user_time for each in psutil.Process().threads()}
 before = threads()
@@ -22,11 +22,6 @@ def uses_torchs_thread(call):
 def product():
     import tvm_fp8 as fp8
     return abs(fp8.linear(x.numpy(), fp8.quantize(x.numpy())) - 4096).max() < 0.01
-def in_a_child(check):
-    if os.fork() == 0:
-        signal.alarm(120)
-        os._exit(0 if check() else 1)
-    return os.waitstatus_to_exitcode(os.wait()[1])
 """
 STOCK = """
 import tvm
@@ -52,8 +47,10 @@ def test_stock_tvm_leaves_torchs_threads_idle(two_threads):
 
 
 def test_we_use_them_except_in_a_child_whenever_it_imports_us(two_threads):
-    checks = "print(in_a_child(product), product(), uses_torchs_thread(product), in_a_child(product))"
-    result = python(BUSY_TORCH + checks)
+    checks = (
+        "print(in_a_child(product, 120), product(), uses_torchs_thread(product), in_a_child(product, 120))"
+    )
+    result = python(IN_A_CHILD + BUSY_TORCH + checks)
     assert result.stdout == "0 True True 0\n", result.stderr
 
 

@@ -5,22 +5,18 @@ import signal
 
 import psutil
 import pytest
-from support import python
+from support import IN_A_CHILD, python
 
 THREADS = "print(tvm.runtime.num_threads())"
 FORKED = """
-import os, signal, tvm
+import tvm
 from tvm import s_tir, te
 x = te.placeholder((64,))
 schedule = s_tir.Schedule(te.create_prim_func([x, te.compute((64,), lambda i: x[i], "out")]))
 schedule.parallel(schedule.get_loops(schedule.get_sblock("out"))[0])
 copy, tensors = tvm.compile(schedule.mod, "llvm").jit()["main"], [tvm.runtime.empty((64,)) for _ in range(2)]
 copy(*tensors)
-if os.fork() == 0:
-    signal.alarm(1)
-    copy(*tensors)
-    os._exit(0)
-print(os.waitstatus_to_exitcode(os.wait()[1]))
+print(in_a_child(lambda: copy(*tensors) is None, 1))
 """
 
 
@@ -43,5 +39,5 @@ def test_we_take_the_physical_cores(no_setting):
 
 def test_stock_tvm_hangs_in_a_forked_child(monkeypatch):
     monkeypatch.setenv("TVM_NUM_THREADS", "2")
-    result = python(FORKED, without=["torch"])
+    result = python(IN_A_CHILD + FORKED, without=["torch"])
     assert result.stdout == f"{-signal.SIGALRM}\n", result.stderr

@@ -2,16 +2,9 @@
 
 import pytest
 from decoders import compiled, decoder
-from support import python
+from support import IN_A_CHILD, python
 
-FORK = """
-import os, signal, sys, threading, numpy as np, tvm, tvm_fp8 as fp8
-def in_a_child(check):
-    if os.fork() == 0:
-        signal.alarm(20)
-        os._exit(0 if check() else 1)
-    return os.waitstatus_to_exitcode(os.wait()[1])
-"""
+FORK = IN_A_CHILD + "import sys, threading, numpy as np, tvm, tvm_fp8 as fp8\n"
 EXECUTABLE = """
 from tvm import te
 x = te.placeholder((256, 256))
