@@ -39,6 +39,7 @@ class Element(NamedTuple):
     total: ir.Expr
     loaded: Mapping[Load, ir.Expr]  # as float32
     operations: Operations
+    second_total: ir.Expr | None = None  # of a gated GEMM, from the second half of B
 
 
 @dataclass(frozen=True)

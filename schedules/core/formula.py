@@ -67,7 +67,7 @@ class Step:
     args: tuple[int, ...] = ()  # earlier steps
     number: float = 0
     source: Source | None = None
-    start: int = 0  # the column of the source that is the formula's first
+    start: int = 0  # the column of the source, or of the product, that is the formula's first
 
     def unrounded(self, args: Sequence[ir.Expr], operations: Operations) -> ir.Expr:
         return tirx.const(self.number, "float32") if self.op == "number" else operations[self.op](*args)
@@ -91,6 +91,11 @@ class Formula:
     def spans_rows(self) -> bool:
         return any(step.op == "mean" for step in self.steps)
 
+    @property
+    def is_gated(self) -> bool:
+        """Whether it combines the two halves of a product, as SwiGLU does."""
+        return any(step.op == "product" and step.start for step in self.steps)
+
     def _shortcuts(self, index: int) -> Iterator[Step]:
         """Single steps that give the same value as this one and those that lead to it."""
         step = self.steps[index]
@@ -112,11 +117,11 @@ class Formula:
         return dict(sorted(found.items()))
 
     def evaluate(
-        self, product: ir.Expr, load: Callable[[Source], ir.Expr], operations: Operations
+        self, product: Callable[[int], ir.Expr], load: Callable[[Source], ir.Expr], operations: Operations
     ) -> ir.Expr:
-        """One element of a linear layer's epilogue, which takes no means and no slices.
+        """One element of a linear layer's epilogue, which takes no means and no slices of a source.
 
-        The last step is left for the store to round.
+        `product` is given a step's `start`. The last step is left for the store to round.
         """
         values: dict[int, ir.Expr] = {}
         for index, step in self.steps_with(operations).items():
@@ -124,7 +129,7 @@ class Formula:
                 values[index] = load(step.source)
                 continue
             args = [values[arg] for arg in step.args]
-            value = product if step.op == "product" else step.unrounded(args, operations)
+            value = product(step.start) if step.op == "product" else step.unrounded(args, operations)
             values[index] = value if index == len(self.steps) - 1 else step.rounded(value, operations)
         return values[len(self.steps) - 1]
 

@@ -30,7 +30,7 @@ def _cpu_family(gemm: Gemm, target: Target) -> ModuleType:
     return strips if gemm.b.transposed and gemm.n >= vectors_of(target).lanes else panels
 
 
-def _without_wgmma(gemm: Gemm, target: Target) -> str:
+def without_wgmma(gemm: Gemm, target: Target) -> str:
     if gemm.cast:
         return f"cast={gemm.cast!r} was asked for"
     arch = target.attrs["arch"]
@@ -40,16 +40,22 @@ def _without_wgmma(gemm: Gemm, target: Target) -> str:
 def variants(gemm: Gemm, target: Target) -> list[Variant]:
     if not is_cuda(target):
         return _cpu_family(gemm, target).variants(gemm, vectors_of(target))
-    if declined := _without_wgmma(gemm, target):
+    if declined := without_wgmma(gemm, target):
         chosen = mma.variants(gemm, compute_capability(target), sm_count())
         return [variant.after_declining(declined) for variant in chosen]
     return hopper.variants(gemm, sm_count())
 
 
+def for_a_lone_row(gemm: Gemm, target: Target) -> Variant | None:
+    """The kernel for a GEMM with `unquantized_a`, if there is one."""
+    has_wgmma = is_cuda(target) and not without_wgmma(gemm, target)
+    return hopper.for_a_lone_row(gemm, sm_count()) if has_wgmma else None
+
+
 def candidates(gemm: Gemm, target: Target) -> list[Variant]:
     if not is_cuda(target):
         return _cpu_family(gemm, target).candidates(gemm, vectors_of(target))
-    wgmma = [] if _without_wgmma(gemm, target) else hopper.candidates(gemm, sm_count())
+    wgmma = [] if without_wgmma(gemm, target) else hopper.candidates(gemm, sm_count())
     if wgmma and gemm.dependent_launch:  # one mma kernel in the function would cost the others that launch
         return wgmma
     return wgmma + mma.candidates(gemm, compute_capability(target))

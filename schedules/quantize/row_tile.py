@@ -38,13 +38,6 @@ def _rounded(values: Values, dtype: str) -> Values:
     return [value for word in words for value in floats.unpack(word, dtype)][: len(values)]
 
 
-def _largest_in_warp(value: ir.Expr) -> ir.Expr:
-    """Magnitudes are in the order of their bits, with NaN last."""
-    bits = bind(T.reinterpret("uint32", value))
-    emit("redux_sync.max.u32", bits, bits, T.uint32(0xFFFFFFFF))
-    return T.reinterpret("float32", bits)
-
-
 def largest_of(values: Values) -> ir.Expr:
     return functools.reduce(floats.maximum, (T.abs(value) for value in values))
 
@@ -116,7 +109,7 @@ class RowTile:
     def largest(self, values: Values) -> ir.Expr:
         """The greatest magnitude in the row, or NaN."""
         return self._across_warps(
-            _largest_in_warp(largest_of(values)), lambda each, _: _largest_in_warp(each)
+            floats.largest_in_warp(largest_of(values)), lambda each, _: floats.largest_in_warp(each)
         )
 
     def _across_warps(self, value: ir.Expr, among_lanes: Callable[[ir.Expr, int], ir.Expr]) -> ir.Expr:

@@ -14,7 +14,7 @@ from ...intrinsics.ptx import assign, bind, emit
 from .block_scales import BlockScales
 
 # For each instruction of a K tile: its A, and where its B starts.
-Steps = Sequence[tuple[Sequence[ir.Expr], ir.Expr]]
+Steps = Sequence[tuple[Sequence[ir.Expr], ir.Expr | wgmma.Row]]
 
 
 def shared_steps(a_start: ir.Expr, a_offset: Any, b_start: ir.Expr, b_offset: Any) -> Steps:
@@ -58,7 +58,10 @@ class Accumulator:
     def _issue(self, into: list[ir.Expr], steps: Steps, left: int, keep_sums: Any) -> None:
         emit("wgmma.fence.sync.aligned")
         for index, (a, b_start) in enumerate(steps):
-            b = wgmma.descriptor(b_start, left * SWIZZLE_BYTES, self._panel_bytes)
+            if isinstance(b_start, wgmma.Row):
+                b = b_start.descriptor
+            else:
+                b = wgmma.descriptor(b_start, left * SWIZZLE_BYTES, self._panel_bytes)
             wgmma.multiply(
                 self._instruction, into, a, b, True if index else keep_sums, bool(self._panel_bytes)
             )

@@ -13,6 +13,7 @@ from ..core.formula import GPU_OPERATIONS
 from ..core.tensors import Tensors, offset
 
 Loaded = Mapping[Load, ir.Expr]
+Sums = tuple[ir.Expr, ...]  # of one element
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Output:
     m: Any
     n: int
     batches: Any = None  # None where there is no batch at all
+    is_gated: bool = False  # each element has two sums, which lie half a tile of sums apart
 
     def index(self, batch: Any, row: Any, column: Any) -> ir.Expr:
         return offset(offset(batch, self.m, row), self.n, column)
@@ -48,11 +50,13 @@ class Output:
         return list(loaded)
 
     def finish(
-        self, batch: Any, row: Any, column: Any, sums: Sequence[ir.Expr], vectors: Sequence[Loaded]
+        self, batch: Any, row: Any, column: Any, sums: Sequence[Sums], vectors: Sequence[Loaded]
     ) -> list[ir.Expr]:
         """Of such neighbours, each with its values of the row and column vectors."""
         row, vectors = T.min(row, self.m - 1), self.with_auxiliary(batch, row, column, vectors)
         return [
-            self.epilogue.compute(Element(self.tensors, batch, row, column + nth, total, own, GPU_OPERATIONS))
-            for nth, (total, own) in enumerate(zip(sums, vectors, strict=True))
+            self.epilogue.compute(
+                Element(self.tensors, batch, row, column + nth, total, own, GPU_OPERATIONS, *second)
+            )
+            for nth, ((total, *second), own) in enumerate(zip(sums, vectors, strict=True))
         ]

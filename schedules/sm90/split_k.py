@@ -16,7 +16,7 @@ from ...intrinsics.layouts import accumulator_position
 from ...intrinsics.ptx import assign, bind, emit, register, when
 from ..core.epilogue import Epilogue
 from .accumulator import Accumulator
-from .epilogue import Loaded, Output
+from .epilogue import Loaded, Output, Sums
 from .scheduler import WorkTile
 
 _QUAD = 4  # neighbouring outputs that a thread finishes
@@ -29,6 +29,7 @@ class SplitKEpilogue:
     def __init__(self, output: Output, tile: tuple[int, int], consumers: int, teams: int, split: int) -> None:
         self._output, self._tile = output, tile
         self._consumers, self._teams, self._split = consumers, teams, split
+        self._starts = [0, tile[1]] if output.is_gated else [0]  # of an element's sums, in a row of them
 
     @staticmethod
     def shared_bytes(epilogue: Epilogue, tile: tuple[int, int]) -> int:
@@ -37,14 +38,18 @@ class SplitKEpilogue:
 
     def allocate_partial_sums(self, pool: SMEMPool) -> None:
         """They may take the place of the operands' tiles. The padding avoids bank conflicts."""
-        self._sums = pool.alloc((self._teams, self._tile[0], self._tile[1] + _QUAD), "float32", align=1024)
+        columns = self._tile[1] * len(self._starts) + _QUAD
+        self._sums = pool.alloc((self._teams, self._tile[0], columns), "float32", align=1024)
 
     def allocate_vectors(self, pool: SMEMPool) -> None:
         vectors = self._output.epilogue.of_kind("row")
         self._row_vectors = {each: pool.alloc((self._tile[0],), "float32", align=16) for each in vectors}
 
-    def load_vectors(self, tile: WorkTile, thread: ir.Expr, rank: Any) -> None:
-        """The consumers call this before the main loop, which hides the wait. `rank` is in the cluster."""
+    def load_vectors(self, tile: WorkTile, thread: ir.Expr, rank: Any, known: Loaded) -> None:
+        """The consumers call this before the main loop, which hides the wait.
+
+        `rank` is in the cluster. `known` has the row vectors whose one value is at hand already.
+        """
         output, self._work, self._thread = self._output, tile, thread
         self._left, columns = thread % (self._tile[1] // _QUAD) * _QUAD, output.epilogue.of_kind("column")
         self._by_column: list[Loaded] = [
@@ -52,7 +57,10 @@ class SplitKEpilogue:
             for nth in range(_QUAD)
         ]
         row = tile.row + thread % self._tile[0]
-        self._by_row = {each: output.load_vector(each, tile.batch, row) for each in self._row_vectors}
+        self._by_row = {
+            each: known[each] if each in known else output.load_vector(each, tile.batch, row)
+            for each in self._row_vectors
+        }
         # The blocks of a cluster take the rows in turn.
         across = self._tile[1] // _QUAD
         at_once = self._consumers // across
@@ -83,7 +91,7 @@ class SplitKEpilogue:
             ptx.sync(cluster=True)
         else:
             ptx.sync_threads(self._consumers)
-        quads = [(row, self._reduce(T.min(row, self._tile[0] - 1))) for row in self._rows]
+        quads = [(row, self._quad(T.min(row, self._tile[0] - 1))) for row in self._rows]
         if self._split > 1:
             emit("barrier.cluster.arrive.release")
         for start in range(0, len(quads), _PASSES_IN_FLIGHT):
@@ -96,11 +104,14 @@ class SplitKEpilogue:
         if self._split > 1:  # no block may leave while another is reading its sums
             emit("barrier.cluster.wait.acquire")
 
-    def _reduce(self, row: ir.Expr) -> list[ir.Expr]:
+    def _quad(self, row: ir.Expr) -> list[Sums]:
+        return list(zip(*(self._reduce(row, self._left + start) for start in self._starts), strict=True))
+
+    def _reduce(self, row: ir.Expr, left: ir.Expr) -> list[ir.Expr]:
         shares = []
         for rank, team in itertools.product(range(self._split), range(self._teams)):
             pointer, four = (
-                self._sums.ptr_to([team, row, self._left]),
+                self._sums.ptr_to([team, row, left]),
                 [register("float32") for _ in range(_QUAD)],
             )
             if self._split > 1:
@@ -110,7 +121,7 @@ class SplitKEpilogue:
             shares.append(four)
         return [bind(sum(each[1:], start=each[0])) for each in zip(*shares, strict=True)]
 
-    def _finish(self, tile_row: ir.Expr, sums: list[ir.Expr]) -> list[tuple[ir.Expr, ir.Expr, list[ir.Expr]]]:
+    def _finish(self, tile_row: ir.Expr, sums: list[Sums]) -> list[tuple[ir.Expr, ir.Expr, list[ir.Expr]]]:
         """For each store of a quad: whether it lies inside the output, where it goes, and its values."""
         output, tile, stores = self._output, self._work, []
         by_row = {each: held[T.min(tile_row, self._tile[0] - 1)] for each, held in self._row_vectors.items()}

@@ -17,7 +17,7 @@ from ...intrinsics.mma import ldmatrix_source, store_words
 from ...intrinsics.ptx import WARP, assign, bind, emit, register, when
 from ..core.epilogue import Epilogue, Load
 from ..core.tensors import ceil_div, item_bytes, offset
-from .epilogue import Output
+from .epilogue import Output, Sums
 from .pipeline import Pipeline
 from .residual import ResidualLoader
 from .scheduler import WorkTile
@@ -131,7 +131,8 @@ class TmaStoreEpilogue:
         self._pipeline.consumer_wait()
         for nth, value in enumerate(self._fields(self._last)):
             assign(value, self._position[nth])
-        outputs, packed = self._outputs(sums), list[ir.Expr]()
+        count = self._tile[1] // 2  # of a thread's elements
+        outputs, packed = self._outputs([tuple(sums[nth::count]) for nth in range(count)]), list[ir.Expr]()
         for before, column in itertools.pairwise([-self._width, *self._columns]):
             values = list(itertools.islice(outputs, (column - before) // 2))
             packed += floats.pack(values, self._output.epilogue.dtype)
@@ -149,7 +150,7 @@ class TmaStoreEpilogue:
         with when(self._lane == 0):
             emit("cp.async.bulk.wait_group", 0)
 
-    def _outputs(self, sums: list[ir.Expr]) -> Iterator[ir.Expr]:
+    def _outputs(self, sums: list[Sums]) -> Iterator[ir.Expr]:
         """In the order of the sums. Each is computed only when it is asked for."""
         epilogue, tile, thread = self._output.epilogue, self._last, self._thread
         by_row = [

@@ -49,6 +49,20 @@ def split_by_hand(x):
     return layer(emit(R.nn.gelu_tanh(halves[1]) * halves[0]))
 
 
+def gate_with_biases_and_a_factor(x):
+    return emit(R.nn.silu(layer(x, bias=True)) * layer(x, bias=True)) * x
+
+
+def half_needed_elsewhere(x):
+    gate = layer(x)
+    return R.concat([R.nn.silu(gate) * layer(x), gate], -1)
+
+
+def unequal_parts(x):
+    y = layer(x, 800)
+    return R.strided_slice(y, [2], [0], [400]) * R.strided_slice(y, [2], [8], [408])
+
+
 def one_value_for_each_row(x):
     largest = emit(R.max(x, -1, keepdims=True))
     return layer(emit(x / largest)) * largest
@@ -83,13 +97,16 @@ def widened_at_the_end(x):
 
 # For each kernel in turn: its initial, with + if it takes in neighbours, and = if it stores their values.
 CASES = [
-    (llama, {}, "Q+ L Q+ L+"),
+    (llama, {}, "Q+ L+ Q L+"),
     (llama, {"weights": (16, 128), "activations": (1, 128)}, "Q+ L Q+ L+"),
-    (llama, {"weights": "tensor", "activations": "tensor"}, "C+= Q L C+= Q L+"),
-    (llama, {"activations": None}, "C+= L C+= L+"),
+    (llama, {"weights": "tensor", "activations": "tensor"}, "C+= Q L+ Q L+"),
+    (llama, {"activations": None}, "C+= L+ L+"),
     (bert, {}, "Q+= L Q+ L+"),
     (bert, {"activations": None}, "C+= L+ L+"),
-    (split_by_hand, {"format": "e5m2"}, "Q+ L Q+ L"),
+    (split_by_hand, {"format": "e5m2"}, "Q+ L+ Q L"),
+    (gate_with_biases_and_a_factor, {}, "Q L+"),
+    (half_needed_elsewhere, {}, "Q L"),
+    (unequal_parts, {}, "Q L"),
     (one_value_for_each_row, {}, "Q+ L+"),
     (product_needed_elsewhere, {}, "Q L"),
     (not_along_rows, {}, "Q L"),
@@ -178,6 +195,14 @@ def test_a_block_compiles_to_four_kernels(body, tmp_path):
     executable = fp8.compile(quantized(body, {}, (2, 1024)), HOPPER)
     assert [choice.kernel.split()[0] for choice in fp8.explain(executable)] == ["quantize", "linear"] * 2
     assert len(kernels_of(executable, "sm_90a", tmp_path)) == 4
+
+
+@pytest.mark.parametrize(
+    ("target", "cast"), [(HOPPER, "register"), ({"kind": "cuda", "arch": "sm_89"}, None)]
+)
+def test_without_wgmma_the_quantizer_takes_the_gate(target, cast):
+    executable = fp8.compile(quantized(llama, {}, (1, 4)), target, cast=cast)
+    assert "quantize K=400, float32 to e4m3 by row, after sigmoid" in str(fp8.explain(executable))
 
 
 def test_a_card_with_no_fp8_cast_leaves_the_norm_to_tvm():

@@ -64,7 +64,7 @@ def test_a_layer_runs_only_our_kernels(architecture, recipe):
     names = list(kernels(program.for_target(resolve_target(HOPPER))[0]))
     first, second = (nth for nth, name in enumerate(names) if name == "A")
     expected = LAYERS[recipe]
-    if architecture in ("llama", "qwen"):  # whose gate is too wide for an epilogue
-        expected = expected.replace("L L", "L C L").replace("L S", "L R S") + " R" * (recipe != "attention")
+    if architecture in ("llama", "qwen"):
+        expected = expected.replace("L S", "L R S") + " R" * (recipe != "attention")
     assert " ".join(names[first:second]) == expected
     assert not [name for name in names[second:] if "reshape" in name and not name.startswith("fused")]

@@ -19,12 +19,10 @@ def assert_quantized(data, scale, exact, in_bfloat16):
     assert (torch_quantize(in_bfloat16)[0].double() == data.cpu()).double().mean() > 0.999
 
 
-def assert_product(got, x, weight, residual=0):
+def product_and_error(x, weight):
     data, scale = torch_quantize(weight)
     product = x @ (data.cuda().double() * scale.cuda()).T
-    expected = product + residual
-    rounding = product.abs() + (expected.abs() if torch.is_tensor(residual) else 0)
-    assert ((got - expected).abs() <= 2**-8 * (rounding + product.abs().mean())).all()
+    return product, 2**-8 * (product.abs() + product.abs().mean())
 
 
 @pytest.mark.gpu
@@ -43,11 +41,15 @@ def test_each_kernel_of_the_block():
         calls.clear()
         x = torch.randn(m, len(norm), device="cuda", dtype=torch.bfloat16)
         result = torch.from_dlpack(machine["main"](x, *stored))
-        (*_, normal, normal_scale), (*_, both), (*_, gated, gated_scale), _ = calls
+        (*_, normal, normal_scale), (*_, wide), (*_, gated, gated_scale), _ = calls
 
         exact = F.rms_norm(x.double(), norm.shape, norm.double(), 1e-5)
         assert_quantized(normal, normal_scale, exact, exact.bfloat16())
-        assert_product(both, normal * normal_scale, torch.cat([gate, up]))
-        left, right = both.chunk(2, 1)
-        assert_quantized(gated, gated_scale, F.silu(left) * right, F.silu(left).bfloat16() * right.bfloat16())
-        assert_product(result.double(), gated * gated_scale, down, x.double())
+        (left, of_left), (right, of_right) = (product_and_error(normal * normal_scale, w) for w in (gate, up))
+        # SiLU's slope is at most 1.1. It and the product with it are each rounded to bfloat16.
+        expected, carried = F.silu(left) * right, 1.1 * of_left * (right.abs() + of_right)
+        allowed = carried + F.silu(left).abs() * of_right + 2**-7 * expected.abs()
+        assert ((wide - expected).abs() <= allowed).all()
+        assert_quantized(gated, gated_scale, wide, wide.bfloat16())
+        product, error = product_and_error(gated * gated_scale, down)
+        assert ((result - product - x).abs() <= error + 2**-8 * (product + x).abs()).all()

@@ -17,7 +17,7 @@ import tvm_fp8 as fp8
 from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.ops import CastRows, Linear, Quantize
-from tvm_fp8.runtime.layers import layer_function
+from tvm_fp8.runtime.layers import layer_function, lone_row_function
 from tvm_fp8.torch import calls, quantize_
 
 IDS = torch.randint(99, (2, 12), generator=torch.Generator().manual_seed(0))
@@ -230,6 +230,31 @@ def test_a_layers_call_passes_the_cuda_compiler(kind, scaling, tmp_path):
     func = layer_function(*ops, target)
     assert "tirx.kernel_launch_params" in func.attrs
     assert len(kernels_of(build(func, target), "sm_90a", tmp_path)) > 2
+    assert len(kernels_of(build(lone_row_function(*ops, 3, target), target), "sm_90a", tmp_path)) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("n", "k", "dtype", "recipe"),
+    [
+        (4096, 14336, torch.bfloat16, fp8.Recipe()),
+        (203, 2704, torch.float16, fp8.Recipe(activation_format="e5m2", weights=(128, 128))),
+        (9000, 16, torch.float32, fp8.Recipe(weights="tensor", activations="tensor")),
+        (1024, 4112, torch.bfloat16, fp8.Recipe(activations="tensor", static=True)),
+    ],
+)
+@torch.no_grad()
+def test_a_lone_token_gets_the_same_codes_within_the_product(n, k, dtype, recipe):
+    """Twice the same row goes through the quantizer's own kernel."""
+    model = torch.nn.Sequential(torch.nn.Linear(k, n)).to("cuda", dtype)
+    quantize_(model, recipe, calibration=[torch.randn(9, k).to("cuda", dtype)] if recipe.static else None)
+    rows = torch.randn(1, 7, k + 1, device="cuda", dtype=dtype) * 3
+    rows[0, 1], rows[0, 2, -1], rows[0, 3, 5], rows[0, 4, -1] = 0, 900, torch.nan, torch.inf
+    rows[0, 5] *= torch.finfo(dtype).smallest_normal
+    for x in rows[..., 1:].split(1, 1):  # which are not aligned
+        torch.testing.assert_close(model(x), model(x.repeat(2, 1, 1))[:1], rtol=0, atol=0, equal_nan=True)
+    last = rows[..., 1:].contiguous()[:, -1:]  # whose first stride is unusual
+    assert torch.equal(model(last), model(x)) and torch.equal(model(last.flatten()), model(x).flatten())
 
 
 def test_encode_takes_torchs_bfloat16(device):

@@ -130,6 +130,13 @@ def maximum(a: ir.Expr, b: ir.Expr) -> ir.Expr:
     return result
 
 
+def largest_in_warp(magnitude: ir.Expr) -> ir.Expr:
+    """Magnitudes are in the order of their bits, with NaN last."""
+    bits = bind(T.reinterpret("uint32", magnitude))
+    emit("redux_sync.max.u32", bits, bits, T.uint32(0xFFFFFFFF))
+    return T.reinterpret("float32", bits)
+
+
 def fused(a: ir.Expr, b: ir.Expr, c: ir.Expr) -> ir.Expr:
     result = register("float32")
     emit("fma.rn.f32", result, a, b, c)

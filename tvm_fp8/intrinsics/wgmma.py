@@ -1,7 +1,7 @@
 """Hopper's warpgroup matrix multiply, on tiles whose rows are 128 swizzled bytes of K."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm import ir
 from tvm.script import tirx as T
@@ -40,6 +40,16 @@ def descriptor(start: ir.Expr, byte_offset: Any = 0, panel_bytes: int = 0) -> ir
     rows_of_8_apart, swizzle_128b = (8 * SWIZZLE_BYTES // 16) << 32, 1 << 62
     fields = swizzle_128b | rows_of_8_apart | (panel_bytes // 16) << 16
     return T.Cast("uint64", advanced(start, byte_offset)) | T.uint64(fields)
+
+
+class Row(NamedTuple):
+    """A B of one row, in plain order from this `position`. Each further row starts 16 bytes later."""
+
+    start: ir.Expr
+
+    @property
+    def descriptor(self) -> ir.Expr:
+        return T.Cast("uint64", self.start) | T.uint64(1 << 32 | 1 << 16)
 
 
 def multiply(

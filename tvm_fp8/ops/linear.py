@@ -1,9 +1,10 @@
 """The linear layer, as an operator and as the GEMM that computes it."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from tvm import ir, tirx
 from tvm.target import Target
@@ -35,7 +36,7 @@ from .operands import (
 
 @dataclasses.dataclass(frozen=True)
 class Linear(GraphOperator):
-    """out = epilogue(x @ w.T + bias)."""
+    """out = epilogue(x @ w.T + bias). A gated epilogue gives half as many columns."""
 
     name, arities = "linear", (4, 3)
 
@@ -55,7 +56,7 @@ class Linear(GraphOperator):
                 raise NotImplementedError(f"no kernel multiplies {encoding!r}")
 
     def __str__(self) -> str:
-        after = f", then {self.epilogue}" if self.epilogue else ""
+        after = f", then {self.epilogue}{' of its halves' * self.is_gated}" if self.epilogue else ""
         return f"linear N={self.n} K={self.k}, {self.x} x {self.w}{after}"
 
     @property
@@ -81,7 +82,12 @@ class Linear(GraphOperator):
             epilogue=self.epilogue and self.epilogue.key,
             fast=self.accumulate == "fast",
             cast=self.cast,
+            gated=self.is_gated,
         )
+
+    @property
+    def is_gated(self) -> bool:
+        return bool(self.epilogue and self.epilogue.is_gated)
 
     @property
     def encodings(self) -> dict[str, Encoding]:
@@ -95,7 +101,8 @@ class Linear(GraphOperator):
         operands = tensor_operands("x", self.x, (m, self.k)) | tensor_operands("w", self.w, (self.n, self.k))
         if self.bias_dtype:
             operands["bias"] = Operand((self.n,), self.bias_dtype)
-        return operands | source_operands(self.epilogue, m) | {"out": Operand((m, self.n), self.out_dtype)}
+        out = Operand((m, self.n // 2 if self.is_gated else self.n), self.out_dtype)
+        return operands | source_operands(self.epilogue, m) | {"out": out}
 
     def has_output(self, tensors: Tensors) -> ir.Expr:
         return super().has_output(tensors) if self.n else tirx.const(False)
@@ -104,7 +111,7 @@ class Linear(GraphOperator):
     def gemm(self) -> Gemm:
         a, b = _matrix("x", self.x, self.k), _matrix("w", self.w, self.k)
         options: dict[str, Any] = {"accumulate": self.accumulate, "cast": self.cast, "dependent_launch": True}
-        return Gemm(a, b, self.n, self.k, _epilogue(self), **options)
+        return Gemm(a, b, self.n, self.k, _epilogue(self), is_gated=self.is_gated, **options)
 
     def variants(self, target: Target) -> list[Variant]:
         return selection.variants(self.gemm, target)
@@ -135,7 +142,9 @@ class Linear(GraphOperator):
     def with_epilogue(self, formula: Formula, target: Target) -> Self | None:
         """A CPU's kernels finish one element at a time, which is slower than a loop of its own."""
         fused = dataclasses.replace(self, epilogue=formula, out_dtype=formula.steps[-1].dtype)
-        return fused if is_cuda(target) else None
+        if not is_cuda(target) or (fused.is_gated and selection.without_wgmma(fused.gemm, target)):
+            return None
+        return fused
 
 
 def _matrix(name: str, held_as: HeldAs, k: int) -> Matrix:
@@ -146,11 +155,19 @@ def _matrix(name: str, held_as: HeldAs, k: int) -> Matrix:
     return Matrix(name, held_as.format, (k, 1), alignment, scales)
 
 
-def _scale(name: str, encoding: Encoding) -> Load:
-    """One that spans K, and so waits for the whole sum."""
-    if name == "x":
-        return Load("x_scale", "row", lambda _, row, column: row if encoding.block[0] else 0)
-    return Load("w_scale", "column", lambda _, row, column: column if encoding.block[0] else 0)
+def _scales(held_as: HeldAs, name: str, kind: Literal["row", "column"], start: int = 0) -> list[Load]:
+    """One that spans K, and so waits for the whole sum, or none."""
+    if isinstance(held_as, str) or not held_as.scales_the_sum:
+        return []
+
+    def index(_: Any, row: Any, column: Any) -> Any:
+        return 0 if not held_as.block[0] else row if kind == "row" else column + start
+
+    return [Load(name, kind, index)]
+
+
+def _biases(op: Linear, start: int) -> list[Load]:
+    return [Load("bias", "column", lambda _, row, column: column + start)] if op.bias_dtype else []
 
 
 def _auxiliary(source: Source) -> Load:
@@ -162,18 +179,23 @@ def _auxiliary(source: Source) -> Load:
 
 
 def _epilogue(op: Linear) -> Epilogue:
-    scales = [_scale(name, encoding) for name, encoding in op.encodings.items() if encoding.scales_the_sum]
-    biases = [Load("bias", "column", lambda _, row, column: column)] if op.bias_dtype else []
+    starts, of_x = (0, op.n // 2) if op.is_gated else (0,), _scales(op.x, "x_scale", "row")
+    of_w = {start: _scales(op.w, "w_scale", "column", start) for start in starts}
+    biases = {start: _biases(op, start) for start in starts}
     sources = {source: _auxiliary(source) for source in (op.epilogue.sources if op.epilogue else ())}
 
     def compute(element: Element) -> ir.Expr:
-        total = element.total
-        for scale in scales:
-            total = total * element.loaded[scale]
-        for bias in biases:
-            total = total + element.loaded[bias]
-        if op.epilogue is None:
+        def product(start: int) -> ir.Expr:
+            total: Any = element.second_total if start else element.total
+            for scale in of_x + of_w[start]:
+                total = total * element.loaded[scale]
+            for bias in biases[start]:
+                total = total + element.loaded[bias]
             return total
-        return op.epilogue.evaluate(total, lambda source: element.loaded[sources[source]], element.operations)
 
-    return Epilogue(op.out_dtype, (*scales, *biases, *sources.values()), compute, is_affine=not op.epilogue)
+        if op.epilogue is None:
+            return product(0)
+        return op.epilogue.evaluate(product, lambda each: element.loaded[sources[each]], element.operations)
+
+    loads = itertools.chain(of_x, *of_w.values(), *biases.values(), sources.values())
+    return Epilogue(op.out_dtype, tuple(loads), compute, is_affine=not op.epilogue)

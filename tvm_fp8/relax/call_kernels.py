@@ -19,7 +19,7 @@ class _Caller(PyExprMutator):
         self.symbols: dict[tuple, str] = {}
 
     def visit_dataflow_block_(self, block: relax.DataflowBlock) -> relax.BindingBlock:
-        for region in regions_of(block, self.library.target):
+        for region in regions_of(block, self.library.target, self.library.cast):
             self.regions |= dict.fromkeys(region.results, region)
         return super().visit_dataflow_block_(block)
 

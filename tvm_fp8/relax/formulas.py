@@ -7,7 +7,7 @@ from typing import NamedTuple
 import tvm_ffi
 from tvm import ir, relax
 
-from ..schedules.core.formula import OPERATIONS, Draft, Formula, Source
+from ..schedules.core.formula import OPERATIONS, Draft, Formula, Source, Step
 from ..schedules.core.tensors import FLOAT_DTYPES
 from ..schedules.quantize.row_tile import LANES
 from . import graph
@@ -47,6 +47,13 @@ def keeps_rows(value: ir.Expr) -> bool:
     if op_name(value) != "reshape" or dtype_of(value) not in FLOAT_DTYPES:
         return False
     return last_size(value) is not None and last_size(value) == last_size(value.args[0])
+
+
+def viewed(expr: ir.Expr, bindings: Bindings, among: Container[ir.Var]) -> ir.Expr:
+    """What it is a view of, through those reshapes `among` these that keep its rows."""
+    while expr in among and keeps_rows(bindings[expr]):
+        expr = bindings[expr].args[0]
+    return expr
 
 
 def is_elementwise(value: ir.Expr) -> bool:
@@ -128,7 +135,9 @@ def read_formula(
                 number, stored = _number(expr), graph.before_widening(expr, bindings)
                 done[expr] = load(stored) if number is None else draft.number(number)
             elif columns := columns_of(bindings[expr], bindings):
-                done[expr] = load(*columns)
+                is_of_product = product is not None and viewed(columns[0], bindings, inside).same_as(product)
+                of_product = Step("product", dtype_of(expr), start=columns[1])
+                done[expr] = draft.put(of_product) if is_of_product else load(*columns)
             elif keeps_rows(call := bindings[expr]):
                 done[expr] = step(call.args[0])
             else:

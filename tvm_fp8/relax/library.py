@@ -37,7 +37,7 @@ class Library:
     """Kernels that are compiled together."""
 
     def __init__(self, target: Target, cast: Path | None) -> None:
-        self.target, self._cast = target, cast
+        self.target, self.cast = target, cast
         self.kernels: dict[str, Callable[[], tirx.PrimFunc]] = {}  # each generates its kernel
         self.choices: list[Choice] = []
 
@@ -49,7 +49,7 @@ class Library:
         self, op: GraphOperator, types: Sequence[ir.Type], places: Mapping[str, int], symbol: str = ""
     ) -> str:
         """A kernel whose arguments have these types. `places` says which of them each operand is."""
-        op = op.with_cast(self._cast)
+        op = op.with_cast(self.cast)
         signature = [_parameter(ty, f"arg{nth}") for nth, ty in enumerate(types)]
         tensors = op.tensors({name: signature[place] for name, place in places.items()})
         variants = records.variants(op, self.target, tensors.static_sizes)

@@ -1,11 +1,12 @@
 """Decides which neighbouring operators each of our kernels computes as well."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from tvm import ir, relax
 from tvm.target import Target
 
+from ..lowering.paths import Path
 from ..ops import CastRows, GraphOperator
 from . import graph
 from .formulas import (
@@ -16,6 +17,7 @@ from .formulas import (
     keeps_rows,
     read_formula,
     spans_row,
+    viewed,
 )
 from .matching import match_bias, match_call, match_unquantized
 from .operators import Match
@@ -33,18 +35,24 @@ class Region:
     results: Sequence[ir.Var]
 
 
-def regions_of(block: relax.DataflowBlock, target: Target) -> Iterator[Region]:
-    """Prologues are chosen before epilogues, since `quantize` is bound by memory and has time to spare."""
+def regions_of(block: relax.DataflowBlock, target: Target, cast: Path | None = None) -> Iterator[Region]:
+    """Prologues are chosen before epilogues, since `quantize` is bound by memory and has time to spare.
+
+    Gated epilogues come first of all, since each halves what its layer writes.
+    """
     bindings = {binding.var: binding.value for binding in block.bindings}
     users = graph.users_of(bindings)
     for run in _runs(block):
         finder, unfused = _Finder(run, bindings, users, target), []
-        for result, layer in [finder.with_bias(var, layer) for var in run if (layer := finder.match(var))]:
-            if region := finder.with_prologue(result, layer):
+        layers = [finder.with_bias(var, layer) for var in run if (layer := finder.match(var, cast))]
+        gated = [finder.with_gate(*each) for each in layers]
+        operands = {next(iter(each.inputs.values())) for each in filter(None, gated)}
+        for (result, layer), with_gate in zip(layers, gated, strict=True):
+            if region := with_gate or finder.with_prologue(result, layer):
                 yield region
             else:
                 unfused.append((result, layer))
-        yield from finder.formulas_alone({next(iter(layer.inputs.values())) for _, layer in unfused})
+        yield from finder.formulas_alone(operands | {next(iter(each.inputs.values())) for _, each in unfused})
         for result, layer in unfused:
             yield finder.with_epilogue(result, layer) or Region(*layer, [result])
 
@@ -80,10 +88,11 @@ class _Finder:
     def _work(self, among: Iterable[ir.Var]) -> int:
         return sum(var not in self.casts for var in among)
 
-    def match(self, var: ir.Var) -> Match | None:
+    def match(self, var: ir.Var, cast: Path | None) -> Match | None:
         """The linear kernels are also the best schedules for weights that are not quantized."""
         value = self.bindings[var]
-        return match_call(value) or match_unquantized(value, self.bindings, self.target)
+        found = match_call(value) or match_unquantized(value, self.bindings, self.target)
+        return found and Match(found.op.with_cast(cast), found.inputs)
 
     def with_bias(self, result: ir.Var, layer: Match) -> tuple[ir.Var, Match]:
         for user in self.users[result] & self.free:
@@ -160,21 +169,45 @@ class _Finder:
         return len(chain) > 1 and not graph.before_widening(chain[-1], self.bindings).same_as(chain[-1])
 
     def with_epilogue(self, product: ir.Var, layer: Match) -> Region | None:
-        """Takes the longest chain from the product in which only the last value is needed elsewhere."""
+        def follows(var: ir.Var) -> bool:
+            return is_elementwise(self.bindings[var]) and graph.last_size(var) == graph.last_size(product)
+
+        chain = self._chain(product, follows)
+        return None if all(keeps_rows(self.bindings[var]) for var in chain[1:]) else self._fused(chain, layer)
+
+    def with_gate(self, product: ir.Var, layer: Match) -> Region | None:
+        """An epilogue that combines the two halves of the product's columns, element by element."""
+        half, starts = (graph.last_size(product) or 0) / 2, dict[ir.Var, int]()
+
+        def follows(var: ir.Var) -> bool:
+            value = self.bindings[var]
+            if isinstance(var.ty, ir.TupleType):
+                return graph.op_name(value) == "split"
+            if columns := columns_of(value, self.bindings):
+                starts[var], whole = columns[1], viewed(columns[0], self.bindings, self.free)
+                return whole.same_as(product) and graph.last_size(var) == half and starts[var] in (0, half)
+            return keeps_rows(value) or (is_elementwise(value) and graph.last_size(var) == half)
+
+        chain = self._chain(product, follows)
+        used = {starts.get(var) for var in chain[:-1] if self.users[var]}
+        return self._fused(chain, layer) if used >= {0, half} else None
+
+    def _chain(self, product: ir.Var, follows: Callable[[ir.Var], bool]) -> list[ir.Var]:
+        """The longest one from the product in which only the last value is needed elsewhere."""
         chain, waiting = [product], self.users[product] & self.free
         while waiting and self._work(chain) <= _MOST_AFTER:
             waiting.remove(var := min(waiting, key=self.place.__getitem__))
-            if not is_elementwise(self.bindings[var]):
-                break
-            if graph.last_size(var) != graph.last_size(product) or is_shared(var) != is_shared(product):
+            is_a_tensor = isinstance(var.ty, relax.TensorType)
+            if not follows(var) or (is_a_tensor and is_shared(var) != is_shared(product)):
                 break
             chain.append(var)
             waiting |= self.users[var] & self.free
         while not all(self._is_only_for(var, set(chain)) for var in chain[:-1]) or self._widens(chain):
             chain.pop()
-        if all(keeps_rows(self.bindings[var]) for var in chain[1:]):
-            return None
-        formula, sources = read_formula(chain[-1], set(chain), self.bindings, product)
+        return chain
+
+    def _fused(self, chain: list[ir.Var], layer: Match) -> Region | None:
+        formula, sources = read_formula(chain[-1], set(chain), self.bindings, chain[0])
         if (fused := layer.op.with_epilogue(formula, self.target)) is None:
             return None
         self.free -= set(chain)

@@ -13,7 +13,7 @@ from ..ops import CastRows, Linear, Quantize
 from ..quantization.scheme import Scheme
 from ..runtime.cache import announcing
 from ..runtime.kernels import target_of
-from ..runtime.layers import compiled_layer
+from ..runtime.layers import compiled_layer, compiled_lone_row
 from ..runtime.linear import linear, plan_linear
 from ..runtime.quantize import quantize_by
 from ..runtime.quantized import QuantizedTensor
@@ -36,7 +36,10 @@ def run(
     scheme: str,
     codes: Codes | None = None,
 ) -> tuple[Tensor, Any]:
-    """The result, and the `codes` of x, which another layer with the same dynamic scaling may pass in."""
+    """The result, and the `codes` of x, which another layer with the same dynamic scaling may pass in.
+
+    There are none if it quantizes within the product's kernel.
+    """
     key = x.shape, x.dtype, x.device, data.shape, data.device, bias is not None and bias.dtype, scheme
     if call := _known.get(key):
         return call(x, data, scale, bias, input_scale, codes)
@@ -57,7 +60,45 @@ def _plan(x: Tensor, data: Tensor, scale: Tensor, bias: Tensor | None, scheme: S
     first = kind(op.k, op.out_dtype, scheme.activations)
     if isinstance(first, CastRows) and not first.has_kernel(target_of(device)):
         return functools.partial(_apart, scheme)
-    return _Together(first, dataclasses.replace(op, x=scheme.activations), m, x, device, scheme.limit)
+    op = dataclasses.replace(op, x=scheme.activations)
+    if m == 1 and not scheme.limit and (kernel := compiled_lone_row(first, op, x.ndim, device)):
+        return _on_its_gpu(_lone_row(kernel, maker(x.new_empty(*x.shape[:-1], op.n))), device)
+    return _on_its_gpu(_Together(first, op, m, x, device, scheme.limit), device)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    is_fit = tensor.is_contiguous() and not tensor.data_ptr() % GPU_ALIGNMENT
+    return tensor if is_fit else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _on_its_gpu(call: Call, device: Device) -> Call:
+    if device.kind == "cpu" or torch.cuda.device_count() == 1:
+        return call
+
+    def switching(*args: Any) -> tuple[Tensor, Any]:
+        if torch.cuda.current_device() == device.number:
+            return call(*args)
+        with torch.cuda.device(device.number):
+            return call(*args)
+
+    return switching
+
+
+def _lone_row(kernel: Callable[..., None], new_out: Callable[[], Tensor]) -> Call:
+    """Decoding is bound by the host, so this does the least that it can."""
+
+    def call(
+        x: Tensor, data: Tensor, scale: Tensor, bias: Any, input_scale: Any, _: object
+    ) -> tuple[Tensor, None]:
+        inputs = [_dense(x), _dense(data), scale.contiguous()]
+        if input_scale is not None:
+            inputs.insert(1, input_scale)
+        if bias is not None:
+            inputs.append(bias.contiguous())
+        kernel(*inputs, out := new_out())
+        return out, None
+
+    return call
 
 
 def _apart(
@@ -78,7 +119,6 @@ class _Together:
     ) -> None:
         self._kernel, self._limit = compiled_layer(first, op, device), limit
         self._m, self._is_cpu = m, device.kind == "cpu"
-        self._gpu = device.number if not self._is_cpu and torch.cuda.device_count() > 1 else None
         shapes = [op.operands(m)["x"], op.operands(m)["x_scale"], ((*x.shape[:-1], op.n), op.out_dtype)]
         self._new_data, self._new_scales, self._new_out = (
             maker(x.new_empty(shape, dtype=getattr(torch, dtype))) for shape, dtype in shapes
@@ -89,9 +129,6 @@ class _Together:
     ) -> tuple[Tensor, Codes]:
         if self._is_cpu:
             use_all_cores()
-        elif self._gpu is not None and torch.cuda.current_device() != self._gpu:
-            with torch.cuda.device(self._gpu):
-                return self(x, data, scale, bias, input_scale, codes)
         if quantizes := codes is None:
             x = x.clamp(-self._limit, self._limit) if self._limit else x
             codes = self._new_data(), self._new_scales() if input_scale is None else input_scale
@@ -99,9 +136,6 @@ class _Together:
         inputs = [x.reshape(self._m, -1), *codes, data, scale]
         if bias is not None:
             inputs.append(bias)
-        for nth, each in enumerate(inputs):
-            if each.data_ptr() % GPU_ALIGNMENT or not each.is_contiguous():
-                inputs[nth] = each.clone(memory_format=torch.contiguous_format)
         out = self._new_out()
-        self._kernel(int(quantizes), *inputs, out.view(self._m, -1))
+        self._kernel(int(quantizes), *map(_dense, inputs), out.view(self._m, -1))
         return out, codes

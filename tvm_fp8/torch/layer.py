@@ -100,7 +100,8 @@ class Quantized(Module):
         return super().requires_grad_(requires_grad)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.multiply(input, self.bias)
+        held = self._parameters  # `self.bias` would cost a tenth of the whole call
+        return self.multiply(input, held["bias"] if "bias" in held else self.bias)
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         held = self._buffers if "weight_data" in self._buffers else self._parameters
@@ -129,7 +130,7 @@ class Quantized(Module):
             return operators.linear_of_codes(x, data, scale, bias, scheme, *codes)
         else:
             out, *made = operators.linear_and_codes(x, data, scale, bias, scheme)
-        if not codes:
+        if made and not codes:
             shared.keep(x, made)
         return out
 

@@ -115,7 +115,8 @@ def _share_inputs(parent: Module) -> None:
     for name, child in parent.named_children():
         layer = getattr(child, "base_layer", child)
         if isinstance(layer, Quantized) and (scheme := layer._scheme).activations and not scheme.is_static:
-            groups[group_of(name), scheme.activations, scheme.limit].append(layer)
+            # With one scheme and one K, either all of them make codes or none needs any.
+            groups[group_of(name), scheme, bool(layer.weight_data.numel())].append(layer)
     for layers in (each for each in groups.values() if len(each) > 1):
         if (shared := next(filter(None, (layer._shared_input for layer in layers)), None)) is None:
             parent.register_forward_pre_hook((shared := SharedInput()).open)

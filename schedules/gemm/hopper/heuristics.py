@@ -46,6 +46,7 @@ _WIDE_SCALES_NS, _SWAPPED_SCALES_NS = 60, 120
 # Each variant adds half a second to the first call.
 _MOST_VARIANTS = 10
 _FEW_TOKENS = (16, 32, 64)
+_LONGEST_LONE_ROW = 2**15
 _LIKELY_M = (*range(128, 1024, 64), *range(1024, 8193, 512))
 _LIKELY_BATCHES = 8  # where they are a free size
 
@@ -71,6 +72,8 @@ def decline(gemm: Gemm) -> str:
         return reason
     if b.format not in NATIVE and not (a.format == b.format and b.item_bytes == 2):
         return f"the wgmma kernels do not multiply {a.dtype} by {b.dtype}"
+    if gemm.is_gated and b.scales:
+        return "the two halves of a gated layer cannot have scales that change along K"
     if gemm.k * b.item_bytes % tma.ROW_ALIGNMENT:
         return f"TMA needs rows of a multiple of 16 bytes, which K={gemm.k} does not give"
     return "" if gemm.n and gemm.k else "there is nothing to multiply"
@@ -154,12 +157,20 @@ def candidates(gemm: Gemm, sm_count: int) -> list[Variant]:
     return [variant(gemm, config, sm_count) for config in configs]
 
 
+def _for_few_tokens(gemm: Gemm, tokens: int, sm_count: int) -> swapped.Config:
+    return min(_swapped(gemm, tokens, ROWS, sm_count), key=lambda each: nanoseconds(gemm, each, sm_count, 1))
+
+
+def for_a_lone_row(gemm: Gemm, sm_count: int) -> Variant | None:
+    """The kernel that quantizes A too, unless A's codes would take the room of the weights' stages."""
+    if gemm.a.scales or gemm.k > _LONGEST_LONE_ROW:
+        return None
+    return variant(gemm, _for_few_tokens(gemm, _FEW_TOKENS[0], sm_count), sm_count)
+
+
 def variants(gemm: Gemm, sm_count: int) -> list[Variant]:
     """Up to 64 tokens, a layer is bound by reading its weights, and one block takes them all."""
-    *tiny, small = (
-        min(_swapped(gemm, tokens, ROWS, sm_count), key=lambda each: nanoseconds(gemm, each, sm_count, 1))
-        for tokens in _FEW_TOKENS
-    )
+    *tiny, small = (_for_few_tokens(gemm, tokens, sm_count) for tokens in _FEW_TOKENS)
 
     def cost_of_small(m: Any, *batches: Any) -> Any:
         is_larger = int(m > 64) if isinstance(m, int) else tirx.Cast("int64", m > 64)

@@ -26,7 +26,7 @@ from ...sm90.mainloop import mainloop
 from ...sm90.pipeline import Pipeline
 from ...sm90.split_k import SplitKEpilogue
 from ..problem import Gemm
-from . import parts
+from . import lone_row, parts
 
 _PREFETCHED_TILES = 4
 _FEW_TOKENS = 32  # with tiles no wider, one tile nearly always holds all of A
@@ -35,7 +35,8 @@ _SPARE_BYTES, _DRIVER_AND_BARRIER_BYTES = 2048, 1536
 
 
 def _panels(gemm: Gemm) -> int:
-    return widening.panels(gemm.a.dtype) if parts.is_mixed(gemm) else 1
+    """Of A, in a stage."""
+    return widening.panels(gemm.a.dtype) if parts.is_mixed(gemm) else 0 if gemm.unquantized_a else 1
 
 
 @dataclass(frozen=True)
@@ -63,15 +64,20 @@ class Config:
         loaders = WARP if gemm.a.format else WARPGROUP
         return self.consumers + loaders + (WARP if gemm.a.scales or gemm.b.scales else 0)
 
+    def k_tiles(self, gemm: Gemm) -> int:
+        """The most that a block takes."""
+        return ceil_div(parts.k_tiles(gemm), self.split)
+
     def stages(self, gemm: Gemm) -> int:
         """A multiple of the teams, since only one who sees all of a barrier's phases can tell them apart."""
         taken = max(
             _SPARE_BYTES, _DRIVER_AND_BARRIER_BYTES + SplitKEpilogue.shared_bytes(gemm.epilogue, self.tile)
         )
         taken += BlockScales.shared_bytes((gemm.a, gemm.b), self.tile)
+        taken += lone_row.shared_bytes(self.k_tiles(gemm)) if gemm.unquantized_a else 0
         free = tma.SHARED_MEMORY_BYTES // self.blocks_per_sm - taken
         stage = (self.rows + self.tokens * _panels(gemm)) * SWIZZLE_BYTES
-        counts = range(0, ceil_div(parts.k_tiles(gemm), self.split) + self.teams, self.teams)[:32]
+        counts = range(0, self.k_tiles(gemm) + self.teams, self.teams)[:32]
         return max(count for count in counts if not count or count * stage <= free)
 
     def is_legal(self, gemm: Gemm) -> bool:
@@ -117,15 +123,15 @@ class _Kernel:
     def __init__(self, gemm: Gemm, config: Config, tensors: Tensors) -> None:
         self.gemm, self.config, self.tensors, self.tile_k = gemm, config, tensors, parts.tile_k(gemm)
         self.scheduler = parts.scheduler(gemm, tensors, config.tile, raster.along_m)
-        self.b_loader = parts.loader(gemm, tensors, gemm.b, gemm.n, config.rows)
+        self.b_loader = parts.b_loader(gemm, tensors, config.rows)
         # TMA cannot split float32 into terms.
-        self.a_loader = (
-            parts.loader(gemm, tensors, gemm.a, tensors.m, config.tokens) if gemm.a.format else None
-        )
+        self._splits_a = gemm.a.format is None
+        by_tma = not (self._splits_a or gemm.unquantized_a)
+        self.a_loader = parts.loader(gemm, tensors, gemm.a, tensors.m, config.tokens) if by_tma else None
         # Weights that stream past would push the other kernels' code and data out of L2.
         self._reads_b_once = config.tokens <= _FEW_TOKENS
-        output = parts.output(gemm, tensors)
-        self.epilogue = SplitKEpilogue(output, config.tile, config.consumers, config.teams, config.split)
+        output, tile = parts.output(gemm, tensors), parts.output_tile(gemm, config.tile)
+        self.epilogue = SplitKEpilogue(output, tile, config.consumers, config.teams, config.split)
 
     def emit(self) -> None:
         config, split, k_tiles = self.config, self.config.split, parts.k_tiles(self.gemm)
@@ -144,9 +150,10 @@ class _Kernel:
                 self.a_loader.prefetch_map(tile.row)
             # The kernel before may be writing the weights, so they can go no nearer than L2.
             with T.serial(T.min(_PREFETCHED_TILES, self.k_tiles), unroll=False) as k_tile:
-                self.b_loader.prefetch_to_l2(tile.batch, tile.column, (self.first_k + k_tile) * self.tile_k)
+                for box in self._b_boxes((self.first_k + k_tile) * self.tile_k):
+                    self.b_loader.prefetch_to_l2(tile.batch, box.row, box.k)
         with when(self.thread == 0):
-            self.pipeline.initialize(1 if self.a_loader else 1 + WARPGROUP, config.team_threads // WARP)
+            self.pipeline.initialize(1 + WARPGROUP * self._splits_a, config.team_threads // WARP)
             self.scales.initialize(config.consumers)
         ptx.sync()
         emit("griddepcontrol.wait")
@@ -157,12 +164,20 @@ class _Kernel:
         self.epilogue.allocate_partial_sums(pool)
         pool.move_base_to(0)
         self.b_tiles = pool.alloc((stages, config.rows, SWIZZLE_BYTES), "uint8", align=1024)
-        self.a_tiles = pool.alloc((stages, _panels(gemm), config.tokens, SWIZZLE_BYTES), "uint8", align=1024)
+        if gemm.unquantized_a:
+            self.row = lone_row.LoneRow(gemm, self.tensors, pool, config.k_tiles(gemm), config.consumers)
+        else:
+            shape = stages, _panels(gemm), config.tokens, SWIZZLE_BYTES
+            self.a_tiles = pool.alloc(shape, "uint8", align=1024)
         pool.move_base_to(pool.max_offset)
         self.epilogue.allocate_vectors(pool)
         self.scales = BlockScales(self.tensors, (gemm.b, gemm.a), (config.rows, config.tokens), pool)
         self.pipeline = Pipeline(pool, stages)
         pool.commit()
+
+    def _b_boxes(self, k: ir.Expr) -> list[Box]:
+        boxes = parts.b_boxes(self.gemm, self.b_loader, self.b_tiles, self.pipeline.stage, self.tile, k)
+        return [box._replace(evict_first=self._reads_b_once) for box in boxes]
 
     def _produce(self) -> None:
         if self.scales.sharing:
@@ -182,15 +197,13 @@ class _Kernel:
             k = bind((self.first_k + k_tile) * self.tile_k)
             pipeline.producer_acquire()
             with when(self.warp == self.config.consumers // WARP), ptx.in_one_lane():
-                boxes = [
-                    Box(self.b_loader, self.b_tiles.ptr_to([stage, 0, 0]), tile.column, k, self._reads_b_once)
-                ]
+                boxes = self._b_boxes(k)
                 if self.a_loader:
                     for panel in range(_panels(gemm)):
                         into = self.a_tiles.ptr_to([stage, panel, 0, 0])
                         boxes.append(Box(self.a_loader, into, tile.row, k + panel * widening.PANEL_K))
                 load_stage(pipeline, tile.batch, boxes)
-            if not self.a_loader:
+            if self._splits_a:
                 shape, corner = (self.tensors.m, gemm.k), (tile.batch, tile.row, k)
                 widening.copy_as_terms(self.tensors, gemm.a, shape, corner, self.a_tiles, stage, self.thread)
                 pipeline.producer_commit()
@@ -201,7 +214,8 @@ class _Kernel:
         member, team = self.thread % config.team_threads, self.warp // (config.team_threads // WARP)
         accumulator = Accumulator(config.tokens, _instruction(gemm, config), parts.promotes(gemm), member)
         b_start = wgmma.position(self.b_tiles.ptr_to([0, self.warp // 4 * wgmma.ROWS % config.rows, 0]))
-        a_start = wgmma.position(self.a_tiles.ptr_to([0, 0, 0, 0]))
+        known = self.row.quantize(self.thread, self.first_k) if gemm.unquantized_a else {}
+        a_start = None if known else wgmma.position(self.a_tiles.ptr_to([0, 0, 0, 0]))
 
         def steps(k_tile: ir.Expr) -> Steps:
             # Once our last load is issued, the next kernel's prefetches can queue behind it.
@@ -211,9 +225,11 @@ class _Kernel:
                 dtypes = gemm.b.dtype, gemm.a.dtype
                 return widening.widened_steps(dtypes, self.b_tiles, stage, a_start, config.tokens, member)
             a_offset, b_offset = (stage * (rows * SWIZZLE_BYTES) for rows in config.tile)
+            if gemm.unquantized_a:
+                return self.row.steps(b_start, b_offset, k_tile)
             return shared_steps(b_start, b_offset, a_start, a_offset)
 
-        self.epilogue.load_vectors(self.tile, self.thread, self.rank)
+        self.epilogue.load_vectors(self.tile, self.thread, self.rank, known)
         first = team if config.teams > 1 else 0
         mainloop(
             accumulator, self.pipeline, self.scales, self.k_tiles, steps, first=first, stride=config.teams

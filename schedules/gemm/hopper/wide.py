@@ -45,7 +45,9 @@ class Config:
         return TILE_M, self.tile_n
 
     def stages(self, gemm: Gemm) -> int:
-        taken = TmaStoreEpilogue.shared_bytes(gemm.epilogue, self.tile) + _BARRIER_BYTES
+        taken = (
+            TmaStoreEpilogue.shared_bytes(gemm.epilogue, parts.output_tile(gemm, self.tile)) + _BARRIER_BYTES
+        )
         taken += BlockScales.shared_bytes((gemm.a, gemm.b), self.tile)
         return (tma.SHARED_MEMORY_BYTES - taken) // (sum(self.tile) * SWIZZLE_BYTES)
 
@@ -55,8 +57,10 @@ def decline(gemm: Gemm) -> str:
         return "the activations are not FP8"
     if not gemm.epilogue.stores_floats:
         return f"the kernel for large M does not store {gemm.epilogue.dtype}"
-    if gemm.n * item_bytes(gemm.epilogue.dtype) % tma.ROW_ALIGNMENT:
-        return f"TMA stores need output rows of a multiple of 16 bytes, which N={gemm.n} does not give"
+    if gemm.out_columns * item_bytes(gemm.epilogue.dtype) % tma.ROW_ALIGNMENT:
+        return (
+            f"TMA stores need output rows of a multiple of 16 bytes, which N={gemm.out_columns} does not give"
+        )
     if isinstance(gemm.b.scales, ScaleGrid) and rows_per_scale(gemm.b.scales, 64) < 32:
         return "the kernel for large M needs the weights' blocks to have a multiple of 32 rows"
     return ""
@@ -64,7 +68,8 @@ def decline(gemm: Gemm) -> str:
 
 def configs(gemm: Gemm) -> Iterator[Config]:
     if not decline(gemm):
-        for narrower, tile_n in itertools.pairwise((0, *WIDTHS)):
+        # A gated tile's output must still fill one TMA store.
+        for narrower, tile_n in itertools.pairwise((0, *WIDTHS[gemm.is_gated :])):
             if narrower < gemm.n:
                 yield Config(tile_n)
 
@@ -98,8 +103,9 @@ class _Kernel:
         self.gemm, self.config, self.tensors, self.k_tiles = gemm, config, tensors, parts.k_tiles(gemm)
         self.scheduler = parts.scheduler(gemm, tensors, config.tile, raster.grouped)
         self.a_loader = parts.loader(gemm, tensors, gemm.a, tensors.m, TILE_M)
-        self.b_loader = parts.loader(gemm, tensors, gemm.b, gemm.n, config.tile_n)
-        self.epilogue = TmaStoreEpilogue(parts.output(gemm, tensors), config.tile, _deferred_subtiles(gemm))
+        self.b_loader = parts.b_loader(gemm, tensors, config.tile_n)
+        output, tile = parts.output(gemm, tensors), parts.output_tile(gemm, config.tile)
+        self.epilogue = TmaStoreEpilogue(output, tile, _deferred_subtiles(gemm))
 
     def emit(self, sm_count: int) -> None:
         self.blocks = T.min(self.scheduler.tiles, sm_count)
@@ -149,12 +155,12 @@ class _Kernel:
 
     def _load_operands(self, tile: WorkTile) -> None:
         with T.serial(self.k_tiles, unroll=False) as k_tile:
-            k, start = k_tile * parts.tile_k(self.gemm), [self.pipeline.stage, 0, 0]
+            k, stage = k_tile * parts.tile_k(self.gemm), self.pipeline.stage
             self.pipeline.producer_acquire()
             with ptx.in_one_lane():
-                a = Box(self.a_loader, self.a_tiles.ptr_to(start), tile.row, k)
-                b = Box(self.b_loader, self.b_tiles.ptr_to(start), tile.column, k)
-                load_stage(self.pipeline, tile.batch, [a, b])
+                a = Box(self.a_loader, self.a_tiles.ptr_to([stage, 0, 0]), tile.row, k)
+                b = parts.b_boxes(self.gemm, self.b_loader, self.b_tiles, stage, tile, k)
+                load_stage(self.pipeline, tile.batch, [a, *b])
             self.pipeline.advance()
         if self.epilogue.residual:
             self.epilogue.residual.produce(tile)
