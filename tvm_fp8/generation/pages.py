@@ -1,22 +1,26 @@
 """Which pages of the cache are in use, and which still hold the start of an earlier sequence."""
 
+import array
 import itertools
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
 from ..relax.packing import PAGE_TOKENS
 
 PADDING_PAGE = 0  # for the rows that fill up a step
 # The number of the pages before, and a page's own tokens. Numbers are never used again, unlike pages.
-_Key = tuple[int, tuple[int, ...]]
+_Key = tuple[int, bytes]
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-def _full_pages(tokens: Sequence[int]) -> Iterator[tuple[int, ...]]:
-    return zip(*[iter(tokens)] * PAGE_TOKENS, strict=False)
+def _full_pages(tokens: Sequence[int]) -> Iterator[bytes]:
+    """As bytes, which keep their hash. The GPU waits while a long prompt's pages are looked up."""
+    words = array.array("i", tokens)
+    whole, size = words.tobytes(), PAGE_TOKENS * words.itemsize
+    return (whole[end - size : end] for end in range(size, len(whole) + 1, size))
 
 
 class Pages:
@@ -25,7 +29,7 @@ class Pages:
     def __init__(self, count: int = 0) -> None:
         self.count, self._numbers = 0, itertools.count(2)
         self._empty: list[int] = []
-        self._users = Counter[int]()
+        self._users: dict[int, int] = {}
         self._known: dict[_Key, tuple[int, int]] = {}  # each with its page and its number
         self._keys: dict[int, _Key] = {}
         self._idle = OrderedDict[int, None]()  # known and unused, the oldest first
@@ -53,7 +57,7 @@ class Pages:
         for page in pages:
             self._idle.pop(page, None)
         pages += [self._empty.pop() if self._empty else self._evict() for _ in range(count - held)]
-        self._users.update(pages)
+        self._users.update({page: self._users.get(page, 0) + 1 for page in pages})
         return pages, held * PAGE_TOKENS
 
     def _evict(self) -> int:
@@ -65,16 +69,16 @@ class Pages:
         """`tokens` are those that the pages hold."""
         number = kind
         for page, own in zip(pages, _full_pages(tokens), strict=False):
-            if (key := (number, own)) not in self._known:
+            if (known := self._known.get(key := (number, own))) is None:
                 if page in self._keys:
                     break
-                self._known[key], self._keys[page] = (page, next(self._numbers)), key
-            number = self._known[key][1]
+                known = self._known[key] = page, next(self._numbers)
+                self._keys[page] = key
+            number = known[1]
         for page in reversed(pages):  # so that a sequence's end is evicted before its start
-            self._users[page] -= 1
-            if not self._users[page]:
-                del self._users[page]
-                if page in self._keys:
-                    self._idle[page] = None
-                else:
-                    self._empty.append(page)
+            if others := self._users.pop(page) - 1:
+                self._users[page] = others
+            elif page in self._keys:
+                self._idle[page] = None
+            else:
+                self._empty.append(page)

@@ -159,7 +159,7 @@ class Scheduler:
         ends, own = np.cumsum(new), np.repeat(np.arange(rows), new)
         positions = np.arange(len(tokens)) + (lengths - ends)[own]
         slots = table[own, positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
-        inputs = np.array([tokens], np.int32), positions, totals[own], slots, ends, lengths, table
+        inputs = np.fromiter(tokens, np.int32)[None], positions, totals[own], slots, ends, lengths, table
         return Step((*inputs, np.frombuffer(settings, np.int32).reshape(rows, -1)), choosers, is_decoding)
 
     def record(self, step: Step, chosen: np.ndarray) -> None:
