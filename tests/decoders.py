@@ -41,13 +41,24 @@ DECODERS = {
     ),
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4},
 }
+MIXTURES = {
+    "mixtral": _GROUPED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": _GROUPED | {"num_experts": 16, "num_experts_per_tok": 3, "moe_intermediate_size": 96},
+    "granitemoe": _GROUPED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "deepseek_v3": _SIZES
+    | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "moe_intermediate_size": 96}
+    | {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
+    | {"kv_lora_rank": 64, "q_lora_rank": 64, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16},
+}
 
 
 def decoder(kind, **changes):
     torch.manual_seed(0)
     shared = {"vocab_size": VOCABULARY, "max_position_embeddings": CONTEXT, "initializer_range": 0.15}
     shared |= {"bos_token_id": None, "eos_token_id": None, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(kind, **shared | DECODERS.get(kind, _SIZES) | changes)
+    config = transformers.AutoConfig.for_model(
+        kind, **shared | (DECODERS | MIXTURES).get(kind, _SIZES) | changes
+    )
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 

@@ -29,15 +29,51 @@ def rounded(x, block, is_mx=False, largest=None):
     return values.reshape(padded.shape)[: len(matrix), : matrix.shape[1]].reshape(x.shape)
 
 
+class _Projection(torch.nn.Module):
+    """Of all experts. An input is rounded before it is divided among them."""
+
+    def __init__(self, stack):
+        super().__init__()
+        self.stack = stack.detach()
+
+    def forward(self, x, picks):
+        """x is (tokens, 1 or picks, K)."""
+        x, out = x.expand(*picks.shape, -1), x.new_zeros(*picks.shape, self.stack.shape[1])
+        for expert in picks.unique():
+            out[picks == expert] = x[picks == expert] @ self.stack[expert].T
+        return out
+
+    def round(self, block, is_mx, parts):
+        for matrix in (part for expert in self.stack for part in expert.chunk(parts if block[0] else 1)):
+            matrix.copy_(rounded(matrix, block, is_mx))
+
+
+class _Experts(torch.nn.Module):
+    def __init__(self, original):
+        super().__init__()
+        self.gate_up_proj, self.down_proj = (
+            _Projection(original.gate_up_proj),
+            _Projection(original.down_proj),
+        )
+        self.act_fn = original.act_fn
+
+    def forward(self, x, picks, shares):
+        gate, up = self.gate_up_proj(x[:, None], picks).chunk(2, -1)
+        return (self.down_proj(self.act_fn(gate) * up, picks) * shares[..., None]).sum(1)
+
+
 @torch.no_grad()
 def emulated(model, recipe, calibration=(), only=None):
     """A float32 copy. `calibration` holds batches of token ids, and `only` names the layers to round."""
     model, (w_block, x_block), largest = copy.deepcopy(model).float(), BLOCKS[recipe], {}
-    layers = [
-        layer
+    for parent in [each for each in model.modules() if hasattr(each, "experts")]:
+        parent.experts = _Experts(parent.experts)
+    layers = {
+        layer: name
         for name, layer in model.named_modules()
-        if isinstance(layer, torch.nn.Linear | Conv1D) and (name in only if only else name != "lm_head")
-    ]
+        if isinstance(layer, torch.nn.Linear | Conv1D | _Projection)
+        and (name in only if only else name != "lm_head")
+    }
 
     def observe(layer, args):
         largest[layer] = max(args[0].abs().max(), largest.get(layer, 0))
@@ -47,13 +83,18 @@ def emulated(model, recipe, calibration=(), only=None):
         model(ids)
     for hook, layer in zip(hooks, layers, strict=True):
         hook.remove()
-        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-        weight.copy_(rounded(weight, w_block, recipe == "mx"))
+        if isinstance(layer, _Projection):
+            layer.round(w_block, recipe == "mx", 2 if layers[layer].endswith("gate_up_proj") else 1)
+        else:
+            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+            weight.copy_(rounded(weight, w_block, recipe == "mx"))
         if x_block:
             round_input = functools.partial(
                 rounded, block=x_block, is_mx=recipe == "mx", largest=largest.get(layer)
             )
-            layer.register_forward_pre_hook(lambda _, args, round_input=round_input: round_input(args[0]))
+            layer.register_forward_pre_hook(
+                lambda _, args, round_input=round_input: (round_input(args[0]), *args[1:])
+            )
     return model
 
 

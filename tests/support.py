@@ -1,6 +1,7 @@
 """References and builders that several test files share."""
 
 import functools
+import itertools
 import re
 import shutil
 import subprocess
@@ -101,6 +102,16 @@ def assert_linear(got, x, w, bias=None, fast=False, truncates=False, activation=
     assert not wrong.any(), (
         f"{int(wrong.sum())} of {wrong.numel()} are wrong, first at {wrong.nonzero()[0].tolist()}"
     )
+
+
+def assert_grouped(got, x, w, ends, bias=None):
+    """Each group is a linear layer, and the rows after the last are zero."""
+    truncates, x, w = got.is_cuda and isinstance(x, fp8.QuantizedTensor), as_float64(x), as_float64(w)
+    for group, (start, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
+        if start < end:
+            own = None if bias is None else bias[group]
+            assert_linear(got[start:end], x[start:end], w[group], own, truncates=truncates)
+    assert len(got) == len(x) and not got[end:].any()
 
 
 def assert_same_floats(got, expected):

@@ -18,6 +18,7 @@ from .programs import compile, explain
 from .quantization.recipe import Recipe
 from .relax.quantize import quantize_module
 from .runtime.attention import attention
+from .runtime.grouped_linear import grouped_linear
 from .runtime.linear import linear
 from .runtime.quantize import quantize
 from .runtime.quantized import QuantizedTensor
@@ -40,6 +41,7 @@ __all__ = [
     "encode",
     "explain",
     "get_format",
+    "grouped_linear",
     "linear",
     "load_model",
     "max",

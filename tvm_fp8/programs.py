@@ -90,7 +90,7 @@ def explain(subject: Any, *args: Any, **kwargs: Any) -> list[Choice]:
     """The schedule and instruction of each kernel, and why a faster one was declined.
 
     `subject` is a result of `compile`, `compile_model` or `load_model`. It may also be `linear`,
-    `quantize` or `attention`, followed by the arguments of a call, which is not run.
+    `grouped_linear`, `quantize` or `attention`, followed by the arguments of a call, which is not run.
     """
     if isinstance(subject, types.FunctionType) and subject in planners:
         records = kwargs.pop("records", None)
@@ -100,6 +100,7 @@ def explain(subject: Any, *args: Any, **kwargs: Any) -> list[Choice]:
             return choices_of(op, target, *sizes)
     if subject not in _choices:
         raise TypeError(
-            "explain takes what tvm_fp8 compiled, or linear, quantize or attention and its arguments"
+            "explain takes what tvm_fp8 compiled, or linear, grouped_linear, quantize or attention "
+            "and its arguments"
         )
     return list(_choices[subject]())

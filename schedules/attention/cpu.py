@@ -20,11 +20,12 @@ from ...intrinsics.ptx import assign
 from ...lowering.casts import decode
 from ...lowering.lanes import constant, convert, reinterpret, splat
 from ..core.epilogue import rounded
+from ..core.loads import plain_load
 from ..core.tensors import Tensors, ceil_div, offset, spaced
 from ..core.variant import Variant, function
 from ..core.vectors import Vectors, scratch, variable
 from .problem import NO_KEY_YET, AttentionProblem
-from .sequences import Sequence, Sequences, plain_load
+from .sequences import Sequence, Sequences
 
 _PARTS = 8  # tasks that take a head's tiles in turn, which evens out a causal mask
 _ACROSS = 2  # vectors in the sums of one product. Three would leave much of a panel idle at 128 rows.

@@ -24,13 +24,13 @@ from ...lowering.lanes import float_bits
 from ...numerics.formats import NATIVE
 from ...numerics.scaling import Encoding
 from ..core.epilogue import rounded
+from ..core.loads import gpu_load, plain_load
 from ..core.tensors import Tensors, ceil_div, offset
 from ..core.variant import Variant, function
 from ..core.vectors import scratch, variable
 from ..quantize.problem import Quantization
 from ..quantize.row_tile import largest_of
 from .problem import View
-from .sequences import gpu_load, plain_load
 
 THREADS, MOST_RUN = 4 * WARP, 16
 # The prefill kernel is faster on tiles whose scales are all equal. So with `shares_scale`, the heads whose

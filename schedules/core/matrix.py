@@ -24,6 +24,8 @@ class ScaleGrid:
     name: str
     encoding: Encoding
     k: int
+    batch_rows: int = 0  # the matrices of a batch lie one after another, and a block may span two
+    row_alignment: int = 0  # tiles start at multiples of their height, and if it is given, of this instead
 
     @property
     def span(self) -> int:
@@ -35,7 +37,7 @@ class ScaleGrid:
         return offset(down, self.encoding.grid(1, self.k)[1], across)
 
     def at(self, tensors: Tensors, batch: Any, row: Any, k: Any) -> ir.Expr:
-        return scale_value(tensors[self.name][self.index(row, k)], self.encoding)
+        return scale_value(tensors[self.name][self.index(batch * self.batch_rows + row, k)], self.encoding)
 
     def along_k(self, tensors: Tensors, row: Any, k: Any, like: ir.Expr) -> ir.Expr:
         """The scales of a vector of neighbours, which starts at a multiple of its lanes."""
@@ -73,6 +75,7 @@ class Matrix:
     alignment: int  # in bytes, of every line of neighbours in memory
     scales: ScaleGrid | ComputedScales | None = None
     batch: tuple[BatchAxis, ...] = ()
+    first_row: Any = 0  # of its tensor and of its scales, for `index` and `load`
 
     @property
     def dtype(self) -> str:
@@ -102,7 +105,7 @@ class Matrix:
 
     def index(self, batch: Any, row: Any, k: Any) -> ir.Expr:
         start = sum(map(offset, self.coordinates(batch), (axis.stride for axis in self.own_batch_axes)))
-        return offset(row, self.strides[0], offset(k, self.strides[1], start))
+        return offset(self.first_row + row, self.strides[0], offset(k, self.strides[1], start))
 
     def load(self, tensors: Tensors, row: Any, k: Any, lanes: int = 1, along_k: bool = True) -> ir.Expr:
         """Neighbours in the first batch as float32, with their scales. See `ScaleGrid.along_k`."""
@@ -114,4 +117,4 @@ class Matrix:
         if self.scales is None:
             return value
         assert isinstance(self.scales, ScaleGrid) and along_k
-        return value * self.scales.along_k(tensors, row, k, value)
+        return value * self.scales.along_k(tensors, self.first_row + row, k, value)

@@ -72,8 +72,8 @@ class Operator(abc.ABC):
         """For each free size, the ranges that are tuned apart."""
         return [_GPU_ROWS if is_cuda(target) else _CPU_ROWS, *[_OTHER_SIZES] * (len(self.sizes) - 1)]
 
-    def sample_integer(self, name: str, sizes: Sequence[int]) -> int:
-        """What the tuner fills an input of integers with, for these sizes or greater. 1 suits an index."""
+    def sample_integers(self, name: str, points: Sequence[Sequence[int]]) -> Any:
+        """The one or several that the tuner repeats in an input, for these rising sizes. 1 suits an index."""
         return 1
 
     def sizes_in(self, shapes: Mapping[str, Sequence[Any]]) -> Sequence[Any]:

@@ -1,15 +1,18 @@
 """The one description of a GEMM, for a linear layer and for a user's matmul alike."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from tvm import ir
 
+from ...intrinsics.ptx import assign
 from ...lowering.paths import Path
 from ..core.epilogue import Epilogue, Load
+from ..core.groups import GroupTable
 from ..core.matrix import Matrix
-from ..core.tensors import Tensors
+from ..core.scheduler import BatchedTileScheduler, GroupedTileScheduler, Raster, TileScheduler
+from ..core.tensors import Tensors, offset
 
 Accumulate = Literal["float32", "fast"]
 
@@ -44,6 +47,9 @@ class Gemm:
     # Whether the epilogue combines the sums of B's rows j and N / 2 + j. Only Hopper's kernels can.
     is_gated: bool = False
     unquantized_a: Unquantized | None = None  # where M is 1, for the one kernel that quantizes it too
+    # The tensor "ends" divides A's rows among so many groups. B and the epilogue take a group as their batch.
+    groups: int | None = None
+    origin: tuple[Any, Any] = 0, 0  # the batch and the row that `store` counts from
 
     @property
     def parts_of_b(self) -> int:
@@ -59,3 +65,31 @@ class Gemm:
 
     def batch_count(self, tensors: Tensors) -> Any:
         return tensors.sizes[1] if self.batches is None else self.batches
+
+    def scheduler(self, tensors: Tensors, tile: tuple[int, int], raster: Raster) -> TileScheduler:
+        """For tiles of the output. With no columns there is still one tile, since a grid cannot be empty."""
+        shape = tensors.m, max(self.out_columns, 1)
+        if self.groups:
+            return GroupedTileScheduler(tensors, self.groups, shape[1], tile, raster)
+        if self.is_batched:
+            return BatchedTileScheduler(self.batch_count(tensors), shape, tile, raster)
+        return TileScheduler(shape, tile, raster)
+
+    @property
+    def scheduler_words(self) -> int:
+        """Of shared memory."""
+        return GroupTable.words(self.groups) if self.groups else 0
+
+    def of_group(self, group: Any, first_row: Any) -> "Gemm":
+        """The dense GEMM of one group, for a kernel that reads by `Matrix.load` and writes by `store`."""
+        a, b = replace(self.a, first_row=first_row), replace(self.b, batch=(), first_row=group * self.n)
+        return replace(self, a=a, b=b, groups=None, origin=(group, first_row))
+
+    def out_index(self, tensors: Tensors, batch: Any, row: Any, column: Any) -> ir.Expr:
+        return offset(offset(batch, tensors.m, row) if self.is_batched else row, self.n, column)
+
+    def store(self, tensors: Tensors, row: Any, column: Any, total: ir.Expr) -> None:
+        """Finishes one element, by plain loads."""
+        batch, row = self.origin[0], self.origin[1] + row
+        value = self.epilogue.evaluate(tensors, batch, row, column, total)
+        assign(tensors["out"][self.out_index(tensors, batch, row, column)], value)

@@ -9,7 +9,9 @@ from ..core.matrix import ComputedScales
 from ..core.selection import sm_count
 from ..core.variant import Variant
 from ..core.vectors import vectors_of
+from .cpu import grouped as cpu_grouped
 from .cpu import panels, strips
+from .hopper import grouped as hopper_grouped
 from .hopper import heuristics as hopper
 from .mma import heuristics as mma
 from .problem import Gemm
@@ -27,6 +29,8 @@ def decline(gemm: Gemm, target: Target) -> str:
 
 
 def _cpu_family(gemm: Gemm, target: Target) -> ModuleType:
+    if gemm.groups:
+        return cpu_grouped
     return strips if gemm.b.transposed and gemm.n >= vectors_of(target).lanes else panels
 
 
@@ -43,7 +47,7 @@ def variants(gemm: Gemm, target: Target) -> list[Variant]:
     if declined := without_wgmma(gemm, target):
         chosen = mma.variants(gemm, compute_capability(target), sm_count())
         return [variant.after_declining(declined) for variant in chosen]
-    return hopper.variants(gemm, sm_count())
+    return (hopper_grouped if gemm.groups else hopper).variants(gemm, sm_count())
 
 
 def for_a_lone_row(gemm: Gemm, target: Target) -> Variant | None:

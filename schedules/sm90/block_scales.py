@@ -21,7 +21,7 @@ _STAGES = 2
 
 def rows_per_scale(grid: ScaleGrid, rows: int) -> int:
     """The neighbours that are sure to share a scale, in a tile of this many rows."""
-    shared = math.gcd(grid.encoding.block[0] or rows, rows)
+    shared = math.gcd(grid.encoding.block[0] or rows, rows, grid.row_alignment)
     return shared if shared % 8 == 0 else 1
 
 
@@ -62,19 +62,14 @@ class BlockScales:
             self._pipeline.initialize(producers=WARP, consumers=consumers)
 
     def produce(
-        self,
-        firsts: Sequence[ir.Expr],
-        extents: Sequence[Any],
-        first_k_tile: Any,
-        k_tiles: Any,
-        lane: ir.Expr,
+        self, rows: Sequence[tuple[Any, Any]], first_k_tile: Any, k_tiles: Any, lane: ir.Expr
     ) -> None:
-        """Copies those of the tile that starts at `firsts`. Past the `extents` it repeats the last ones."""
+        """`rows` has each matrix's first row in the tile, and an end past which the last scales repeat."""
         with T.serial(ceil_div(k_tiles, _RUN), unroll=False) as run:
             self._pipeline.producer_acquire()
             k_tile = first_k_tile + T.min(run * _RUN + lane % _RUN, k_tiles - 1)
             for axis in self.sharing:
-                self._copy_run(axis, firsts[axis], extents[axis], k_tile * TILE_K, lane)
+                self._copy_run(axis, *rows[axis], k_tile * TILE_K, lane)
             emit("cp.async.mbarrier.arrive.noinc.shared.b64", self._pipeline.barrier)
             self._pipeline.advance()
         emit("cp.async.wait_all")

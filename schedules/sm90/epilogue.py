@@ -26,9 +26,10 @@ class Output:
     n: int
     batches: Any = None  # None where there is no batch at all
     is_gated: bool = False  # each element has two sums, which lie half a tile of sums apart
+    is_grouped: bool = False  # there is one matrix, and a tile's batch is its group
 
     def index(self, batch: Any, row: Any, column: Any) -> ir.Expr:
-        return offset(offset(batch, self.m, row), self.n, column)
+        return offset(row if self.batches is None else offset(batch, self.m, row), self.n, column)
 
     def load_vector(self, vector: Load, batch: Any, at: ir.Expr) -> ir.Expr:
         """The value for one row or column. Past an edge it repeats the last one."""

@@ -79,6 +79,13 @@ class BatchedTmaLoader(TmaLoader):
         return [k, row, *reversed(self._matrix.coordinates(batch))]
 
 
+class InsideTmaLoader(TmaLoader):
+    """For tiles that start at any row, and end within the matrix unless that is shorter than a tile."""
+
+    def __init__(self, tensors: Tensors, matrix: Matrix, shape: tuple[Any, Any], tile_rows: int) -> None:
+        super().__init__(tensors, matrix, shape, T.min(tile_rows, shape[0]), fills_edges=True)
+
+
 class Box(NamedTuple):
     """One copy of a stage: 128 bytes of each of a tile's rows."""
 

@@ -17,11 +17,11 @@ from ...intrinsics.ptx import WARP, emit, register
 from ...numerics.formats import BUILT_IN
 from ..core.epilogue import Load
 from ..core.matrix import Matrix
+from ..core.scheduler import WorkTile
 from ..core.tensors import item_bytes
 from .epilogue import Output
 from .loader import Box, TmaLoader, load_stage
 from .pipeline import Pipeline
-from .scheduler import WorkTile
 
 
 class ResidualLoader:

@@ -15,9 +15,9 @@ from ...intrinsics import floats, ptx
 from ...intrinsics.layouts import accumulator_position
 from ...intrinsics.ptx import assign, bind, emit, register, when
 from ..core.epilogue import Epilogue
+from ..core.scheduler import WorkTile
 from .accumulator import Accumulator
 from .epilogue import Loaded, Output, Sums
-from .scheduler import WorkTile
 
 _QUAD = 4  # neighbouring outputs that a thread finishes
 _PASSES_IN_FLIGHT = 4
@@ -131,6 +131,6 @@ class SplitKEpilogue:
             values = output.finish(tile.batch, row, T.min(column, output.n - lanes), sums[run], vectors)
             if lanes > 1:
                 values = [bind(value.astype("float32")) for value in values]
-            inside = tirx.all(tile_row < self._tile[0], row < output.m, column < output.n)
+            inside = tirx.all(tile_row < self._tile[0], tile.owns(row, output.m), column < output.n)
             stores.append((inside, output.index(tile.batch, row, column), values))
         return stores

@@ -10,17 +10,17 @@ from tvm import ir, tirx
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.script import tirx as T
 
-from ...intrinsics import floats, tma
+from ...intrinsics import floats, ptx, tma
 from ...intrinsics.layouts import SWIZZLE_BYTES, accumulator_position, swizzled
+from ...intrinsics.mma import CHUNK_BYTES, ldmatrix_source, load_words, store_words
 from ...intrinsics.mma import ROWS as WARP_ROWS
-from ...intrinsics.mma import ldmatrix_source, store_words
 from ...intrinsics.ptx import WARP, assign, bind, emit, register, when
 from ..core.epilogue import Epilogue, Load
+from ..core.scheduler import WorkTile
 from ..core.tensors import ceil_div, item_bytes, offset
 from .epilogue import Output, Sums
 from .pipeline import Pipeline
 from .residual import ResidualLoader
-from .scheduler import WorkTile
 
 _BATCHED_LOADS_IN_FLIGHT = 4
 _SLOTS = 2  # a warp's subtiles that shared memory holds
@@ -42,6 +42,8 @@ class TmaStoreEpilogue:
         self.deferred = self._columns[max(0, len(self._columns) - deferred) :]
         self.residual = ResidualLoader.of(output, tile)
         rank = 2 + self._is_batched
+        # Those of a `WorkTile` that the consumers need.
+        self._fields = ["row", "column", *["batch"] * self._is_batched, *["first", "end"] * output.is_grouped]
         extents, strides = (
             (output.n, output.m, output.batches),
             (output.index(0, 1, 0), offset(output.m, output.n)),
@@ -60,7 +62,7 @@ class TmaStoreEpilogue:
             each: pool.alloc((length,), "float32", align=16)
             for each, length in _vector_lengths(self._output.epilogue, self._tile).items()
         }
-        self._position = pool.alloc((2 + self._is_batched,), "int32", align=8)
+        self._position = pool.alloc((len(self._fields),), "int32", align=8)
         self._pipeline = Pipeline(pool, 1)
 
     def initialize(self, consumers: int) -> None:
@@ -69,17 +71,14 @@ class TmaStoreEpilogue:
     def prefetch_map(self) -> None:
         tma.prefetch_map(self._map)
 
-    def _fields(self, tile: WorkTile) -> list[ir.Expr]:
-        return [tile.row, tile.column, tile.batch][: 2 + self._is_batched]
-
     def produce(self, tile: WorkTile) -> None:
         """One warp calls this for each tile."""
         self._pipeline.producer_acquire()
         for vector, buffer in self._vectors.items():
             self._stage_vector(vector, buffer, tile)
         with when(self._lane == 0):  # which saves the consumers the scheduler's divisions
-            for nth, value in enumerate(self._fields(tile)):
-                assign(self._position[nth], value)
+            for nth, field in enumerate(self._fields):
+                assign(self._position[nth], getattr(tile, field))
         self._pipeline.producer_commit()
         self._pipeline.advance()
         for each in self._output.epilogue.of_kind("auxiliary"):
@@ -91,7 +90,8 @@ class TmaStoreEpilogue:
     def _stage_vector(self, vector: Load, buffer: ir.Var, tile: WorkTile) -> None:
         first, length = tile.row if vector.kind == "row" else tile.column, int(buffer.shape[0])
         # A batch's addresses take more registers, of which a producer has few.
-        in_flight = min(length // WARP, _BATCHED_LOADS_IN_FLIGHT) if self._is_batched else length // WARP
+        has_batch = self._is_batched or self._output.is_grouped
+        in_flight = min(length // WARP, _BATCHED_LOADS_IN_FLIGHT) if has_batch else length // WARP
         with T.serial(ceil_div(length, in_flight * WARP), unroll=False) as turn, T.unroll(in_flight) as step:
             at = T.min((turn * in_flight + step) * WARP, length - WARP) + self._lane
             assign(buffer[at], self._output.load_vector(vector, tile.batch, first + at))
@@ -112,8 +112,9 @@ class TmaStoreEpilogue:
 
     def begin(self) -> None:
         """The consumers call this before their first tile, and `end` after their last."""
-        self._slot, row, column = (register("int32", T.int32(start)) for start in (0, -1, 0))
-        self._last = WorkTile(register("int32", T.int32(0)) if self._is_batched else 0, row, column)
+        self._slot = register("int32", T.int32(0))
+        fields = {field: register("int32", T.int32(-1 if field == "row" else 0)) for field in self._fields}
+        self._last = WorkTile(0, 0, 0)._replace(**fields)
         self._held = {
             column: [register("uint32", T.uint32(0)) for _ in range(_SUBTILE_WORDS)]
             for column in self.deferred
@@ -129,8 +130,8 @@ class TmaStoreEpilogue:
     def store(self, sums: list[ir.Expr]) -> None:
         """Finishes the tile whose vectors are next in line."""
         self._pipeline.consumer_wait()
-        for nth, value in enumerate(self._fields(self._last)):
-            assign(value, self._position[nth])
+        for nth, field in enumerate(self._fields):
+            assign(getattr(self._last, field), self._position[nth])
         count = self._tile[1] // 2  # of a thread's elements
         outputs, packed = self._outputs([tuple(sums[nth::count]) for nth in range(count)]), list[ir.Expr]()
         for before, column in itertools.pairwise([-self._width, *self._columns]):
@@ -212,6 +213,32 @@ class TmaStoreEpilogue:
                 emit("stmatrix.sync.aligned.m8n8.x4.shared.b16", pointer, *words[index : index + 4])
         emit("fence.proxy.async.shared::cta")
         T.evaluate(T.cuda.warp_sync())
-        with when(lane == 0):
-            at = tile.column + first_column, tile.row + self._warp * WARP_ROWS, tile.batch
-            tma.store(self._staging.ptr_to([slot, 0, 0]), self._map, at[: 2 + self._is_batched])
+        column, row = tile.column + first_column, tile.row + self._warp * WARP_ROWS
+
+        def by_tma() -> None:
+            with when(lane == 0):
+                at = (column, row, tile.batch)[: 2 + self._is_batched]
+                tma.store(self._staging.ptr_to([slot, 0, 0]), self._map, at)
+
+        if self._output.is_grouped:
+            is_whole = tirx.all(row >= tile.first, row + WARP_ROWS <= tile.end)
+            ptx.either(is_whole, by_tma, lambda: self._store_own_rows(slot, row, column))
+        else:
+            by_tma()
+
+    def _store_own_rows(self, slot: ir.Expr, first_row: ir.Expr, first_column: ir.Expr) -> None:
+        """Where a group starts or ends, TMA would overwrite the rows of its neighbour."""
+        output, chunks = self._output, SWIZZLE_BYTES // CHUNK_BYTES
+        byte = self._lane % chunks * CHUNK_BYTES
+        column = first_column + byte // item_bytes(output.epilogue.dtype)
+        with T.serial(WARP_ROWS * chunks // WARP, unroll=False) as turn:
+            row, words = (
+                turn * (WARP // chunks) + self._lane // chunks,
+                [register("uint32") for _ in range(4)],
+            )
+            with when(tirx.all(self._last.owns(first_row + row, output.m), column < output.n)):
+                load_words("shared", words, self._staging.ptr_to([slot, row, swizzled(row, byte)]))
+                into = output.tensors["out"].ptr_to([output.index(0, first_row + row, column)])
+                store_words("global", into, words)
+        with when(self._lane == 0):  # the wait for a slot counts one group of copies for each subtile
+            emit("cp.async.bulk.commit_group")

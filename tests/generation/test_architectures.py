@@ -31,7 +31,7 @@ def sampled(model):
     return model.generate(PROMPTS, 30, temperature=1.0, seed=0)
 
 
-@pytest.mark.parametrize("kind", DECODERS)
+@pytest.mark.parametrize("kind", [*DECODERS, "mixtral", pytest.param("qwen3_moe", marks=pytest.mark.slow)])
 def test_unquantized(kind, target):
     original = decoder(kind)
     model = compiled(original, target)
@@ -42,7 +42,10 @@ def test_unquantized(kind, target):
 
 @pytest.mark.parametrize(
     "kind",
-    [each if each in ("qwen3", "gpt2") else pytest.param(each, marks=pytest.mark.slow) for each in DECODERS],
+    [
+        each if each in ("qwen3", "gpt2", "granitemoe") else pytest.param(each, marks=pytest.mark.slow)
+        for each in (*DECODERS, "mixtral", "qwen3_moe", "granitemoe")
+    ],
 )
 def test_with_the_recipe(kind, target):
     original = decoder(kind)

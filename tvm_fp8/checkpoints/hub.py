@@ -48,6 +48,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def stand_in(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Takes no memory, and its address tells which parameter transformers made of it."""
+    return torch.zeros((), dtype=dtype).expand(shape)
+
+
 class Checkpoint:
     def __init__(
         self, name: str | os.PathLike, revision: str | None = None, dtype: torch.dtype | None = None
@@ -120,10 +125,6 @@ class Checkpoint:
         named = getattr(torch, str(self.config.get("dtype") or self.config.get("torch_dtype")), None)
         stored = (_FLOATS[each.dtype] for each in self.entries.values() if each.dtype in _FLOATS)
         return self._dtype or (named if named in _FLOATS.values() else next(stored, torch.float32))
-
-    def stand_in(self, key: str, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """Takes no memory, and its address tells which parameter transformers made of it."""
-        return torch.zeros((), dtype=dtype or self.dtype).expand(self.entries[key].shape)
 
     @contextlib.contextmanager
     def _with_clean_texts(self) -> Iterator[str]:

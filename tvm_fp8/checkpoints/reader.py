@@ -1,14 +1,19 @@
 """Reads the FP8 layers of a checkpoint, as codes and scales."""
 
 import warnings
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..numerics.formats import E4M3, E5M2
 from ..numerics.scaling import Encoding, scaling_name
+from ..quantization.scheme import Scheme
+from ..quantization.stacks import joined, matrix_rows, stack_encoding
 from ..quantization.weights import Prequantized
 from ..runtime.quantized import QuantizedTensor
+from .experts import StackKeys
 from .hub import Checkpoint
 from .layouts import Layout, Stored
 
@@ -32,7 +37,7 @@ def _weight_scale(checkpoint: Checkpoint, key: str, encoding: Encoding, shape: t
     """Widening to float32 is exact. Producers add or drop axes of size 1."""
     scale, grid, where = (
         checkpoint.read(key),
-        encoding.grid(*shape),
+        (*shape[:-2], *encoding.grid(*shape[-2:])),
         f"{key} in {checkpoint.entries[key].path}",
     )
     if [size for size in scale.shape if size != 1] != [size for size in grid if size != 1]:
@@ -48,24 +53,65 @@ def _weight_scale(checkpoint: Checkpoint, key: str, encoding: Encoding, shape: t
     return (scale if encoding.scale_format else scale.float()).reshape(grid).clone()
 
 
-def _input_scale(checkpoint: Checkpoint, prefix: str) -> float:
-    scale = checkpoint.read(key := _scale_key(checkpoint, prefix, _INPUT_SCALES)).float()
-    if scale.numel() != 1 or not 0 < float(scale) < float("inf"):
+def _input_scales(checkpoint: Checkpoint, weight_key: str) -> list[float]:
+    """A whole stack may have one for each expert."""
+    key = _scale_key(checkpoint, weight_key.removesuffix(".weight"), _INPUT_SCALES)
+    scales, counts = (
+        checkpoint.read(key).float().flatten().tolist(),
+        checkpoint.entries[weight_key].shape[:-2],
+    )
+    if len(scales) not in (1, *counts) or not all(0 < scale < float("inf") for scale in scales):
         raise ValueError(f"{key} in {checkpoint.entries[key].path} must be one positive number")
-    return float(scale)
+    return scales
+
+
+def _scheme(checkpoint: Checkpoint, layout: Layout, key: str, names: Sequence[str]) -> Scheme:
+    scale_key = _scale_key(checkpoint, key.removesuffix(".weight"), _WEIGHT_SCALES)
+    has_one_scale = set(checkpoint.entries[scale_key].shape[-2:]) <= {1}
+    return layout.scheme(
+        Stored(names, _FORMATS[checkpoint.entries[key].dtype], has_one_scale, checkpoint.is_ours)
+    )
+
+
+def _matrices(checkpoint: Checkpoint, key: str, encoding: Encoding) -> Iterator[QuantizedTensor]:
+    """The one that the key has, or each of a stack. Their codes map the file."""
+    entry, scale_key = (
+        checkpoint.entries[key],
+        _scale_key(checkpoint, key.removesuffix(".weight"), _WEIGHT_SCALES),
+    )
+    scales = _weight_scale(checkpoint, scale_key, encoding, entry.shape)
+    for place in np.ndindex(entry.shape[:-2]):
+        data = checkpoint.read(key)[place]
+        if data.numel() and (data.view(torch.uint8) & 0x7F).max() > encoding.format._max_code:
+            raise ValueError(f"{key} in {entry.path} holds NaN or infinity")
+        yield QuantizedTensor(checkpoint.read(key)[place], scales[place], encoding.format, encoding.scaling)
 
 
 def read_layer(checkpoint: Checkpoint, layout: Layout, key: str, name: str) -> Prequantized:
-    """`key` is that of its weight, and `name` is the layer's in the model. Its codes map the file."""
-    prefix, entry = key.removesuffix(".weight"), checkpoint.entries[key]
-    scale_key, fmt = _scale_key(checkpoint, prefix, _WEIGHT_SCALES), _FORMATS[entry.dtype]
-    has_one_scale = set(checkpoint.entries[scale_key].shape) <= {1}
-    scheme = layout.scheme(Stored((name, prefix), fmt, has_one_scale, checkpoint.is_ours))
-    data, scale = checkpoint.read(key), _weight_scale(checkpoint, scale_key, scheme.weights, entry.shape)
-    if data.numel() and (data.view(torch.uint8) & 0x7F).max() > fmt._max_code:
-        raise ValueError(f"{key} in {entry.path} holds NaN or infinity")
-    weight = QuantizedTensor(checkpoint.read(key), scale, fmt, scheme.weights.scaling)
-    return Prequantized(scheme, weight, _input_scale(checkpoint, prefix) if scheme.is_static else None)
+    """`key` is that of its weight, and `name` is the layer's in the model."""
+    scheme = _scheme(checkpoint, layout, key, (name, key.removesuffix(".weight")))
+    (weight,) = _matrices(checkpoint, key, scheme.weights)
+    return Prequantized(scheme, weight, _input_scales(checkpoint, key)[0] if scheme.is_static else None)
+
+
+def read_stack(checkpoint: Checkpoint, layout: Layout, stack: StackKeys, name: str) -> Prequantized:
+    """`name` is the stack's in the model."""
+    if wide := [key for key in stack.keys if checkpoint.entries[key].dtype not in _FORMATS]:
+        raise ValueError(f"{wide[0]} is wide, and others of {name} are FP8: all must be quantized alike")
+    scheme, *others = {_scheme(checkpoint, layout, key, stack.names(name, key)): None for key in stack.keys}
+    if others:
+        raise ValueError(f"the experts in {name} must be quantized alike, not as {scheme} and as {others[0]}")
+    matrices = (each for key in stack.keys for each in _matrices(checkpoint, key, scheme.weights))
+    encoding = stack_encoding(scheme.weights, matrix_rows(name, stack.shape[1]))
+    weight = joined(matrices, stack.shape, encoding, torch.empty(0))
+    scales = (
+        {scale for key in stack.keys for scale in _input_scales(checkpoint, key)} if scheme.is_static else ()
+    )
+    if len(scales) > 1:
+        warnings.warn(
+            f"in {checkpoint.name}, a layer's experts all get the largest of their input scales", stacklevel=1
+        )
+    return Prequantized(scheme, weight, max(scales, default=None))
 
 
 def _check_tensors(checkpoint: Checkpoint, layout: Layout, quantized: list[str]) -> None:

@@ -3,6 +3,8 @@
 import codecs
 import json
 import math
+import statistics
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -14,10 +16,13 @@ from torch import Tensor
 from ..quantization.layers import LayerPlan, LayerSpec
 from ..quantization.report import Layer
 from ..quantization.scheme import Scheme
+from ..quantization.stacks import GATE_UP, matrix_rows, quantize_stack
 from ..quantization.tables import listed
 from ..quantization.weights import quantize_weight
+from ..runtime.quantized import QuantizedTensor
 from ..support.files import check_folder, folder_written_atomically
 from .config import compressed_tensors_config
+from .experts import StackKeys
 from .hub import CONFIG, INDEX, TEXTS, Checkpoint, read_json
 from .names import FileNames
 from .side_files import side_files
@@ -53,6 +58,29 @@ def check_writable(specs: Sequence[LayerSpec], keys: Mapping[str, str], scheme: 
                 f"compressed-tensors needs K to be a multiple of a group of {width}, unlike that of "
                 f"{listed(odd)}: exclude them, or choose another scaling"
             )
+
+
+def why_unwritable(name: str, stack: StackKeys | None, scheme: Scheme) -> str:
+    """Why compressed-tensors cannot hold a stack of experts, if so."""
+    if stack is None:
+        return "its files have no place for the scales of experts"
+    for rows, width in (each.block for each in (scheme.weights, scheme.activations) if each):
+        if rows == 1 and width and stack.shape[2] % width:
+            return f"compressed-tensors needs K to be a multiple of a group of {width}"
+    height = scheme.weights.block[0] or 1
+    if not stack.is_split and matrix_rows(name, stack.shape[1]) % height and name.endswith(GATE_UP):
+        return "in its files, a block would span the gate and the up projection"
+    return ""
+
+
+def warn_of_other_readers(stacks: Sequence[tuple[StackKeys, Scheme]]) -> None:
+    """transformers applies the scales of experts only to separate matrices, and only by row or tensor."""
+    if any(not stack.is_split or scheme.weights.block[1] for stack, scheme in stacks):
+        warnings.warn(
+            "transformers' own from_pretrained does not read these FP8 experts correctly: open the "
+            "checkpoint with load_checkpoint, or leave them wide with exclude='*.experts.*'",
+            stacklevel=1,
+        )
 
 
 class _Shards:
@@ -96,10 +124,33 @@ def layer_tensors(
     prefix: str, scheme: Scheme, data: Tensor, scale: Tensor, input_scale: Tensor | None
 ) -> dict[str, Tensor]:
     scale = scale.view(getattr(torch, scheme.weights.scale_dtype))
-    tensors = {"weight": data, "weight_scale": scale[0] if scheme.weights.scaling == "tensor" else scale}
+    tensors = {"weight": data, "weight_scale": scale[..., 0] if scheme.weights.scaling == "tensor" else scale}
     if input_scale is not None:
         tensors["input_scale"] = input_scale.flatten()
     return {f"{prefix}.{name}": each.detach() for name, each in tensors.items()}
+
+
+def stack_tensors(
+    name: str, keys: StackKeys, scheme: Scheme, stack: QuantizedTensor, input_scale: Tensor | None
+) -> dict[str, Tensor]:
+    """Each tensor needs memory of its own in a file, so the small ones are copies."""
+    tensors: dict[str, Tensor] = {}
+    for key, data, scale in keys.parts(name, stack, scheme.weights):
+        own = None if input_scale is None else input_scale.clone()
+        tensors |= layer_tensors(key.removesuffix(".weight"), scheme, data, scale.clone(), own)
+    return tensors
+
+
+def _write_stack(checkpoint: Checkpoint, keys: StackKeys, plan: LayerPlan, shards: _Shards) -> Layer:
+    assert plan.scheme
+    input_scale = None if plan.input_scale is None else torch.tensor(plan.input_scale)
+    before, after, squared_errors = 0, 0, []
+    for expert in keys.of_each_expert():
+        stack, error = quantize_stack(plan.spec.name, wide := expert.read(checkpoint), plan.scheme.weights)
+        shards.add(tensors := stack_tensors(plan.spec.name, expert, plan.scheme, stack, input_scale))
+        before, after = before + wide.nbytes, after + sum(each.nbytes for each in tensors.values())
+        squared_errors.append(error**2)
+    return plan.report_line(before, after, math.sqrt(statistics.fmean(squared_errors)))
 
 
 def _quantized(key: str, matrix: Tensor, plan: LayerPlan) -> tuple[dict[str, Tensor], Layer]:
@@ -114,8 +165,15 @@ def write_quantized(
     checkpoint: Checkpoint, folder: Path, plan: Sequence[LayerPlan], names: FileNames
 ) -> tuple[Layer, ...]:
     """Gives the report's lines."""
-    chosen = {names.of_layers[layer.spec.name]: layer for layer in plan if layer.scheme}
     schemes = {each.spec.name: each.scheme for each in plan if each.scheme}
+    stacks = {name: keys for name, keys in names.of_stacks.items() if name in schemes}
+    chosen = {
+        key: layer
+        for layer in plan
+        if (name := layer.spec.name) in schemes
+        for key in (stacks[name].keys if name in stacks else [names.of_layers[name]])
+    }
+    warn_of_other_readers([(keys, schemes[name]) for name, keys in stacks.items()])
     config = compressed_tensors_config(
         schemes, names, checkpoint.dtype, bool(checkpoint.file("modules.json"))
     )
@@ -126,11 +184,13 @@ def write_quantized(
         (draft / CONFIG).write_text(json.dumps(checkpoint.config | {"quantization_config": config}, indent=2))
         shards = _Shards(draft, min(_MOST_SHARD_BYTES, elements // _SHARDS_AT_LEAST))
         for key in checkpoint.entries:
-            if layer := chosen.get(key):
+            if (layer := chosen.get(key)) is None:
+                shards.add({key: checkpoint.read(key)})
+            elif (stack := stacks.get(layer.spec.name)) is None:
                 tensors, lines[layer.spec] = _quantized(key, checkpoint.read(key), layer)
-            else:
-                tensors = {key: checkpoint.read(key)}
-            shards.add(tensors)
+                shards.add(tensors)
+            elif key == stack.keys[0]:
+                lines[layer.spec] = _write_stack(checkpoint, stack, layer, shards)
         shards.flush()
         _write_index(draft, shards)
     return tuple(lines.values())

@@ -34,7 +34,7 @@ _OUR_FILE = re.compile(r"(graph|weights)-[0-9a-f]{16}\.(json|safetensors)")
 _LEFT_BY_A_KILL = re.compile(
     rf"\.({_OUR_FILE.pattern}|(manifest|tokenizer)\.json)\.([0-9a-f]{{32}}\.partial|earlier)"
 )
-_MORE_OF_A_REPORT = "attention", "dtype", "dtype_reason"
+_MORE_OF_A_REPORT = "attention", "dtype", "dtype_reason", "other_weights"
 _CALLS_OUT = re.compile(r"call_|invoke_|closure|\.(vm|builtin|memory)\.|print|assert")
 
 
@@ -199,6 +199,8 @@ def load(folder: Path, device: Device | None = None) -> Program:
         more = {name: manifest[name] for name in _MORE_OF_A_REPORT if name in manifest}
         report = Report(tuple(layers), dict(manifest.get("quality", {})), **more)
         check_dtype(report.dtype)
+        if not all(isinstance(size, int) for size in dict(report.other_weights).values()):
+            raise TypeError("the sizes of its other weights are not numbers")
         decoder = Decoder.from_json(manifest["decoder"]) if manifest.get("decoder") else None
     except (KeyError, IndexError, TypeError) as error:
         raise ValueError(f"{folder / _MANIFEST} is damaged: {type(error).__name__}: {error}") from error

@@ -4,9 +4,11 @@ from .append_heads import AppendHeads
 from .attention import Attention
 from .cast_rows import CastRows
 from .graph_operator import GraphOperator
+from .grouped_linear import GroupedLinear
 from .linear import Linear
 from .quantize import Quantize
 from .rotary import Rotary
+from .routing import CombineRows, Route, TakeRows, TopK
 from .store_heads import StoreHeads
 
 OPERATORS: tuple[type[GraphOperator], ...] = (
@@ -17,4 +19,9 @@ OPERATORS: tuple[type[GraphOperator], ...] = (
     AppendHeads,
     Rotary,
     CastRows,
+    GroupedLinear,
+    TopK,
+    Route,
+    TakeRows,
+    CombineRows,
 )

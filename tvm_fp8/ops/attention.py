@@ -182,8 +182,8 @@ class Attention(AttentionProblem, GraphOperator):
         ranges: list[Sequence[Range]] = [[(1, 4), (512, 2048)], [keys], [(1, 8)], [(1024, 4096)]]
         return ranges[: len(self.sizes)]
 
-    def sample_integer(self, name: str, sizes: Sequence[int]) -> int:
-        return sizes[1] * (self.page_tokens or 1) if name in ("lengths", "spans") else 1
+    def sample_integers(self, name: str, points: Sequence[Sequence[int]]) -> int:
+        return points[0][1] * (self.page_tokens or 1) if name in ("lengths", "spans") else 1
 
     def variants(self, target: Target) -> list[Variant]:
         return selection.variants(self, target)

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Self
 
 from tvm import ir, tirx
 from tvm.target import Target
@@ -28,6 +28,7 @@ from .operands import (
     float_dtype,
     formats_of,
     held_key,
+    out_dtype_in,
     source_operands,
     static_columns,
     tensor_operands,
@@ -38,7 +39,8 @@ from .operands import (
 class Linear(GraphOperator):
     """out = epilogue(x @ w.T + bias). A gated epilogue gives half as many columns."""
 
-    name, arities = "linear", (4, 3)
+    name = "linear"
+    arities: ClassVar[tuple[int, ...]] = 4, 3
 
     n: int
     k: int
@@ -113,6 +115,11 @@ class Linear(GraphOperator):
         options: dict[str, Any] = {"accumulate": self.accumulate, "cast": self.cast, "dependent_launch": True}
         return Gemm(a, b, self.n, self.k, _epilogue(self), is_gated=self.is_gated, **options)
 
+    @property
+    def rows_of_a_batch(self) -> int:
+        """Of w, its scales and the bias."""
+        return 0
+
     def variants(self, target: Target) -> list[Variant]:
         return selection.variants(self.gemm, target)
 
@@ -122,9 +129,7 @@ class Linear(GraphOperator):
     @classmethod
     def from_call(cls, attributes: Mapping[str, str], arguments: Sequence[Operand]) -> Self:
         """The arguments are x, its scales if it is quantized, w as (N, K), and its scales."""
-        x, w, out_dtype = arguments[0], arguments[-2], attributes["out_dtype"]
-        if out_dtype not in FLOAT_DTYPES:
-            raise ValueError(f"cannot give {out_dtype}")
+        x, w, out_dtype = arguments[0], arguments[-2], out_dtype_in(attributes)
         n = w.shape[0] if w.shape and isinstance(w.shape[0], int) else 0
         held_as = Encoding.from_json(attributes["x"]) if attributes["x"] else float_dtype(x)
         return cls(n, static_columns(x), held_as, Encoding.from_json(attributes["w"]), None, out_dtype)
@@ -155,19 +160,15 @@ def _matrix(name: str, held_as: HeldAs, k: int) -> Matrix:
     return Matrix(name, held_as.format, (k, 1), alignment, scales)
 
 
-def _scales(held_as: HeldAs, name: str, kind: Literal["row", "column"], start: int = 0) -> list[Load]:
+def _scales(held_as: HeldAs, of_each_row: Load) -> list[Load]:
     """One that spans K, and so waits for the whole sum, or none."""
     if isinstance(held_as, str) or not held_as.scales_the_sum:
         return []
-
-    def index(_: Any, row: Any, column: Any) -> Any:
-        return 0 if not held_as.block[0] else row if kind == "row" else column + start
-
-    return [Load(name, kind, index)]
+    return [of_each_row if held_as.block[0] else dataclasses.replace(of_each_row, index=lambda *_: 0)]
 
 
-def _biases(op: Linear, start: int) -> list[Load]:
-    return [Load("bias", "column", lambda _, row, column: column + start)] if op.bias_dtype else []
+def _by_column(op: Linear, name: str, start: int) -> Load:
+    return Load(name, "column", lambda batch, _, column: batch * op.rows_of_a_batch + column + start)
 
 
 def _auxiliary(source: Source) -> Load:
@@ -179,9 +180,10 @@ def _auxiliary(source: Source) -> Load:
 
 
 def _epilogue(op: Linear) -> Epilogue:
-    starts, of_x = (0, op.n // 2) if op.is_gated else (0,), _scales(op.x, "x_scale", "row")
-    of_w = {start: _scales(op.w, "w_scale", "column", start) for start in starts}
-    biases = {start: _biases(op, start) for start in starts}
+    starts = (0, op.n // 2) if op.is_gated else (0,)
+    of_x = _scales(op.x, Load("x_scale", "row", lambda _, row, column: row))
+    of_w = {start: _scales(op.w, _by_column(op, "w_scale", start)) for start in starts}
+    biases = {start: [_by_column(op, "bias", start)] if op.bias_dtype else [] for start in starts}
     sources = {source: _auxiliary(source) for source in (op.epilogue.sources if op.epilogue else ())}
 
     def compute(element: Element) -> ir.Expr:

@@ -43,6 +43,12 @@ def static_columns(operand: Operand) -> int:
     return operand.shape[-1]
 
 
+def out_dtype_in(attributes: Mapping[str, str]) -> str:
+    if (dtype := attributes["out_dtype"]) not in FLOAT_DTYPES:
+        raise ValueError(f"cannot give {dtype}")
+    return dtype
+
+
 def float_dtype(operand: Operand) -> str:
     if operand.dtype not in FLOAT_DTYPES:
         raise ValueError(f"cannot take {operand.dtype}")

@@ -12,10 +12,13 @@ class LayerSpec:
     """Names may repeat: in a graph, each matmul that reads one weight has that weight's name."""
 
     name: str
-    shape: tuple[int, int] | None = None  # (N, K) of the weight
+    shape: tuple[int, int] | None = (
+        None  # (N, K) of the weight, with the rows of all experts if it is a stack
+    )
     obstacle: str = ""  # why this front end cannot quantize it, under any recipe
     is_head: bool = False
     is_shared: bool = False  # another operator reads the weight, so the wide one would stay too
+    is_router: bool = False
     stored: Prequantized | None = None  # the FP8 weight that the model came with
 
 

@@ -35,6 +35,10 @@ def by_recipe(recipe: Recipe, spec: LayerSpec) -> LayerPlan:
     for pattern in recipe.exclude:
         if fnmatch.fnmatchcase(spec.name, pattern):
             return LayerPlan(spec, reason=f"excluded by {pattern!r}")
+    if spec.is_router:
+        return LayerPlan(
+            spec, reason="a router stays wide, since rounding would change the experts that it picks"
+        )
     if spec.is_head and not recipe.head:
         return LayerPlan(spec, reason="the output head is left alone")
     if spec.is_shared and not recipe.head:

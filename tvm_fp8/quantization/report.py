@@ -34,6 +34,9 @@ class Report:
     attention: Mapping[str, str] = field(default_factory=dict, hash=False)  # what each became, or why not
     dtype: str | None = None  # of a compiled model's activations on a GPU
     dtype_reason: str = ""
+    other_weights: Mapping[str, int] = field(
+        default_factory=dict, hash=False
+    )  # the bytes of those in no layer
 
     @property
     def bytes_saved(self) -> int:

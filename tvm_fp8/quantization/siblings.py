@@ -14,6 +14,8 @@ _FIRST = {name: group[0] for group in _GROUPS for name in group}
 
 
 def group_of(name: str) -> str:
-    """The name of the first layer of its group, or else its own. peft adds "base_layer" to a name."""
+    """A name for its group, which is its own if it has none. peft adds "base_layer" to a name."""
     parent, dot, own = name.removesuffix(".base_layer").rpartition(".")
+    if parent.endswith("experts"):  # a server runs all of a layer's experts as one
+        return parent
     return f"{parent}{dot}{_FIRST[own]}" if own in _FIRST else name

@@ -95,6 +95,19 @@ def _attention(report: "Report", is_grouped: bool) -> list[str]:
     return [f"{count} attention{'s' * (count > 1)} {note}" for note, count in counts]
 
 
+def _other_weights(report: "Report", is_grouped: bool) -> list[str]:
+    """Those that no layer of the report holds. The largest come first."""
+    sizes = collections.Counter[str]()
+    for name, size in report.other_weights.items():
+        sizes[re.sub(r"(?<=\.)\d+(?=\.)", "*", name) if is_grouped else name] += size
+    if not is_grouped:
+        return [
+            f"Left wide, as no matmul's weight: {name}, {_size(size)}" for name, size in sizes.most_common()
+        ]
+    names = listed([name for name, _ in sizes.most_common()], 2)
+    return [f"Other weights, left wide: {_size(sizes.total())} ({names})"] if sizes else []
+
+
 def _activations(report: "Report") -> list[str]:
     return [f"On a GPU, activations are {report.dtype}, {report.dtype_reason}."] if report.dtype else []
 
@@ -104,7 +117,8 @@ def summary(report: "Report") -> Group:
     rows = [{"Matmul": _pattern(each), "Count": str(len(each)), **_numbers(each)} for each in groups]
     hidden = sum(map(len, groups[_MOST_ROWS:]))
     lines = [f"The full report has {hidden} more."] * bool(hidden)
-    lines += ["", _totals(report), *_notes(report.layers), *_attention(report, True), *_activations(report)]
+    lines += ["", _totals(report), *_notes(report.layers), *_other_weights(report, True)]
+    lines += [*_attention(report, True), *_activations(report)]
     lines += ["", *sentences(report.quality, _MOST_OUTPUTS)] if report.quality else []
     return Group(_table(rows[:_MOST_ROWS]), Text("\n".join(lines)))
 
@@ -112,5 +126,11 @@ def summary(report: "Report") -> Group:
 def full_table(report: "Report") -> Group:
     ranked = sorted(report.layers, key=lambda layer: -(layer.sensitivity or 0))
     rows = [{"Matmul": layer.name, **_numbers([layer]), "Done, or why not": layer.note} for layer in ranked]
-    lines = ["", _totals(report), *_attention(report, False), *_activations(report)]
+    lines = [
+        "",
+        _totals(report),
+        *_other_weights(report, False),
+        *_attention(report, False),
+        *_activations(report),
+    ]
     return Group(_table(rows), Text("\n".join([*lines, *sentences(report.quality)])))

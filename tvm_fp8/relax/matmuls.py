@@ -6,16 +6,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tvm import ir, relax
+from tvm.runtime import Tensor
 
+from ..numerics.scaling import as_matrix
 from ..quantization.layers import LayerSpec
 from ..quantization.weights import Prequantized
 from ..schedules.core.tensors import FLOAT_DTYPES
 from . import graph, operators
-from .weights import source_of
+from .weights import Weight, source_of
 
 _PASSES_WEIGHT_ON = ("permute_dims", "astype")
 _OTHER_PRODUCTS = dict.fromkeys(("einsum", "nn.attention", "nn.attention_bias"), "{} is not a linear layer")
-_OTHER_PRODUCTS[operators.LINEAR] = "the weight is quantized already"
+_OTHER_PRODUCTS |= dict.fromkeys(
+    (operators.LINEAR, operators.GROUPED_LINEAR), "the weight is quantized already"
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Naming:
     layers: Mapping[str, str] = field(default_factory=dict)  # their names, by their weights' in the graph
     heads: Collection[str] = ()  # the names of the output layers
     given: Mapping[str, Prequantized] | None = None  # with these, no other is quantized
+    routers: Collection[str] = ()  # the names of the layers that score experts
 
 
 def _all_bindings(body: relax.SeqExpr) -> Iterator[tuple[ir.Var, ir.Expr]]:
@@ -37,6 +42,10 @@ def _all_bindings(body: relax.SeqExpr) -> Iterator[tuple[ir.Var, ir.Expr]]:
             elif isinstance(value, relax.Function):
                 yield from _all_bindings(value.body)
             yield binding.var, value
+
+
+def _has_wide_experts(value: ir.Expr) -> bool:
+    return graph.op_name(value) == operators.GROUPED_LINEAR and not value.attrs["w"]
 
 
 class Matmuls:
@@ -53,7 +62,7 @@ class Matmuls:
                 self.users[arg].append(var)
         self.specs: dict[ir.Var, LayerSpec] = {}
         for var, value in self.bindings.items():
-            if (name := graph.op_name(value)) == "matmul":
+            if (name := graph.op_name(value)) == "matmul" or _has_wide_experts(value):
                 self.specs[var] = self._spec(var, value)
             elif name in _OTHER_PRODUCTS:
                 self.specs[var] = LayerSpec(str(var.name), obstacle=_OTHER_PRODUCTS[name].format(name))
@@ -61,6 +70,8 @@ class Matmuls:
     def weight(self, call: ir.Call) -> tuple[ir.Expr, bool]:
         """What the second operand is made from, and whether that is stored as (N, K)."""
         operand = graph.before_widening(call.args[1], self.bindings)
+        if _has_wide_experts(call):
+            return operand, True
         matrix = graph.transposed(operand, self.bindings)
         if matrix is None:
             return operand, False
@@ -69,7 +80,9 @@ class Matmuls:
     def only_multiplied(self, weight: ir.Expr) -> bool:
         for user in self.users[weight]:
             name = graph.op_name(self.bindings[user])
-            if name != "matmul" and not (name in _PASSES_WEIGHT_ON and self.only_multiplied(user)):
+            if name not in ("matmul", operators.GROUPED_LINEAR) and not (
+                name in _PASSES_WEIGHT_ON and self.only_multiplied(user)
+            ):
                 return False
         return True
 
@@ -79,18 +92,29 @@ class Matmuls:
     def source(self, weight: ir.Expr) -> Hashable:
         return source_of(weight, self.values)
 
+    def other_weights(self) -> dict[str, int]:
+        """The bytes of each parameter with a value that is no matmul's weight."""
+        calls = (self.bindings[result] for result, spec in self.specs.items() if spec.shape)
+        listed = {self.weight(call)[0] for call in calls}
+        return {
+            self.naming.layers.get(str(var.name), str(var.name)): Weight.of(value).nbytes
+            for var, value in self.values.items()
+            if var not in listed and isinstance(value, Weight | Tensor)
+        }
+
     def _spec(self, result: ir.Var, call: ir.Call) -> LayerSpec:
         weight, is_n_by_k = self.weight(call)
         name = str(weight.name if isinstance(weight, ir.Var) and weight not in self.bindings else result.name)
         name = self.naming.layers.get(name, name)
-        is_matrix = self.value(weight) is not None and weight.ty.ndim == 2
-        sizes = graph.static_shape_of(weight) if is_matrix else None
+        is_known = self.value(weight) is not None and weight.ty.ndim == 2 + _has_wide_experts(call)
+        sizes = graph.static_shape_of(weight) if is_known else None
         return LayerSpec(
             name,
-            None if sizes is None else (sizes[0], sizes[1]) if is_n_by_k else (sizes[1], sizes[0]),
+            None if sizes is None else as_matrix(sizes) if is_n_by_k else (sizes[1], sizes[0]),
             self._obstacle(name, call),
             is_head=name in self.naming.heads,
             is_shared=not self.only_multiplied(weight),
+            is_router=name in self.naming.routers,
             stored=(self.naming.given or {}).get(name),
         )
 
@@ -107,7 +131,7 @@ class Matmuls:
             return "the second operand is an input: give its value in params, or bind it with BindParams"
         if value is None:
             return "the second operand is computed at run time"
-        if weight.ty.ndim != 2:
+        if weight.ty.ndim != 2 and not _has_wide_experts(call):
             return "the weight is not a matrix"
         if not {graph.dtype_of(each) for each in (x, weight, call)} <= set(FLOAT_DTYPES):
             return f"only {', '.join(FLOAT_DTYPES)} are quantized"

@@ -12,12 +12,14 @@ from tvm import ir, relax
 from tvm.relax import op as R
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
-from ..ops import Attention, Linear
+from ..ops import Attention, GroupedLinear, Linear
 from ..quantization.precision import LEAST_WIDTH
 from . import graph, operators, views
 
-_MOVES = (*views.RESHAPES, "permute_dims", "strided_slice", "broadcast_to")
-_PRODUCTS = (operators.LINEAR, operators.ATTENTION, "matmul", "nn.conv1d", "nn.conv2d", "nn.conv3d")
+_MOVES = (*views.RESHAPES, "permute_dims", "strided_slice", "broadcast_to", operators.TAKE_ROWS)
+_LAYERS = operators.LINEAR, operators.GROUPED_LINEAR
+_READ_ANY_FLOAT = operators.QUANTIZE, operators.STORE_HEADS, operators.COMBINE_ROWS
+_PRODUCTS = (*_LAYERS, operators.ATTENTION, "matmul", "nn.conv1d", "nn.conv2d", "nn.conv3d")
 
 
 def narrow_activations(main: relax.Function, inputs: int, dtype: str) -> tuple[relax.Function, list[str]]:
@@ -148,6 +150,10 @@ class _Narrower(PyExprMutator):
         op, (x, *rest) = operators.read_call(call).op, call.args
         assert isinstance(op, Linear)
         x = self.visit_expr(x) if "x" in op.encodings else self._narrowed(x)
+        if isinstance(op, GroupedLinear):
+            w = self.visit_expr(rest[0]) if op.encodings else self._narrowed(rest[0])
+            args = [x, w, *map(self.visit_expr, rest[1:])]
+            return operators.call_of(dataclasses.replace(op, out_dtype=dtype), args)
         return operators.linear(
             [x, *map(self.visit_expr, rest)], op.encodings.get("x"), op.encodings["w"], dtype
         )
@@ -169,9 +175,9 @@ class _Narrower(PyExprMutator):
         name, is_float32 = graph.op_name(value), graph.dtype_of(var) == "float32"
         if name == operators.ATTENTION:
             return self._attention(var, value)
-        if is_float32 and (name == operators.LINEAR or self._is_wide_layer(value)):
+        if is_float32 and (name in _LAYERS or self._is_wide_layer(value)):
             return self._layer(var, value)
-        if name in (*_MOVES, operators.QUANTIZE, operators.STORE_HEADS) and value.args[0] in self.narrow:
+        if name in (*_MOVES, *_READ_ANY_FLOAT) and value.args[0] in self.narrow:
             args = [self.narrow[value.args[0]], *map(self.visit_expr, value.args[1:])]
             return ir.Call(value.op, args, attrs=value.attrs)
         if var in self.biased and any(each in self.narrow for each in value.args):

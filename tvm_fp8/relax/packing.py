@@ -66,7 +66,9 @@ class _Packer:
         self.fills, self.weights = {params[place]: fill for place, fill in fills.items()}, params[inputs:]
         (self.ids,) = (each for each in params[:inputs] if each not in self.fills)
         batch, length = self.ids.ty.shape.values
-        self.axis, self.reads_length = TokenAxis(batch, length), reads_length
+        routes = (each for each in self.bindings.values() if graph.op_name(each) == operators.ROUTE)
+        picks = {graph.last_size(each.args[0]) or 1 for each in routes}
+        self.axis, self.reads_length = TokenAxis(batch, length, picks), reads_length
         self.sequences, self.pages = tirx.Var("sequences", "int64"), tirx.Var("pages", "int64")
         self.inputs = StepInputs(
             _integers("tokens", batch, length),

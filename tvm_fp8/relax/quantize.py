@@ -12,6 +12,7 @@ from tvm.relax.expr_functor import PyExprMutator, mutator
 from tvm.runtime import Device, Tensor
 
 from ..lowering.targets import TargetLike, resolve_target
+from ..numerics.scaling import Encoding
 from ..quantization.layers import LayerPlan, LayerSpec
 from ..quantization.plan import make_plan
 from ..quantization.recipe import Recipe, attention_encoding, check_recipe
@@ -126,11 +127,13 @@ class ModuleLayers:
             mod[name] = func.with_attr("params", own) if own else func
         still_wide = {source_of(var, own) for name, own in values.items() for var in own if var in read[name]}
         lines = {spec: line for x in rewriters.values() for spec, line in x.report_lines(still_wide).items()}
-        return mod, Report(tuple(lines.get(layer.spec) or layer.report_line() for layer in plan))
+        others = {name: size for x in self._matmuls.values() for name, size in x.other_weights().items()}
+        return mod, Report(tuple(lines.get(x.spec) or x.report_line() for x in plan), other_weights=others)
 
 
 class _Stored(NamedTuple):
     operands: Sequence[Weight | ir.Expr]  # the data and the scales, which are constants if the weight was one
+    encoding: Encoding
     source: Hashable
     first_user: LayerSpec  # a weight that several matmuls share is counted once
     bytes_before: int
@@ -197,9 +200,28 @@ class _Rewriter(PyExprMutator):
         data, scale = self.operands[weight, is_n_by_k]
         self.layers.append((plan, self.stored[key]))
 
+        if graph.op_name(call) == operators.GROUPED_LINEAR:
+            x, ends = self._sorted(call.args[0], scheme, plan.input_scale), self.visit_expr(call.args[2])
+            wide: Any = operators.read_call(call).op
+            op = dataclasses.replace(wide, x=scheme.activations or wide.x, w=self.stored[key].encoding)
+            return self.builder_.normalize(operators.call_of(op, [*x, data, scale, ends]))
         x = self._activations(graph.before_widening(call.args[0], self.bindings), scheme, plan.input_scale)
         layer = operators.linear([*x, data, scale], scheme.activations, scheme.weights, graph.dtype_of(call))
         return self.builder_.normalize(layer)
+
+    def _sorted(self, x: ir.Expr, scheme: Scheme, input_scale: float | None) -> list[ir.Expr]:
+        """A token is quantized once for all its experts, unless it shares its scales with neighbours."""
+        take, emit = graph.producer(x, operators.TAKE_ROWS, self.bindings), self.builder_.emit
+        if take is None or not scheme.activations or (height := scheme.activations.block[0]) not in (1, None):
+            return self._activations(x, scheme, input_scale)
+        (data, scale), tokens = (
+            self._activations(take.args[0], scheme, input_scale),
+            self.visit_expr(take.args[1]),
+        )
+        if height is None:
+            return [emit(operators.call(operators.TAKE_ROWS, [data, tokens])), scale]
+        pair = emit(operators.call(operators.TAKE_ROWS, [data, scale, tokens]))
+        return [emit(relax.TupleGetItem(pair, index)) for index in (0, 1)]
 
     def _parameter(self, name: str, value: Weight) -> ir.Var:
         self.values[var := relax.Var(name, relax.TensorType(value.shape, value.dtype))] = value
@@ -230,15 +252,16 @@ class _Rewriter(PyExprMutator):
     def _store(self, spec: LayerSpec, weight: ir.Expr, is_n_by_k: bool, scheme: Scheme) -> _Stored:
         wide, encoding, quantization = Weight.of(self.matmuls.value(weight)), scheme.weights, None
         if spec.stored:
+            encoding = spec.stored.weight._encoding
             data = dataclasses.replace(Weight.of(spec.stored.weight.data), dtype=encoding.data_dtype)
             scale = dataclasses.replace(Weight.of(spec.stored.weight.scale), dtype=encoding.scale_dtype)
         else:
             quantization = Quantization(spec.name, wide, is_n_by_k, encoding)
-            data, scale = quantization.weights()
+            (data, scale), encoding = quantization.weights(), quantization.encoding
 
         operands = [
             x if isinstance(weight, ir.Var) else relax.const(x.load(tvm.cpu())) for x in (data, scale)
         ]
         after = data.nbytes + scale.nbytes
         before = after if spec.stored else 0 if spec.is_shared else wide.nbytes
-        return _Stored(operands, self.matmuls.source(weight), spec, before, after, quantization)
+        return _Stored(operands, encoding, self.matmuls.source(weight), spec, before, after, quantization)

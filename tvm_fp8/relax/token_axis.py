@@ -1,5 +1,6 @@
 """Proves that an operator treats each token apart, so that tokens of any sequences may lie side by side."""
 
+from collections.abc import Collection
 from typing import Any
 
 from tvm import ir, relax
@@ -20,7 +21,6 @@ _ELEMENTWISE = (
 _SHOWN_BY_SHAPE = (
     "permute_dims",
     "broadcast_to",
-    "concat",
     "matmul",
     "mean",
     "variance",
@@ -28,14 +28,20 @@ _SHOWN_BY_SHAPE = (
     "max",
     "min",
 )
-_ALONG_AXES = ("strided_slice", "take", "nn.softmax", "nn.layer_norm", "nn.rms_norm")
+# Their last axis is static. Those of experts move a token's rows among the others, and bring them back.
+_BY_ROW = (
+    *(operators.QUANTIZE, operators.LINEAR, operators.GROUPED_LINEAR),
+    *(operators.TOP_K, operators.ROUTE, operators.TAKE_ROWS, operators.COMBINE_ROWS),
+)
+_ALONG_AXES = ("strided_slice", "concat", "take", "nn.softmax", "nn.layer_norm", "nn.rms_norm")
 
 
 class TokenAxis:
     """For a graph whose input is (batch, length), and which will run with a batch of one."""
 
-    def __init__(self, batch: ir.Var, length: ir.Var) -> None:
-        self.batch, self.length = batch, length
+    def __init__(self, batch: ir.Var, length: ir.Var, picks: Collection[int]) -> None:
+        """`picks` has each number of experts that a layer gives a token to."""
+        self.batch, self.length, self._picks = batch, length, picks
 
     def is_in(self, value: Any) -> bool:
         return any(each.same_as(self.length) for each in find(value, ir.Var))
@@ -44,19 +50,20 @@ class TokenAxis:
         sizes = enumerate(graph.shape_of(tensor) or ())
         return [axis for axis, size in sizes if not isinstance(size, int) and self.is_in(size)]
 
-    def of(self, tensor: ir.Expr) -> int | None:
-        """The one axis that counts tokens, if there is one."""
-        axes, forms = self._axes(tensor), (Size.of(self.length), Size.of(self.batch, self.length))
+    def of(self, tensor: ir.Expr, or_picks: bool = False) -> int | None:
+        """The one axis that counts tokens, or their picks of experts, if there is one."""
+        axes, counts = self._axes(tensor), {1, *self._picks} if or_picks else {1}
+        forms = [Size.of(*batch, self.length, count) for batch in ((), (self.batch,)) for count in counts]
         return (
             axes[0] if len(axes) == 1 and Size.of((graph.shape_of(tensor) or ())[axes[0]]) in forms else None
         )
 
     def _outer(self, tensor: ir.Expr) -> int:
-        return Size.of(*(graph.shape_of(tensor) or ())[: self.of(tensor)]).number
+        return Size.of(*(graph.shape_of(tensor) or ())[: self.of(tensor, or_picks=True)]).number
 
     def keeps_tokens_apart(self, call: ir.Call) -> bool:
         name = graph.op_name(call)
-        if name in (operators.QUANTIZE, operators.LINEAR):  # whose last axis is static
+        if name in _BY_ROW:
             return True
         parts = [
             each for arg in call.args for each in (arg.fields if isinstance(arg, relax.Tuple) else [arg])
@@ -71,18 +78,21 @@ class TokenAxis:
         tensors = [each for each in tensors if self._axes(each)]
         if not tensors:
             return True
-        if any(self.of(each) is None for each in (call, *tensors)):
+        if any(self.of(each, or_picks=True) is None for each in (call, *tensors)):
             return False
         if name in RESHAPES:
-            return self.of(call.args[0]) is not None and self._outer(call) == self._outer(call.args[0])
+            is_alike = (self.of(call) is None) == (self.of(call.args[0]) is None)
+            return (
+                is_alike and bool(self._axes(call.args[0])) and self._outer(call) == self._outer(call.args[0])
+            )
         if name in _ALONG_AXES:
-            return self.of(call.args[0]) not in _worked_axes(call)
+            return self.of(parts[0], or_picks=True) not in _worked_axes(call, parts[0].ty.ndim)
         return name in _ELEMENTWISE or name in _SHOWN_BY_SHAPE
 
 
-def _worked_axes(call: ir.Call) -> list[int]:
+def _worked_axes(call: ir.Call, rank: int) -> list[int]:
     if graph.op_name(call) == "strided_slice":
         axes = call.args[1].fields
     else:
         axes = call.attrs.axes if "norm" in graph.op_name(call) else [call.attrs.axis or 0]
-    return [int(axis) % call.args[0].ty.ndim for axis in axes]
+    return [int(axis) % rank for axis in axes]

@@ -12,7 +12,8 @@ from tvm import ir
 from tvm.runtime import Device, Tensor
 
 from ..compat.current_gpu import restoring_current_gpu
-from ..numerics.scaling import Encoding
+from ..numerics.scaling import Encoding, as_matrix
+from ..quantization.stacks import matrix_rows, quantize_stack, stack_encoding
 from ..quantization.weights import quantize_weight
 from ..runtime.tensors import wrap
 from . import graph
@@ -88,10 +89,15 @@ def all_loaded(values: Mapping[Key, Weight | Tensor], device: Device) -> dict[Ke
 
 
 class Quantization:
-    """A matrix that is quantized when its `data` is read. Only its scales and its `error` are kept."""
+    """A matrix or a stack that is quantized when its `data` is read. It keeps its scales and `error`."""
 
     def __init__(self, name: str, matrix: Weight, is_n_by_k: bool, encoding: Encoding) -> None:
         self._name, self._matrix, self._is_n_by_k, self._encoding = name, matrix, is_n_by_k, encoding
+        self._is_a_stack = len(matrix.shape) == 3
+        # Of the result, in which a stack's scales are one grid.
+        self.encoding = (
+            stack_encoding(encoding, matrix_rows(name, matrix.shape[1])) if self._is_a_stack else encoding
+        )
         self._scale: np.ndarray | None = None
         self.error: float | None = None
 
@@ -100,12 +106,12 @@ class Quantization:
         shape = self._matrix.shape if self._is_n_by_k else self._matrix.shape[::-1]
         return (
             Weight(shape, self._encoding.data_dtype, [self._read_data]),
-            Weight(self._encoding.grid(*shape), self._encoding.scale_dtype, [self._read_scale]),
+            Weight(self.encoding.grid(*as_matrix(shape)), self._encoding.scale_dtype, [self._read_scale]),
         )
 
     def _read_data(self, device: Device) -> Any:
         matrix = self._matrix.read(device)
-        quantized, self.error = quantize_weight(
+        quantized, self.error = (quantize_stack if self._is_a_stack else quantize_weight)(
             self._name, matrix if self._is_n_by_k else matrix.T, self._encoding
         )
         self._scale = wrap(quantized.scale, "scale").numpy()

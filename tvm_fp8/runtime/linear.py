@@ -1,5 +1,7 @@
 """`linear`: x @ w.T + bias, with quantized weights."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any, get_args
 
 import numpy as np
@@ -7,6 +9,7 @@ import numpy as np
 from ..lowering.paths import Path
 from ..lowering.targets import check_cast
 from ..ops import Linear
+from ..ops.operands import HeldAs
 from ..schedules.core.formula import Activation, Draft, Formula, Source
 from ..schedules.core.records import Folder
 from ..schedules.core.tensors import FLOAT_DTYPES
@@ -34,6 +37,43 @@ def _epilogue(activation: Activation | None, residual: Tensor | None) -> Formula
     return draft.formula()
 
 
+def checked_operands(
+    x: Any, w: QuantizedTensor, bias: Any, out_dtype: Any, axes: Sequence[str] = ("N", "K")
+) -> tuple[Linear, int, dict[str, Tensor]]:
+    """Gives the operator with no options, M and the input tensors. `axes` names those of w."""
+    layout = f"({', '.join(axes)})"
+    if not isinstance(w, QuantizedTensor):
+        raise TypeError(f"w must be a QuantizedTensor, not {type(w).__name__}: pass quantize(w)")
+    if len(w.shape) != len(axes):
+        raise ValueError(f"w must have the shape {layout}, not {w.shape}")
+    if dtype_name(out_dtype) not in FLOAT_DTYPES:
+        raise ValueError(f"out_dtype must be one of {', '.join(FLOAT_DTYPES)}, not {out_dtype!r}")
+    if isinstance(x, QuantizedTensor):
+        inputs = {"x": wrap(x.data, "x"), "x_scale": wrap(x.scale, "x.scale")}
+    else:
+        inputs = {"x": wrap(x, "x")}
+        if inputs["x"].dtype.startswith("float8"):
+            raise TypeError("x is FP8 with no scale: pass QuantizedTensor(x, scale, format, scaling)")
+        inputs["x"].require_dtype(FLOAT_DTYPES)
+    inputs |= {"w": wrap(w.data, "w"), "w_scale": wrap(w.scale, "w.scale")}
+    (m, x_columns), (n, k) = matrix_shape(inputs["x"]), w.shape[-2:]
+    if x_columns != k:
+        raise ValueError(
+            f"x has the shape {inputs['x'].shape} and w has {w.shape}: their last dimensions must "
+            f"be equal, since w is {layout} as in torch.nn.Linear"
+        )
+    if bias is not None:
+        inputs["bias"] = wrap(bias, "bias")
+        inputs["bias"].require_dtype(FLOAT_DTYPES)
+        if inputs["bias"].shape != w.shape[:-1]:
+            raise ValueError(
+                f"bias must have the shape {w.shape[:-1]} to match w, not {inputs['bias'].shape}"
+            )
+    x_as: HeldAs = x._encoding if isinstance(x, QuantizedTensor) else inputs["x"].dtype
+    bias_dtype = None if bias is None else inputs["bias"].dtype
+    return Linear(n, k, x_as, w._encoding, bias_dtype, dtype_name(out_dtype)), m, inputs
+
+
 def plan_linear(
     x: Any,
     w: QuantizedTensor,
@@ -46,57 +86,21 @@ def plan_linear(
     residual: Any = None,
 ) -> tuple[Linear, int, dict[str, Tensor]]:
     """Checks the arguments of `linear`, and gives its operator, M and input tensors."""
-    if not isinstance(w, QuantizedTensor):
-        raise TypeError(f"w must be a QuantizedTensor, not {type(w).__name__}: pass quantize(w)")
-    if len(w.shape) != 2:
-        raise ValueError(f"w must have the shape (N, K), not {w.shape}")
-    if dtype_name(out_dtype) not in FLOAT_DTYPES:
-        raise ValueError(f"out_dtype must be one of {', '.join(FLOAT_DTYPES)}, not {out_dtype!r}")
+    op, m, inputs = checked_operands(x, w, bias, out_dtype)
     if accumulate not in get_args(Accumulate):
         raise ValueError(f"accumulate must be 'float32' or 'fast', not {accumulate!r}")
     if activation not in (None, *get_args(Activation)):
         raise ValueError(f"activation must be one of {', '.join(get_args(Activation))}, not {activation!r}")
-
-    if isinstance(x, QuantizedTensor):
-        inputs = {"x": wrap(x.data, "x"), "x_scale": wrap(x.scale, "x.scale")}
-    else:
-        inputs = {"x": wrap(x, "x")}
-        if inputs["x"].dtype.startswith("float8"):
-            raise TypeError("x is FP8 with no scale: pass QuantizedTensor(x, scale, format, scaling)")
-        inputs["x"].require_dtype(FLOAT_DTYPES)
-    inputs |= {"w": wrap(w.data, "w"), "w_scale": wrap(w.scale, "w.scale")}
-    (m, x_columns), (n, k) = matrix_shape(inputs["x"]), w.shape
-    if x_columns != k:
-        raise ValueError(
-            f"x has the shape {inputs['x'].shape} and w has {w.shape}: their last dimensions must "
-            "be equal, since w is (N, K) as in torch.nn.Linear"
-        )
-    if bias is not None:
-        inputs["bias"] = wrap(bias, "bias")
-        inputs["bias"].require_dtype(FLOAT_DTYPES)
-        if inputs["bias"].shape != (n,):
-            raise ValueError(f"bias must have the shape ({n},) to match w, not {inputs['bias'].shape}")
     if residual is not None:
         inputs["residual"] = wrap(residual, "residual")
         inputs["residual"].require_dtype(FLOAT_DTYPES)
-        if inputs["residual"].shape != (shape := (*inputs["x"].shape[:-1], n)):
+        if inputs["residual"].shape != (shape := (*inputs["x"].shape[:-1], op.n)):
             raise ValueError(f"residual must have the result's shape {shape}, not {inputs['residual'].shape}")
     require_same_device(*inputs.values())
     if cast is not None:
         check_cast(cast, target_of(inputs["x"].device))
-
-    op = Linear(
-        n=n,
-        k=k,
-        x=x._encoding if isinstance(x, QuantizedTensor) else inputs["x"].dtype,
-        w=w._encoding,
-        bias_dtype=None if bias is None else inputs["bias"].dtype,
-        out_dtype=dtype_name(out_dtype),
-        accumulate=accumulate,
-        cast=cast,
-        epilogue=_epilogue(activation, inputs.get("residual")),
-    )
-    return op, m, inputs
+    epilogue = _epilogue(activation, inputs.get("residual"))
+    return dataclasses.replace(op, accumulate=accumulate, cast=cast, epilogue=epilogue), m, inputs
 
 
 def linear(

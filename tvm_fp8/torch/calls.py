@@ -66,7 +66,7 @@ def _plan(x: Tensor, data: Tensor, scale: Tensor, bias: Tensor | None, scheme: S
     return _on_its_gpu(_Together(first, op, m, x, device, scheme.limit), device)
 
 
-def _dense(tensor: Tensor) -> Tensor:
+def dense(tensor: Tensor) -> Tensor:
     is_fit = tensor.is_contiguous() and not tensor.data_ptr() % GPU_ALIGNMENT
     return tensor if is_fit else tensor.clone(memory_format=torch.contiguous_format)
 
@@ -90,7 +90,7 @@ def _lone_row(kernel: Callable[..., None], new_out: Callable[[], Tensor]) -> Cal
     def call(
         x: Tensor, data: Tensor, scale: Tensor, bias: Any, input_scale: Any, _: object
     ) -> tuple[Tensor, None]:
-        inputs = [_dense(x), _dense(data), scale.contiguous()]
+        inputs = [dense(x), dense(data), scale.contiguous()]
         if input_scale is not None:
             inputs.insert(1, input_scale)
         if bias is not None:
@@ -137,5 +137,5 @@ class _Together:
         if bias is not None:
             inputs.append(bias)
         out = self._new_out()
-        self._kernel(int(quantizes), *map(_dense, inputs), out.view(self._m, -1))
+        self._kernel(int(quantizes), *map(dense, inputs), out.view(self._m, -1))
         return out, codes

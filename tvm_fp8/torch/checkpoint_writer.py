@@ -1,5 +1,6 @@
 """`quantize_checkpoint`."""
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,14 @@ from tvm.target import Target
 from ..checkpoints.config import config_group
 from ..checkpoints.hub import Checkpoint
 from ..checkpoints.layouts import Layout
-from ..checkpoints.writer import check_destination, check_writable, write_quantized
+from ..checkpoints.writer import check_destination, check_writable, why_unwritable, write_quantized
 from ..lowering.targets import TargetLike, gpu_index, is_cuda, runnable_target
 from ..quantization.budget import check_budget
 from ..quantization.recipe import Recipe, check_recipe, scheme_of
 from ..quantization.report import Report
 from .checkpoint_reader import empty_model, open_model
-from .modules import layer_specs, layers_to_quantize
+from .experts import stacks_of
+from .modules import layer_specs, layers_to_quantize, other_weights
 from .samples import Batch, batches_of
 from .swap import plan_and_quality
 
@@ -69,8 +71,15 @@ def quantize_checkpoint(
         raise ValueError(f"{checkpoint.name} is quantized already: start from the original")
 
     empty, names = empty_model(checkpoint)
-    check_writable(layers_to_quantize(recipe, layer_specs(empty)), names.of_layers, scheme)
+    specs, stacks = layer_specs(empty), stacks_of(empty)
+    for nth, spec in enumerate(specs):
+        if spec.name in stacks and not spec.obstacle:
+            reason = why_unwritable(spec.name, names.of_stacks.get(spec.name), scheme)
+            specs[nth] = dataclasses.replace(spec, obstacle=reason)
+    layers = [spec for spec in layers_to_quantize(recipe, specs) if spec.name not in stacks]
+    check_writable(layers, names.of_layers, scheme)
     model, batches = _model_and_batches(checkpoint, empty, calibration, resolved)
-    plan, quality = plan_and_quality(model, recipe, batches, budget)
+    plan, quality = plan_and_quality(model, specs, recipe, batches, budget)
     del model  # the weights are read again, one at a time
-    return Report(write_quantized(checkpoint, destination, plan, names), quality)
+    others = other_weights(empty.to("meta", checkpoint.dtype))
+    return Report(write_quantized(checkpoint, destination, plan, names), quality, other_weights=others)

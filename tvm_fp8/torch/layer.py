@@ -1,55 +1,26 @@
 """The layers with quantized weights, which take the places of torch.nn.Linear and of GPT-2's Conv1D."""
 
-import dataclasses
-import json
 import warnings
-from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
-from torch.nn import Module, Parameter
+from torch.nn import Module
 from torch.overrides import has_torch_function_unary
 from transformers import pytorch_utils
 
-from ..quantization.scheme import Scheme
 from ..quantization.weights import Prequantized, quantize_weight
-from ..runtime.quantized import QuantizedTensor
 from . import calls, operators
+from .held import STORED, Held, typed
 from .shared_input import SharedInput
 from .weight import FROZEN, TracedWeight, Weight
 
-_STATE_VERSION = 1
-STORED = "weight_data", "weight_scale", "input_scale"
 
-
-class Quantized(Module):
-    """Its codes and scales are buffers, so that optimizers and `model.dtype` pass them by."""
-
-    weight_data: Tensor
-    weight_scale: Tensor
+class Quantized(Held):
     _is_transposed = False  # whether `weight` is (K, N)
     _shared_input: SharedInput | None = None
-    _is_a_shard = False  # of a layer that tensor parallelism has split
     _hf_quantized_needs_local_tp = True  # transformers then passes plain tensors to a shard
-
-    def hold(self, stored: Prequantized, dtype: torch.dtype) -> None:
-        """`dtype` is that of the weight that it stands for."""
-        self._scheme, self._scheme_text, self._dtype = stored.scheme, stored.scheme.to_json(), dtype
-        data, scale = self._typed(stored.weight)
-        with torch.inference_mode(False):
-            grid = None if stored.input_scale is None else torch.tensor([[stored.input_scale]], device="cpu")
-            tensors = data, scale, grid if grid is None else grid.to(data.device, torch.float32)
-        for name, tensor in zip(STORED, tensors, strict=True):
-            self.register_buffer(name, tensor)
-
-    def _typed(self, weight: QuantizedTensor) -> list[Tensor]:
-        """Autograd could not keep a tensor that was made in inference mode."""
-        encoding = self._scheme.weights
-        pairs = (weight.data, encoding.data_dtype), (weight.scale, encoding.scale_dtype)
-        with torch.inference_mode(False):
-            return [(x.clone() if x.is_inference() else x).view(getattr(torch, name)) for x, name in pairs]
 
     def dequantized(self, codes: Tensor | None = None) -> Tensor:
         """In float32, as (N, K). `codes` may stand for `weight_data`."""
@@ -62,7 +33,7 @@ class Quantized(Module):
             raise RuntimeError("an FP8 layer that is offloaded or on the meta device cannot be written to")
         if matrix.ndim != 2:
             raise ValueError(f"a layer's weight must be a matrix, not of the shape {tuple(matrix.shape)}")
-        data, scale = self._typed(quantize_weight("the layer", matrix.detach(), self._scheme.weights)[0])
+        data, scale = typed(quantize_weight("the layer", matrix.detach(), self._scheme.weights)[0])
         if (data.shape, data.device) == (self.weight_data.shape, self.weight_data.device):
             self.weight_data.view(torch.uint8).copy_(data.view(torch.uint8))
             self.weight_scale.copy_(scale)
@@ -100,8 +71,8 @@ class Quantized(Module):
         return super().requires_grad_(requires_grad)
 
     def forward(self, input: Tensor) -> Tensor:
-        held = self._parameters  # `self.bias` would cost a tenth of the whole call
-        return self.multiply(input, held["bias"] if "bias" in held else self.bias)
+        is_registered = "bias" in self._parameters  # `self.bias` would cost a tenth of the whole call
+        return self.multiply(input, self._parameters["bias"] if is_registered else self.bias)
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         held = self._buffers if "weight_data" in self._buffers else self._parameters
@@ -140,38 +111,6 @@ class Quantized(Module):
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, {self._scheme}"
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`half`, `type` and their kin move the codes and scales, and must not convert them."""
-        stored = [getattr(self, name) for name in STORED]
-        self._dtype = fn(self.weight_data.new_empty(0, dtype=self._dtype)).dtype
-
-        def keeping_bits(tensor: Tensor) -> Tensor:
-            if not any(tensor is each for each in stored):
-                return fn(tensor)
-            bits = tensor.view(torch.uint8)
-            probe = fn(bits.new_empty(0))
-            return (fn(bits) if probe.dtype == torch.uint8 else bits.to(probe.device)).view(tensor.dtype)
-
-        return super()._apply(keeping_bits, recurse)
-
-    def get_extra_state(self) -> Tensor:
-        """A tensor, so that safetensors can hold it."""
-        text = json.dumps({"version": _STATE_VERSION, "scheme": self._scheme_text})
-        return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
-
-    def set_extra_state(self, state: Tensor) -> None:
-        """It has been checked by now, and holds nothing to set."""
-
-    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
-        if (state := state_dict.get(f"{prefix}_extra_state")) is not None:
-            scheme = scheme_of_state(prefix[:-1], state)
-            if _apart_from_rounding(scheme) != _apart_from_rounding(self._scheme):
-                raise ValueError(f"{prefix[:-1]} was saved as {scheme}, but this model has {self._scheme}")
-        data: Any = state_dict.get(f"{prefix}weight_data", self.weight_data)
-        if data.dtype != self.weight_data.dtype:
-            raise ValueError(f"{prefix}weight_data is {data.dtype}, not {self.weight_data.dtype}")
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
 
 class Linear(Quantized, torch.nn.Linear):
     pass
@@ -187,19 +126,6 @@ def _is_plain(x: Tensor, bias: Tensor | None) -> bool:
         raise NotImplementedError("an FP8 layer has no forward-mode derivative")
     is_watched = has_torch_function_unary(x) or torch.jit.is_tracing() or torch.func.debug_unwrap(x) is not x
     return type(x) is Tensor and not is_watched and not x.is_meta
-
-
-def scheme_of_state(name: str, state: Tensor) -> Scheme:
-    stored = json.loads(bytes(state.tolist()))
-    if stored["version"] != _STATE_VERSION:
-        raise ValueError(f"{name} has the format version {stored['version']}: upgrade tvm-fp8")
-    return calls.scheme_in(stored["scheme"])
-
-
-def _apart_from_rounding(scheme: Scheme) -> tuple:
-    """No stored tensor depends on how the scales of activations are rounded."""
-    x = scheme.activations
-    return dataclasses.replace(scheme, activations=None), x and (x.format, x.block, x.scale_format)
 
 
 def become_quantized(layer: Module, stored: Prequantized) -> Quantized:
@@ -219,9 +145,3 @@ def quantized_like(layer: Module, stored: Prequantized) -> Quantized:
     new.hold(stored, layer.weight.dtype)
     new._note_shape()
     return new
-
-
-def let_offload(layer: Quantized) -> None:
-    """accelerate offloads only parameters. These wait on the meta device for transformers to fill them."""
-    for name in STORED[:2]:
-        layer.register_parameter(name, Parameter(layer._buffers.pop(name).to("meta"), requires_grad=False))

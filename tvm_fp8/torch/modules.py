@@ -10,14 +10,19 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ..checkpoints.names import is_plain_linear
+from ..numerics.scaling import as_matrix
 from ..quantization.layers import LayerPlan, LayerSpec
 from ..quantization.plan import by_recipe, check_patterns, chosen_by
 from ..quantization.recipe import Recipe
 from ..quantization.siblings import group_of
+from ..quantization.stacks import quantize_stack
 from ..quantization.weights import Prequantized, quantize_weight
 from ..schedules.core.tensors import FLOAT_DTYPES
+from .experts import layout_obstacle, routers_of, stacks_of
+from .held import Held
 from .layer import Quantized, quantized_like
 from .shared_input import SharedInput
+from .stack import Stack, WideStack
 
 
 def linear_layers(model: Module) -> dict[str, Module]:
@@ -27,7 +32,7 @@ def linear_layers(model: Module) -> dict[str, Module]:
 
 
 def is_quantized(model: Module) -> bool:
-    return any(isinstance(module, Quantized) for module in model.modules())
+    return any(isinstance(module, Held) for module in model.modules())
 
 
 def matrix_of(layer: Module) -> torch.Tensor:
@@ -69,13 +74,44 @@ def obstacle_of(layer: Module) -> str:
     return ""
 
 
+def stack_obstacle(name: str, module: Module, own: str) -> str:
+    if isinstance(stack := getattr(module, own), Stack):
+        return "the weight is quantized already"
+    if reason := layout_obstacle(module):
+        return reason
+    if ".base_layer." in name or "forward" in vars(module):
+        return "an adapter or a hook reads the wide weight"
+    if str(stack.dtype).removeprefix("torch.") not in FLOAT_DTYPES:
+        return f"only {', '.join(FLOAT_DTYPES)} are quantized"
+    return ""
+
+
+def wide_stacks(model: Module) -> dict[str, WideStack]:
+    """Those that can be quantized, each as a layer that is no part of the model."""
+    found = stacks_of(model).items()
+    return {name: WideStack(getattr(*place)) for name, place in found if not stack_obstacle(name, *place)}
+
+
+def other_weights(model: Module) -> dict[str, int]:
+    """The bytes of each parameter that is the weight of no layer or stack."""
+    layers = (each._parameters.get("weight") for each in linear_layers(model).values())
+    listed = {id(each) for each in (*layers, *(getattr(*place) for place in stacks_of(model).values()))}
+    return {name: each.nbytes for name, each in model.named_parameters() if id(each) not in listed}
+
+
 def layer_specs(model: Module) -> list[LayerSpec]:
+    """Of the linear layers, and then of the stacks of experts."""
     embeddings, heads, adapters, specs = embedding_tables(model), set(heads_of(model)), _adapters(model), []
+    routers = routers_of(model)
     for name, layer in linear_layers(model).items():
         weight = layer.weight_data if isinstance(layer, Quantized) else matrix_of(layer)
         obstacle = "an adapter stays wide" if layer in adapters else obstacle_of(layer)
         is_shared = weight.data_ptr() in embeddings
-        specs.append(LayerSpec(name, tuple(weight.shape), obstacle, name in heads, is_shared))
+        specs.append(
+            LayerSpec(name, tuple(weight.shape), obstacle, name in heads, is_shared, layer in routers)
+        )
+    for name, place in stacks_of(model).items():
+        specs.append(LayerSpec(name, as_matrix(getattr(*place).shape), stack_obstacle(name, *place)))
     return specs
 
 
@@ -92,9 +128,12 @@ def layers_to_quantize(recipe: Recipe, specs: Sequence[LayerSpec]) -> list[Layer
     return chosen
 
 
-def quantized_layer(layer: Module, plan: LayerPlan) -> tuple[Quantized, float]:
+def quantized_layer(layer: Module, plan: LayerPlan) -> tuple[Held, float]:
     """With the relative error of its weight."""
     assert plan.scheme
+    if isinstance(layer, WideStack):
+        weight, error = quantize_stack(plan.spec.name, layer.weight.detach(), plan.scheme.weights)
+        return Stack(Prequantized(plan.scheme, weight, plan.input_scale), layer.weight.dtype), error
     weight, error = quantize_weight(plan.spec.name, matrix_of(layer), plan.scheme.weights)
     return quantized_like(layer, Prequantized(plan.scheme, weight, plan.input_scale)), error
 

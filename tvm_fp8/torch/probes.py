@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from ..quantization.measures import Classes, Labels, Measure, NextTokens, Values
 from ..quantization.quality import measures_for
+from .expert_calls import Routing
 from .outputs import named_outputs
 from .samples import Batch, task_of
 
@@ -31,10 +32,10 @@ def outputs_of(model: Module, batch: Mapping[str, Any]) -> dict[str, torch.Tenso
 
 @contextlib.contextmanager
 def _hooked(layers: Mapping[str, Module], hook: Callable[..., Any]) -> Iterator[None]:
-    """The hook gets a layer's name, its input and its output."""
+    """The hook gets a layer's name, its output, its input, and for a stack of experts the routing."""
 
     def call(name: str, _: Module, args: tuple, kwargs: dict, output: torch.Tensor) -> Any:
-        return hook(name, *args, *kwargs.values(), output)
+        return hook(name, output, *args, *kwargs.values())
 
     with contextlib.ExitStack() as handles:
         for name, layer in layers.items():
@@ -44,17 +45,18 @@ def _hooked(layers: Mapping[str, Module], hook: Callable[..., Any]) -> Iterator[
         yield
 
 
-def _without_padding(x: torch.Tensor, batch: Batch) -> torch.Tensor:
+def _without_padding(x: torch.Tensor, batch: Batch, routing: Routing | None = None) -> torch.Tensor:
     """A row stays if any mask of its shape shows it, since an encoder's and a decoder's may be alike."""
     shown = [batch[name] != 0 for name in _MASKS if torch.is_tensor(batch.get(name))]
     shown += [batch[name] == 0 for name in _PADDING_MASKS if torch.is_tensor(batch.get(name))]
     if "decoder_input_ids" in batch and "decoder_attention_mask" not in batch:
         shown.append(torch.ones_like(batch["decoder_input_ids"], dtype=torch.bool))
     fitting: list[torch.Tensor] = []
+    tokens = x.shape[:-1] if routing is None else (len(routing.tokens.unique()),)
     for mask in (each.to(x.device) for each in shown if each.ndim == 2):
-        forms = (form for form in (mask, mask.T, mask.flatten()) if form.shape == x.shape[:-1])
+        forms = (form for form in (mask, mask.T, mask.flatten()) if form.shape == tokens)
         fitting += itertools.islice(forms, 1)
-    return x[torch.stack(fitting).any(0)] if fitting else x
+    return x[torch.stack(fitting).any(0)[... if routing is None else routing.tokens]] if fitting else x
 
 
 @torch.no_grad()
@@ -62,8 +64,8 @@ def largest_inputs(model: Module, layers: Mapping[str, Module], batches: Sequenc
     """Of the layers that the data reaches, at the tokens that are not padding."""
     largest: dict[str, torch.Tensor] = {}
 
-    def note(name: str, x: torch.Tensor, _: torch.Tensor) -> None:
-        if (x := _without_padding(x, batch)).numel():
+    def note(name: str, _: torch.Tensor, x: torch.Tensor, *routing: Routing) -> None:
+        if (x := _without_padding(x, batch, *routing)).numel():
             largest[name] = torch.maximum(own := x.abs().max().float(), largest.get(name, own))
 
     with _hooked(layers, note):
@@ -82,9 +84,9 @@ def sensitivities(
     """
     probes: list[tuple[str, torch.Tensor]] = []
 
-    def probe(name: str, x: torch.Tensor, exact: torch.Tensor) -> torch.Tensor:
+    def probe(name: str, exact: torch.Tensor, *inputs: Any) -> torch.Tensor:
         with torch.no_grad():
-            change = quantized[name](x) - exact
+            change = quantized[name](*inputs) - exact
         probes.append((name, exact.new_zeros(*exact.shape[:-1], 1, requires_grad=True)))
         return exact + probes[-1][1] * change
 

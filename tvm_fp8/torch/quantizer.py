@@ -1,7 +1,7 @@
 """`FP8Config`, and the quantizer through which transformers loads and saves a model with our layers."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,12 +15,16 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..quantization.plan import make_plan
 from ..quantization.recipe import Recipe, check_recipe, scheme_of
+from ..quantization.stacks import quantize_stack
 from ..quantization.weights import Prequantized, quantize_weight
 from ..runtime.quantized import QuantizedTensor
-from .layer import STORED, become_quantized, let_offload
+from .experts import install, stacks_of
+from .held import STORED, let_offload
+from .layer import become_quantized
 from .modules import layer_specs, layers_to_quantize, prepare_parents
 from .saving import state_and_config
 from .shards import shard_of
+from .stack import Stack
 
 _METHOD = "tvm_fp8"
 
@@ -57,22 +61,27 @@ class Quantizer(HfQuantizer):
 
     def __init__(self, quantization_config: FP8Config, **options: Any) -> None:
         super().__init__(quantization_config, **options)
-        self._chosen: set[str] = set()
+        self._chosen: dict[str, str] = {}  # the names of the layers, by those of their weights
         self._device_map: dict[str, Any] = {}
+        self._stacks: dict[str, tuple[Module, str]] = {}
         self._error: ValueError | None = None
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
         if isinstance(config := self.quantization_config, StoredLayers):
-            self._chosen = set(config.layers)
+            self._choose(model, config.layers)
             return
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
         specs = [dataclasses.replace(x, is_shared=f"{x.name}.weight" in tied) for x in layer_specs(model)]
         if shared := [spec.name for spec in layers_to_quantize(config.recipe, specs) if spec.is_shared]:
             raise ValueError(f"{shared[0]} is tied to another weight: exclude it, or load and use quantize_")
-        self._chosen = {plan.spec.name for plan in make_plan(config.recipe, specs) if plan.scheme}
+        self._choose(model, [plan.spec.name for plan in make_plan(config.recipe, specs) if plan.scheme])
+
+    def _choose(self, model: PreTrainedModel, names: Iterable[str]) -> None:
+        self._stacks = stacks_of(model)
+        self._chosen = {name if name in self._stacks else f"{name}.weight": name for name in names}
 
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **_: Any) -> bool:
-        return param_name.endswith(".weight") and param_name.removesuffix(".weight") in self._chosen
+        return param_name in self._chosen
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
         return 1 if self.param_needs_quantization(model, param_name) else param.element_size()
@@ -91,19 +100,40 @@ class Quantizer(HfQuantizer):
     def get_quantize_ops(self) -> ConversionOps:
         return _Quantize(self)
 
-    def take(self, model: PreTrainedModel, name: str, values: Tensor) -> dict[str, Tensor]:
+    def take(self, model: PreTrainedModel, key: str, values: Tensor) -> dict[str, Tensor]:
         """Gives the tensors that transformers is to place.
 
         transformers would only log an error, and raise one that names no cause. So ours waits for the end.
         """
         try:
             if self._error is None:
-                return self._take(model, name, values)
+                return self._take(model, self._chosen[key], values)
         except ValueError as error:
             self._error = error
-        return {f"{name}.weight": values.new_zeros(()).expand(values.shape)}
+        return {key: values.new_zeros(()).expand(values.shape)}
 
     def _take(self, model: PreTrainedModel, name: str, values: Tensor) -> dict[str, Tensor]:
+        layer = self._stack(name, values) if name in self._stacks else self._layer(model, name, values)
+        tensors = {f"{name}.{each}": getattr(layer, each) for each in STORED[:2]}
+        if self._is_offloaded(name):
+            let_offload(layer)
+        return tensors
+
+    def _stack(self, name: str, values: Tensor) -> Stack:
+        (module, own), config = self._stacks[name], self.quantization_config
+        if isinstance(wide := getattr(module, own), DTensor) or getattr(module, "_is_expert_parallel", False):
+            raise ValueError(f"{name} is split over several ranks, which FP8 experts cannot be")
+        if values.shape != wide.shape:
+            raise ValueError(f"{name} has the shape {tuple(values.shape)}, not {tuple(wide.shape)}")
+        if isinstance(config, StoredLayers):
+            stored = config.layers[name]
+        else:
+            scheme = scheme_of(config.recipe)
+            stored = Prequantized(scheme, quantize_stack(name, values, scheme.weights)[0])
+        install(module, own, stack := Stack(stored, values.dtype).to(values.device))
+        return stack
+
+    def _layer(self, model: PreTrainedModel, name: str, values: Tensor) -> Module:
         layer, config = model.get_submodule(name), self.quantization_config
         wide, is_a_shard = layer.weight, isinstance(layer.weight, DTensor)
         if values.shape != (shape := (wide.to_local() if is_a_shard else wide).shape):
@@ -120,10 +150,7 @@ class Quantizer(HfQuantizer):
         weight = QuantizedTensor._unchecked(stored.scheme.weights, data, scale)
         layer = become_quantized(layer, stored._replace(weight=weight))
         layer._dtype, layer._is_a_shard = values.dtype, is_a_shard
-        tensors = {f"{name}.{each}": getattr(layer, each) for each in STORED[:2]}
-        if self._is_offloaded(name):
-            let_offload(layer)
-        return tensors
+        return layer
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **_: Any) -> None:
         if self._error:
@@ -161,7 +188,7 @@ class _Quantize(ConversionOps):
         for key, values in input_dict.items():
             if self._quantizer.param_needs_quantization(model, key):
                 values = values[0] if isinstance(values, list) else values
-                converted |= self._quantizer.take(model, key.removesuffix(".weight"), values)
+                converted |= self._quantizer.take(model, key, values)
                 missing_keys.discard(key)
             else:
                 converted[key] = values

@@ -9,12 +9,20 @@ from transformers import PreTrainedModel
 
 from ..checkpoints.config import compressed_tensors_config
 from ..checkpoints.names import FileNames
-from ..checkpoints.writer import check_writable, layer_tensors
+from ..checkpoints.writer import (
+    check_writable,
+    layer_tensors,
+    stack_tensors,
+    warn_of_other_readers,
+    why_unwritable,
+)
 from ..quantization.layers import LayerSpec
-from .layer import STORED, Conv1D, Quantized
+from .held import STORED, Held
+from .layer import Conv1D
+from .stack import Stack
 
 
-def _where_readable(layer: Quantized) -> contextlib.AbstractContextManager:
+def _where_readable(layer: Held) -> contextlib.AbstractContextManager:
     if not layer.weight_data.is_meta:
         return contextlib.nullcontext()
     from accelerate.utils import align_module_device
@@ -26,9 +34,7 @@ def state_and_config(model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[st
     """Raises an error if the layout cannot hold the model."""
     state = model.state_dict()
     layers = {
-        name: each
-        for name, each in model.named_modules(remove_duplicate=False)
-        if isinstance(each, Quantized)
+        name: each for name, each in model.named_modules(remove_duplicate=False) if isinstance(each, Held)
     }
     if not layers:
         return state, None
@@ -37,17 +43,28 @@ def state_and_config(model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[st
     for name, layer in layers.items():
         for key in (*STORED, "_extra_state"):
             state.pop(f"{name}.{key}", None)
-        state[f"{name}.weight"] = layer.weight_data
+        state[name if isinstance(layer, Stack) else f"{name}.weight"] = layer.weight_data
     names, owners = FileNames.on_saving(model, state), list(layers.values())
     tied = model.get_expanded_tied_weights_keys(all_submodels=True)
-    for name, layer in layers.items():
+    stacks = {name: layer for name, layer in layers.items() if isinstance(layer, Stack)}
+    for name, stack in stacks.items():
+        if reason := why_unwritable(name, names.of_stacks.get(name), stack._scheme):
+            raise ValueError(f"{name} cannot be saved, since {reason}: exclude it")
+    for name, layer in ((name, layer) for name, layer in layers.items() if name not in stacks):
         is_shared = owners.count(layer) > 1 or f"{name}.weight" in (*tied, *tied.values())
         spec = LayerSpec(name, tuple(layer.weight_data.shape), is_shared=is_shared)
         check_writable([spec], {} if isinstance(layer, Conv1D) else names.of_layers, layer._scheme)
     config = compressed_tensors_config(
         {name: each._scheme for name, each in layers.items()}, names, model.dtype
     )
+    warn_of_other_readers([(names.of_stacks[name], stack._scheme) for name, stack in stacks.items()])
     for name, layer in layers.items():
         with _where_readable(layer), torch.no_grad():
-            state |= layer_tensors(name, layer._scheme, *(getattr(layer, each) for each in STORED))
+            if isinstance(layer, Stack):  # under the keys of the files, which transformers leaves as they are
+                del state[name]
+                state |= stack_tensors(
+                    name, names.of_stacks[name], layer._scheme, layer.quantized(), layer.input_scale
+                )
+            else:
+                state |= layer_tensors(name, layer._scheme, *layer.stored())
     return state, config

@@ -15,7 +15,8 @@ from ..quantization.layers import LayerPlan, LayerSpec
 from ..quantization.quality import compare
 from ..quantization.study import Study
 from . import probes
-from .modules import linear_layers, obstacle_of, quantized_layer, replaced
+from .experts import stacks_as_layers, stacks_of
+from .modules import linear_layers, obstacle_of, quantized_layer, replaced, wide_stacks
 from .samples import Batch, judged, task_of
 
 
@@ -44,6 +45,8 @@ class TorchStudy(Study):
         # A quarter of the data ranks the layers well enough for a report.
         self._ranking = self._judged if serves_a_budget else self._judged[: math.ceil(len(self._judged) / 4)]
         self._wide = {name: layer for name, layer in linear_layers(model).items() if not obstacle_of(layer)}
+        stacks, places = wide_stacks(model), stacks_of(model)
+        self._wide, self._stacks = self._wide | stacks, {places[name]: each for name, each in stacks.items()}
         self._quantized: dict[str, Module] = {}
         tied = collections.defaultdict(list)
         for name, layer in self._wide.items():
@@ -54,14 +57,14 @@ class TorchStudy(Study):
         return spec.name in self._wide
 
     def largest_inputs(self, specs: Sequence[LayerSpec]) -> list[float | None]:
-        with _evaluating(self._model):
+        with _evaluating(self._model), stacks_as_layers(self._stacks):
             layers = {name: self._wide[name] for spec in specs for name in self._meant[spec.name]}
             found = probes.largest_inputs(self._model, layers, self._batches)
         seen = ([found[name] for name in self._meant[spec.name] if name in found] for spec in specs)
         return [float(np.max(values)) if values else None for values in seen]
 
     def sensitivities(self, layers: Sequence[LayerPlan]) -> dict[str, float]:
-        with _evaluating(self._model):
+        with _evaluating(self._model), stacks_as_layers(self._stacks):
             quantized = self._quantize(layers)
             wide = {name: self._wide[name] for name in quantized}
             found = probes.sensitivities(self._model, wide, quantized, self._ranking)
@@ -74,7 +77,7 @@ class TorchStudy(Study):
             swaps = {self._wide[name]: layer for name, layer in self._quantize(layers).items()}
 
             def quantized(batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-                with replaced(self._model, swaps):
+                with stacks_as_layers(self._stacks), replaced(self._model, swaps):
                     return original(batch)
 
             with torch.no_grad():

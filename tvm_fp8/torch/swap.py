@@ -8,22 +8,36 @@ from torch.nn import Module
 
 from ..numerics.formats import get_format
 from ..quantization.budget import check_budget
-from ..quantization.layers import LayerPlan
+from ..quantization.layers import LayerPlan, LayerSpec
 from ..quantization.plan import make_plan
 from ..quantization.recipe import Recipe, check_recipe
 from ..quantization.report import Report
-from .modules import layer_specs, layers_to_quantize, linear_layers, quantized_layer, replace
+from .experts import install, stacks_of
+from .modules import (
+    layer_specs,
+    layers_to_quantize,
+    linear_layers,
+    other_weights,
+    quantized_layer,
+    replace,
+    wide_stacks,
+)
 from .quantizer import adopt
 from .samples import Batch, batches_of
+from .stack import Stack
 from .study import TorchStudy
 
 
 def plan_and_quality(
-    model: Module, recipe: Recipe, batches: Sequence[Batch] | None, budget: float | None
+    model: Module,
+    specs: Sequence[LayerSpec],
+    recipe: Recipe,
+    batches: Sequence[Batch] | None,
+    budget: float | None,
 ) -> tuple[list[LayerPlan], Mapping[str, float]]:
     """The study ends with this call, so that nothing but the model holds the wide weights afterwards."""
     study = None if batches is None else TorchStudy(model, batches, budget is not None)
-    plan = make_plan(recipe, layer_specs(model), study, budget)
+    plan = make_plan(recipe, specs, study, budget)
     return plan, study.quality(plan) if study else {}
 
 
@@ -44,7 +58,7 @@ def quantize_(
     tokenizer: Any = None,
     budget: float | None = None,
 ) -> Report:
-    """Swaps the model's linear layers for FP8 ones, in place, on the devices where they are.
+    """Swaps the model's linear layers and experts for FP8 ones, in place, on the devices where they are.
 
     `calibration` is batches of inputs, or with `tokenizer` text. It sets static scales, and gives the report
     its quality and sensitivities. The most sensitive layers stay as they are until the error of each
@@ -54,19 +68,22 @@ def quantize_(
     if not isinstance(model, Module):
         raise TypeError(f"quantize_ takes a torch module, not {type(model).__name__}")
     check_budget(budget, has_data=calibration is not None)
-    layers = linear_layers(model)
-    for spec in layers_to_quantize(recipe, layer_specs(model)):
+    layers, places, others = linear_layers(model) | wide_stacks(model), stacks_of(model), other_weights(model)
+    for spec in layers_to_quantize(recipe, specs := layer_specs(model)):
         _check_weight(spec.name, layers[spec.name].weight, recipe)
     batches = None if calibration is None else batches_of(calibration, model, tokenizer)
-    (plan, quality), lines = plan_and_quality(model, recipe, batches, budget), []
+    (plan, quality), lines = plan_and_quality(model, specs, recipe, batches, budget), []
     for planned in plan:
-        layer = layers.pop(planned.spec.name)  # so that each weight is freed before the next is made
-        if not planned.scheme:
+        layer = layers.pop(planned.spec.name, None)  # so that each weight is freed before the next is made
+        if layer is None or not planned.scheme:
             lines.append(planned.report_line())
             continue
         new, error = quantized_layer(layer, planned)
         before = 0 if planned.spec.is_shared else layer.weight.nbytes
         lines.append(planned.report_line(before, new.weight_data.nbytes + new.weight_scale.nbytes, error))
-        replace(model, {layer: new})
+        if isinstance(new, Stack):
+            install(*places[planned.spec.name], new)
+        else:
+            replace(model, {layer: new})
     adopt(model)
-    return Report(tuple(lines), quality)
+    return Report(tuple(lines), quality, other_weights=others)

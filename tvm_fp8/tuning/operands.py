@@ -75,7 +75,7 @@ class Pools:
 
     def __init__(self, task: Task) -> None:
         self._op, self.arguments, self._spans = task.op, arguments_of(task.op), []
-        self._least = task.points[0]
+        self._points = task.points
         ends = {False: 0, True: 0}
         for argument, shape in zip(self.arguments, self._shapes(task.points[-1]), strict=True):
             start, size = ends[argument.is_output], math.prod(shape) * item_bytes(argument.dtype)
@@ -106,7 +106,8 @@ class Pools:
             if argument.name in self._op.signed_inputs:
                 values = np.stack([random.integers(-2, 3, count), random.standard_normal(count)])
             if not argument.format and "float" not in argument.dtype:
-                values = np.full((2, count), self._op.sample_integer(argument.name, self._least))
+                own = np.resize(self._op.sample_integers(argument.name, self._points), count)
+                values = np.stack([np.roll(own, span.start // item_bytes(argument.dtype))] * 2)
             drawn[:, index] = _stored(values.astype(np.float32), argument).view(np.uint8)
             owners[span.start // _ALIGNMENT :] = index
         return drawn, owners

@@ -30,7 +30,7 @@ from .tasks import Task, Wanted, check_rows, kernels_in, tasks_for
 if TYPE_CHECKING:
     from .tuner import Result
 
-_TAKES = "tune takes a compiled model, a functools.partial of linear or attention,"
+_TAKES = "tune takes a compiled model, a functools.partial of linear, grouped_linear or attention,"
 
 
 def _wanted(program: Any, target: Target, cast: Path | None, has_rows: bool) -> list[Wanted]:

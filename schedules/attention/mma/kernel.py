@@ -20,10 +20,11 @@ from ....intrinsics.mma import ROWS
 from ....intrinsics.ptx import WARP, assign, bind, emit, named, register, when
 from ....intrinsics.tma import SHARED_MEMORY_BYTES
 from ....numerics.scaling import MIN_SCALE
+from ...core.loads import gpu_load
 from ...core.tensors import Tensors
 from ...core.variant import Variant, function
 from ..problem import NO_KEY_YET, AttentionProblem
-from ..sequences import gpu_load, gpu_sequences
+from ..sequences import gpu_sequences
 from ..softmax import MINUS_INFINITY, across_quad, capped, in_base_2, tree
 from .loader import KEYS, Layout, Loader, RingLoader, Steps, own_slots, prefetch
 from .operands import Operand, Terms, split

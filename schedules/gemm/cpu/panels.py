@@ -128,10 +128,7 @@ def _dots(gemm: Gemm, vectors: Vectors, config: Dots, tensors: Tensors) -> tirx.
                         for column in range(k // lanes * lanes, k):
                             weight = T.meta_var(gemm.b.load(tensors, row(j), column))
                             totals[total] = x[offset(token(i), k, column)] * weight + totals[total]
-                        result = T.meta_var(
-                            gemm.epilogue.evaluate(tensors, 0, token(i), row(j), totals[total])
-                        )
-                        tensors["out"][offset(token(i), n, row(j))] = result
+                        gemm.store(tensors, token(i), row(j), totals[total])
 
     return kernel
 
@@ -199,8 +196,6 @@ def _panels(gemm: Gemm, vectors: Vectors, config: Panels, tensors: Tensors) -> t
             for i in range(height):
                 for j in range(width):
                     total = T.meta_var(totals[(i // tokens * task_rows + j) * tokens + i % tokens])
-                    tensors["out"][offset(top + i, n, left + j)] = gemm.epilogue.evaluate(
-                        tensors, 0, top + i, left + j, total
-                    )
+                    gemm.store(tensors, top + i, left + j, total)
 
     return kernel

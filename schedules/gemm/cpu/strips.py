@@ -76,8 +76,6 @@ def _kernel(gemm: Gemm, vectors: Vectors, config: Config, tensors: Tensors) -> t
                     for own in range(T.min(across * lanes, n - task * across * lanes)):
                         row, vector = T.meta_var((task * across * lanes + own, own // lanes))
                         total = T.meta_var(totals[(i * across + vector) * lanes + row - first(vector)])
-                        tensors["out"][offset(token(i), n, row)] = gemm.epilogue.evaluate(
-                            tensors, 0, token(i), row, total
-                        )
+                        gemm.store(tensors, token(i), row, total)
 
     return kernel

@@ -5,11 +5,10 @@ from typing import Any
 from tvm import ir
 
 from ....intrinsics.layouts import SWIZZLE_BYTES
-from ...core.matrix import Matrix
+from ...core.scheduler import WorkTile
 from ...core.tensors import Tensors, ceil_div
 from ...sm90.epilogue import Output
-from ...sm90.loader import BatchedTmaLoader, Box, TmaLoader
-from ...sm90.scheduler import BatchedTileScheduler, Raster, TileScheduler, WorkTile
+from ...sm90.loader import BatchedTmaLoader, Box, InsideTmaLoader, TmaLoader
 from ..problem import Gemm
 
 
@@ -37,21 +36,21 @@ def output_tile(gemm: Gemm, tile: tuple[int, int]) -> tuple[int, int]:
     return tile[0], tile[1] // gemm.parts_of_b
 
 
-def scheduler(gemm: Gemm, tensors: Tensors, tile: tuple[int, int], raster: Raster) -> TileScheduler:
-    shape, tile = (tensors.m, gemm.out_columns), output_tile(gemm, tile)
-    if gemm.is_batched:
-        return BatchedTileScheduler(gemm.batch_count(tensors), shape, tile, raster)
-    return TileScheduler(shape, tile, raster)
-
-
-def loader(gemm: Gemm, tensors: Tensors, matrix: Matrix, rows: Any, tile_rows: int) -> TmaLoader:
-    return (BatchedTmaLoader if gemm.is_batched else TmaLoader)(tensors, matrix, (rows, gemm.k), tile_rows)
+def a_loader(gemm: Gemm, tensors: Tensors, tile_rows: int) -> TmaLoader:
+    kind = InsideTmaLoader if gemm.groups else BatchedTmaLoader if gemm.is_batched else TmaLoader
+    return kind(tensors, gemm.a, (tensors.m, gemm.k), tile_rows)
 
 
 def b_loader(gemm: Gemm, tensors: Tensors, tile_rows: int) -> TmaLoader:
-    if gemm.is_gated:  # the second half's tiles may start at any row
-        return TmaLoader(tensors, gemm.b, (gemm.n, gemm.k), tile_rows // 2, fills_edges=True)
-    return loader(gemm, tensors, gemm.b, gemm.n, tile_rows)
+    """The tiles of a gated GEMM's second half may start at any row."""
+    kind = BatchedTmaLoader if gemm.is_batched or gemm.groups else TmaLoader
+    return kind(tensors, gemm.b, (gemm.n, gemm.k), tile_rows // gemm.parts_of_b, fills_edges=gemm.is_gated)
+
+
+def rows_of_scales(gemm: Gemm, tensors: Tensors, tile: WorkTile) -> list[tuple[Any, Any]]:
+    """For A and for B: the tile's first row in the grid of scales, and the end of its matrix there."""
+    start = tile.batch * gemm.n if gemm.groups else 0
+    return [(tile.row, tensors.m), (start + tile.column, start + gemm.n)]
 
 
 def b_boxes(gemm: Gemm, loader: TmaLoader, tiles: ir.Var, stage: Any, tile: WorkTile, k: Any) -> list[Box]:
@@ -65,4 +64,6 @@ def b_boxes(gemm: Gemm, loader: TmaLoader, tiles: ir.Var, stage: Any, tile: Work
 
 def output(gemm: Gemm, tensors: Tensors) -> Output:
     batches = gemm.batch_count(tensors) if gemm.is_batched else None
-    return Output(gemm.epilogue, tensors, tensors.m, gemm.out_columns, batches, gemm.is_gated)
+    return Output(
+        gemm.epilogue, tensors, tensors.m, gemm.out_columns, batches, gemm.is_gated, bool(gemm.groups)
+    )

@@ -16,6 +16,7 @@ from ....intrinsics import ptx, tma, wgmma
 from ....intrinsics.layouts import SWIZZLE_BYTES
 from ....intrinsics.ptx import WARP, WARPGROUP, bind, emit, named, when
 from ...core import raster
+from ...core.scheduler import GroupedTileScheduler
 from ...core.tensors import Tensors, ceil_div
 from ...core.variant import Variant, function
 from ...sm90 import widening
@@ -73,7 +74,7 @@ class Config:
         taken = max(
             _SPARE_BYTES, _DRIVER_AND_BARRIER_BYTES + SplitKEpilogue.shared_bytes(gemm.epilogue, self.tile)
         )
-        taken += BlockScales.shared_bytes((gemm.a, gemm.b), self.tile)
+        taken += BlockScales.shared_bytes((gemm.a, gemm.b), self.tile) + 4 * gemm.scheduler_words
         taken += lone_row.shared_bytes(self.k_tiles(gemm)) if gemm.unquantized_a else 0
         free = tma.SHARED_MEMORY_BYTES // self.blocks_per_sm - taken
         stage = (self.rows + self.tokens * _panels(gemm)) * SWIZZLE_BYTES
@@ -122,12 +123,12 @@ def variant(gemm: Gemm, config: Config) -> Variant:
 class _Kernel:
     def __init__(self, gemm: Gemm, config: Config, tensors: Tensors) -> None:
         self.gemm, self.config, self.tensors, self.tile_k = gemm, config, tensors, parts.tile_k(gemm)
-        self.scheduler = parts.scheduler(gemm, tensors, config.tile, raster.along_m)
+        self.scheduler = gemm.scheduler(tensors, parts.output_tile(gemm, config.tile), raster.along_m)
         self.b_loader = parts.b_loader(gemm, tensors, config.rows)
         # TMA cannot split float32 into terms.
         self._splits_a = gemm.a.format is None
         by_tma = not (self._splits_a or gemm.unquantized_a)
-        self.a_loader = parts.loader(gemm, tensors, gemm.a, tensors.m, config.tokens) if by_tma else None
+        self.a_loader = parts.a_loader(gemm, tensors, config.tokens) if by_tma else None
         # Weights that stream past would push the other kernels' code and data out of L2.
         self._reads_b_once = config.tokens <= _FEW_TOKENS
         output, tile = parts.output(gemm, tensors), parts.output_tile(gemm, config.tile)
@@ -136,28 +137,42 @@ class _Kernel:
     def emit(self) -> None:
         config, split, k_tiles = self.config, self.config.split, parts.k_tiles(self.gemm)
         ptx.enter_device(config.blocks_per_sm)
-        block = named("block", T.cta_id([self.scheduler.tiles * split]))
+        blocks = self.scheduler.most_tiles * split
+        block = named("block", T.cta_id([blocks]))
         self.rank = named("rank", T.cta_id_in_cluster([split])) if split > 1 else 0
         self.thread = named("thread", T.thread_id([config.threads(self.gemm)]))
         self.warp = ptx.warp_uniform(self.thread // WARP)
-        self.tile = tile = self.scheduler.work_tile(block // split)
         self.first_k = k_tiles * self.rank // split
         self.k_tiles = k_tiles * (self.rank + 1) // split - self.first_k
         self._allocate()
+        if isinstance(self.scheduler, GroupedTileScheduler):  # whose tiles the kernel before may decide
+            self._initialize()
+            emit("griddepcontrol.wait")
+            self.scheduler.start(self.table, block, blocks, self.thread, config.threads(self.gemm))
+            with when(block // split < self.scheduler.tiles):
+                self.tile = self.scheduler.work_tile(block // split)
+                ptx.either(self.warp >= config.consumers // WARP, self._produce, self._consume)
+        else:
+            self.tile = self.scheduler.work_tile(block // split)
+            self._prefetch()
+            self._initialize()
+            ptx.sync()
+            emit("griddepcontrol.wait")
+            ptx.either(self.warp >= config.consumers // WARP, self._produce, self._consume)
 
-        with when(self.warp == config.consumers // WARP), ptx.in_one_lane():
+    def _prefetch(self) -> None:
+        with when(self.warp == self.config.consumers // WARP), ptx.in_one_lane():
             if self.a_loader:
-                self.a_loader.prefetch_map(tile.row)
+                self.a_loader.prefetch_map(self.tile.row)
             # The kernel before may be writing the weights, so they can go no nearer than L2.
             with T.serial(T.min(_PREFETCHED_TILES, self.k_tiles), unroll=False) as k_tile:
                 for box in self._b_boxes((self.first_k + k_tile) * self.tile_k):
-                    self.b_loader.prefetch_to_l2(tile.batch, box.row, box.k)
+                    self.b_loader.prefetch_to_l2(self.tile.batch, box.row, box.k)
+
+    def _initialize(self) -> None:
         with when(self.thread == 0):
-            self.pipeline.initialize(1 + WARPGROUP * self._splits_a, config.team_threads // WARP)
-            self.scales.initialize(config.consumers)
-        ptx.sync()
-        emit("griddepcontrol.wait")
-        ptx.either(self.warp >= config.consumers // WARP, self._produce, self._consume)
+            self.pipeline.initialize(1 + WARPGROUP * self._splits_a, self.config.team_threads // WARP)
+            self.scales.initialize(self.config.consumers)
 
     def _allocate(self) -> None:
         pool, gemm, config, stages = SMEMPool(), self.gemm, self.config, self.config.stages(self.gemm)
@@ -173,6 +188,8 @@ class _Kernel:
         self.epilogue.allocate_vectors(pool)
         self.scales = BlockScales(self.tensors, (gemm.b, gemm.a), (config.rows, config.tokens), pool)
         self.pipeline = Pipeline(pool, stages)
+        if gemm.groups:
+            self.table = pool.alloc((gemm.scheduler_words,), "int32", align=8)
         pool.commit()
 
     def _b_boxes(self, k: ir.Expr) -> list[Box]:
@@ -188,8 +205,8 @@ class _Kernel:
         emit("griddepcontrol.launch_dependents")
 
     def _load_scales(self) -> None:
-        firsts, extents = (self.tile.column, self.tile.row), (self.gemm.n, self.tensors.m)
-        self.scales.produce(firsts, extents, self.first_k, self.k_tiles, self.thread % WARP)
+        rows = parts.rows_of_scales(self.gemm, self.tensors, self.tile)[::-1]
+        self.scales.produce(rows, self.first_k, self.k_tiles, self.thread % WARP)
 
     def _load_operands(self) -> None:
         gemm, pipeline, tile, stage = self.gemm, self.pipeline, self.tile, self.pipeline.stage

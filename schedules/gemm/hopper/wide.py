@@ -17,6 +17,7 @@ from ....intrinsics.layouts import SWIZZLE_BYTES
 from ....intrinsics.ptx import WARP, WARPGROUP, emit, named, register, when
 from ...core import raster
 from ...core.matrix import ScaleGrid
+from ...core.scheduler import GroupedTileScheduler, WorkTile
 from ...core.tensors import Tensors, item_bytes
 from ...core.variant import Variant, function
 from ...sm90.accumulator import Accumulator, Steps, instruction_columns, shared_steps
@@ -24,7 +25,6 @@ from ...sm90.block_scales import BlockScales, rows_per_scale
 from ...sm90.loader import Box, load_stage
 from ...sm90.mainloop import mainloop
 from ...sm90.pipeline import Pipeline
-from ...sm90.scheduler import WorkTile
 from ...sm90.tma_store import TmaStoreEpilogue
 from ..problem import Gemm
 from . import parts
@@ -49,6 +49,7 @@ class Config:
             TmaStoreEpilogue.shared_bytes(gemm.epilogue, parts.output_tile(gemm, self.tile)) + _BARRIER_BYTES
         )
         taken += BlockScales.shared_bytes((gemm.a, gemm.b), self.tile)
+        taken += 4 * gemm.scheduler_words
         return (tma.SHARED_MEMORY_BYTES - taken) // (sum(self.tile) * SWIZZLE_BYTES)
 
 
@@ -76,7 +77,7 @@ def configs(gemm: Gemm) -> Iterator[Config]:
 
 def _deferred_subtiles(gemm: Gemm) -> int:
     """As many as the registers have room for."""
-    if parts.promotes(gemm):
+    if parts.promotes(gemm) or gemm.groups:
         return 0
     return 2 if not gemm.epilogue.is_affine else 3 if len(gemm.epilogue.of_kind("column")) > 1 else 4
 
@@ -101,14 +102,14 @@ def variant(gemm: Gemm, config: Config, sm_count: int) -> Variant:
 class _Kernel:
     def __init__(self, gemm: Gemm, config: Config, tensors: Tensors) -> None:
         self.gemm, self.config, self.tensors, self.k_tiles = gemm, config, tensors, parts.k_tiles(gemm)
-        self.scheduler = parts.scheduler(gemm, tensors, config.tile, raster.grouped)
-        self.a_loader = parts.loader(gemm, tensors, gemm.a, tensors.m, TILE_M)
+        self.scheduler = gemm.scheduler(tensors, parts.output_tile(gemm, config.tile), raster.grouped)
+        self.a_loader = parts.a_loader(gemm, tensors, TILE_M)
         self.b_loader = parts.b_loader(gemm, tensors, config.tile_n)
         output, tile = parts.output(gemm, tensors), parts.output_tile(gemm, config.tile)
         self.epilogue = TmaStoreEpilogue(output, tile, _deferred_subtiles(gemm))
 
     def emit(self, sm_count: int) -> None:
-        self.blocks = T.min(self.scheduler.tiles, sm_count)
+        self.blocks = T.min(self.scheduler.most_tiles, sm_count)
         ptx.enter_device(blocks_per_sm=1)
         self.index = register("int32", named("block", T.cta_id([self.blocks])))
         self.thread = named("thread", T.thread_id([_CONSUMERS + WARPGROUP]))
@@ -120,12 +121,14 @@ class _Kernel:
             self.scales.initialize(_CONSUMERS)
             self.epilogue.initialize(_CONSUMERS)
         with when(self.thread == _CONSUMERS):
-            first = self.scheduler.work_tile(self.index)
+            first = WorkTile(0, 0, 0) if self.gemm.groups else self.scheduler.work_tile(self.index)
             self.a_loader.prefetch_map(first.row)
             self.b_loader.prefetch_map(first.column)
             self.epilogue.prefetch_map()
         ptx.sync()
         ptx.wait_for_kernel_before()
+        if isinstance(self.scheduler, GroupedTileScheduler):
+            self.scheduler.start(self.table, self.index, self.blocks, self.thread, _CONSUMERS + WARPGROUP)
         ptx.either(self.warp >= _FIRST_PRODUCER_WARP, self._produce, self._consume)
 
     def _allocate(self) -> None:
@@ -136,6 +139,8 @@ class _Kernel:
         self.epilogue.allocate(pool, self.thread, self.warp)
         self.scales = BlockScales(self.tensors, (self.gemm.a, self.gemm.b), tile, pool)
         self.pipeline = Pipeline(pool, stages)
+        if self.gemm.groups:
+            self.table = pool.alloc((self.gemm.scheduler_words,), "int32", align=8)
         pool.commit()
         if self.epilogue.residual:
             self.epilogue.residual.borrow(self.pipeline, (self.a_tiles, self.b_tiles))
@@ -150,8 +155,8 @@ class _Kernel:
                 self.epilogue.produce(tile)
             if self.scales.sharing:
                 with when(self.warp == _FIRST_PRODUCER_WARP + 2):
-                    extents = self.tensors.m, self.gemm.n
-                    self.scales.produce((tile.row, tile.column), extents, 0, self.k_tiles, self.thread % WARP)
+                    rows = parts.rows_of_scales(self.gemm, self.tensors, tile)
+                    self.scales.produce(rows, 0, self.k_tiles, self.thread % WARP)
 
     def _load_operands(self, tile: WorkTile) -> None:
         with T.serial(self.k_tiles, unroll=False) as k_tile:

@@ -14,10 +14,13 @@ from ....intrinsics import mma
 from ....intrinsics.layouts import PAIRS
 from ....intrinsics.mma import ROWS
 from ....intrinsics.ptx import WARP, assign, bind, when
-from ...core.tensors import Tensors, ceil_div, offset
+from ...core import raster
+from ...core.scheduler import WorkTile
+from ...core.tensors import Tensors, ceil_div
 from .accumulator import Accumulator, Terms
 from .operand import Operand, Run, operands_of
 from .plan import TILE_K, Plan
+from .tiles import Tiles
 
 WARPS = 8  # and as many sums in each lane's share of a tile
 _LOADED_REGISTERS = 64  # that a lane fills before it uses any, to hide the latency
@@ -26,7 +29,7 @@ _LOADED_REGISTERS = 64  # that a lane fills before it uses any, to hide the late
 def kernel(plan: Plan, tile_n: int, tensors: Tensors) -> tirx.PrimFunc:
     gemm, m, n = plan.gemm, tensors.m, plan.gemm.n
     span = mma.DEPTH if plan.terms(gemm.b) > 1 else plan.period or TILE_K  # terms take up registers
-    tiles_m, tiles_n, across = ceil_div(m, ROWS), max(1, ceil_div(n, tile_n)), tile_n // ROWS
+    every, across = Tiles(gemm, tensors, (ROWS, tile_n), raster.along_m, WARPS * WARP), tile_n // ROWS
     is_cheap = all(not plan.is_decoded(s) and not s.transposed and s.alignment >= 8 for s in plan.matrices)
     registers = span // 8 * (gemm.a.item_bytes + across * gemm.b.item_bytes)
     in_flight = max(1, _LOADED_REGISTERS // (2 if plan.period else 1) // registers) if is_cheap else 1
@@ -41,14 +44,9 @@ def kernel(plan: Plan, tile_n: int, tensors: Tensors) -> tirx.PrimFunc:
             upper, lower = [operand.regrouped(upper[0])], [operand.regrouped(lower[0])]
         return [mma.steps_from_rows(*term) for term in zip(upper, lower, strict=True)]
 
-    def body(block: ir.Expr, thread: ir.Expr) -> None:
+    def body(own: WorkTile, thread: ir.Expr) -> None:
         warp, lane = thread // WARP, thread % WARP
-        line = T.truncdiv(block, tiles_m)
-        batch, top, left = (
-            line // tiles_n,
-            bind(T.truncmod(block, tiles_m) * ROWS),
-            bind(line % tiles_n * tile_n),
-        )
+        batch, top, left = own.batch, own.row, own.column
         a, b = operands_of(plan, tensors, batch)
         rows_of = (a, lambda _, row: top + row), (b, lambda tile, row: left + tile * ROWS + row)
         sums = Accumulator(plan, 1, across)
@@ -68,11 +66,11 @@ def kernel(plan: Plan, tile_n: int, tensors: Tensors) -> tirx.PrimFunc:
         down, right = PAIRS.position(lane, warp)
         for tile in range(across):
             row, column = top + down, left + tile * ROWS + right
-            with when(tirx.all(row < m, column < n)):
+            with when(tirx.all(own.owns(row, m), column < n)):
                 total = bind(
                     sum((parts[tile, warp, w, lane] for w in range(1, WARPS)), parts[tile, warp, 0, lane])
                 )
-                at = offset(offset(batch, m, row), n, column)
+                at = gemm.out_index(tensors, batch, row, column)
                 assign(tensors["out"][at], gemm.epilogue.evaluate(tensors, batch, row, column, total))
 
     @script
@@ -80,8 +78,8 @@ def kernel(plan: Plan, tile_n: int, tensors: Tensors) -> tirx.PrimFunc:
         T.device_entry()
         # Left alone, the assembler saves registers by loading late.
         T.attr({"tirx.launch_bounds_min_blocks_per_sm": 2 if is_cheap else 1})
-        block = T.cta_id([gemm.batch_count(tensors) * tiles_m * tiles_n])
+        block = T.cta_id([every.blocks])
         thread = T.thread_id([WARPS * WARP])
-        body(block, thread)
+        every.run(block, thread, body)
 
     return direct

@@ -97,25 +97,25 @@ def candidates(gemm: Gemm, capability: int) -> list[Variant]:
 
 
 def variants(gemm: Gemm, capability: int, sm_count: int) -> list[Variant]:
-    """The sizes at which one gives way to the next were measured on Hopper."""
+    """The sizes at which one gives way to the next were measured on Hopper. Groups count by their average."""
 
     def blocks_across(tile_n: int) -> int:
-        return max(1, (gemm.batches or 1) * ceil_div(gemm.n, tile_n))
+        return max(1, (gemm.groups or gemm.batches or 1) * ceil_div(gemm.n, tile_n))
 
-    plan, chosen = plan_for(gemm, capability), []
+    plan, chosen, groups = plan_for(gemm, capability), [], gemm.groups or 1
     if plan.path == "direct" or not (gemm.cast or any(matrix.transposed for matrix in plan.matrices)):
         unstaged = dataclasses.replace(plan, path="direct")
         # Wider blocks read the activations fewer times, but there must be enough of them.
         if blocks_across(2 * ROWS) < 2 * sm_count:
-            chosen.append(_direct(unstaged, ROWS).up_to(ROWS))
+            chosen.append(_direct(unstaged, ROWS).up_to(ROWS * groups))
         wide = _direct(unstaged, 2 * ROWS)
         if plan.path == "direct":
             return [*chosen, wide]
         # Every 16 rows read the weights again, which pays only while tiles would leave SMs idle.
         passes = min(4, max(1, 4 * sm_count // blocks_across(2 * ROWS)))
-        chosen.append(wide.up_to(passes * ROWS))
+        chosen.append(wide.up_to(passes * ROWS * groups))
     *small, large = _configs(plan)
     for config in small:  # until large tiles would occupy two thirds of the card
         max_m = max(config.tile_m, 2 * sm_count // 3 // blocks_across(large.tile_n) * large.tile_m)
-        chosen.append(_pipelined(plan, config).up_to(max_m))
+        chosen.append(_pipelined(plan, config).up_to(max_m * groups))
     return [*chosen, _pipelined(plan, large)]

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from tvm import ir, tirx
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
@@ -12,14 +11,16 @@ from tvm.script import tirx as T
 from ....compat.script_parser import script
 from ....intrinsics.layouts import PAIRS
 from ....intrinsics.mma import DEPTH, ROWS
-from ....intrinsics.ptx import WARP, assign, bind, emit, register, when
+from ....intrinsics.ptx import WARP, assign, emit, register, when
 from ...core import raster
-from ...core.tensors import Tensors, ceil_div, offset
+from ...core.scheduler import WorkTile
+from ...core.tensors import Tensors, ceil_div
 from ..problem import Gemm
 from .accumulator import Accumulator, RowOf
 from .operand import operands_of
 from .plan import TILE_K, Plan
 from .shared import SharedTiles
+from .tiles import Tiles
 
 # What a block may have on every card. Ada and consumer cards give no more than 99 KiB.
 _SHARED_BYTES = 96 * 1024
@@ -47,14 +48,14 @@ class Config:
         )
 
     def stages(self, plan: Plan) -> int:
-        return min(_MOST_STAGES, _SHARED_BYTES // self.stage_bytes(plan))
+        return min(_MOST_STAGES, (_SHARED_BYTES - 4 * plan.gemm.scheduler_words) // self.stage_bytes(plan))
 
 
 def _store(
     gemm: Gemm,
     tensors: Tensors,
     sums: ir.Var,
-    batch: Any,
+    tile: WorkTile,
     rows_of: tuple[RowOf, RowOf],
     lane: ir.Expr,
     apart: int,
@@ -73,11 +74,11 @@ def _store(
             assign(
                 values[each],
                 gemm.epilogue.evaluate(
-                    tensors, batch, inside[0], inside[1] + each, sums[i, j, index + each * apart]
+                    tensors, tile.batch, inside[0], inside[1] + each, sums[i, j, index + each * apart]
                 ),
             )
-        at = offset(offset(batch, m, row), n, column)
-        with when(tirx.all(row < m, column < n)):
+        at = gemm.out_index(tensors, tile.batch, row, column)
+        with when(tirx.all(tile.owns(row, m), column < n)):
             if lanes == 1:
                 assign(out[at], values[0])
             else:
@@ -86,21 +87,16 @@ def _store(
 
 def kernel(plan: Plan, config: Config, tensors: Tensors) -> tirx.PrimFunc:
     stages, tile_k, period = config.stages(plan), config.tile_k, plan.period or config.tile_k
-    tiles_m, tiles_n = (
-        ceil_div(tensors.m, config.tile_m),
-        max(1, ceil_div(plan.gemm.n, config.tile_n)),
-    )
+    every = Tiles(plan.gemm, tensors, (config.tile_m, config.tile_n), raster.grouped, config.threads)
     down, across = config.tile_m // config.warps_m // ROWS, config.tile_n // config.warps_n // ROWS
 
-    def body(block: ir.Expr, thread: ir.Expr) -> None:
+    def body(own: WorkTile, thread: ir.Expr) -> None:
         warp, lane = thread // WARP, thread % WARP
-        batch = T.truncdiv(block, tiles_m * tiles_n) if plan.gemm.is_batched else 0
-        tile_row, tile_column = raster.grouped(block - batch * (tiles_m * tiles_n), tiles_m, tiles_n)
-        top, left = bind(tile_row * config.tile_m), bind(tile_column * config.tile_n)
+        top, left = own.row, own.column
         warp_top, warp_left = warp // config.warps_n * (down * ROWS), warp % config.warps_n * (across * ROWS)
 
         pool = SMEMPool()
-        a, b = operands_of(plan, tensors, batch)
+        a, b = operands_of(plan, tensors, own.batch)
         a_tiles, b_tiles = (
             SharedTiles(a, config.tile_m, tile_k, stages, pool),
             SharedTiles(b, config.tile_n, tile_k, stages, pool),
@@ -163,15 +159,13 @@ def kernel(plan: Plan, config: Config, tensors: Tensors) -> tirx.PrimFunc:
         if config.defers:
             multiply(deferred)
         emit("cp.async.wait_group", 0)
-        _store(
-            plan.gemm, tensors, sums.total, batch, rows_of, lane, apart=4 if b_tiles.interleaves_rows else 1
-        )
+        _store(plan.gemm, tensors, sums.total, own, rows_of, lane, apart=4 if b_tiles.interleaves_rows else 1)
 
     @script
     def pipelined() -> None:
         T.device_entry()
-        block = T.cta_id([plan.gemm.batch_count(tensors) * tiles_m * tiles_n])
+        block = T.cta_id([every.blocks])
         thread = T.thread_id([config.threads])
-        body(block, thread)
+        every.run(block, thread, body)
 
     return pipelined

@@ -12,6 +12,7 @@ from tvm import ir
 from ...runtime.tensors import wrap
 from ...torch.outputs import named_outputs
 from ..imported import Probe
+from .experts import use_for_experts
 from .rotary_scaling import make_traceable
 from .streamed import float32_views
 from .walk import describe_module, modules_of
@@ -50,6 +51,7 @@ class MainOutput(torch.nn.Module):
         for each in (self.hollow, self.inner):
             if hasattr(each, "set_attn_implementation"):
                 each.set_attn_implementation("eager")
+        use_for_experts(self.hollow, self.inner)
         make_traceable(self.hollow, source.max_length)
         self.names, self.options = list(source.examples), dict(source.options)
 

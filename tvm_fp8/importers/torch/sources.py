@@ -26,7 +26,7 @@ def open_source(model: Any, examples: Any, revision: str | None = None) -> Sourc
     remappers: dict[int, Any] = {}
     if isinstance(model, str | os.PathLike):
         checkpoint = Checkpoint(model, revision)
-        (model, remappers), tokenizer = map_model(checkpoint), checkpoint.tokenizer()
+        (model, remappers), tokenizer = map_model(checkpoint, reads_experts=False), checkpoint.tokenizer()
         if examples is None and model.main_input_name == "pixel_values":
             processor = read_json(path) if (path := checkpoint.file("preprocessor_config.json")) else {}
         if not any("pooler." in key for key in checkpoint.entries) and _has_weights(model, "pooler"):

@@ -13,8 +13,10 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.utils._pytree import tree_map_only
 
+from ...torch.experts import stacks_of
 from ...torch.layer import Quantized
 from ...torch.modules import linear_layers
+from ...torch.stack import Stack
 
 aten = torch.ops.aten
 
@@ -66,6 +68,8 @@ class Streamed(Tensor):
         first, last = args[0], args[-1]
         if op is aten.t.default or (op is aten.permute.default and list(last) == [1, 0]):
             return Streamed(first.shape[::-1], first.stride()[::-1], lambda: first.read().T)
+        if op is aten.select.int and first.ndim == 3 and args[1] == 0:  # an expert of a stack
+            return Streamed(first.shape[1:], first.stride()[1:], lambda: first.read()[last])
         if op is aten.embedding.default:
             return _rows_of(first.read(), args[1])
         is_product = op in (aten.mm.default, aten.addmm.default) and not kwargs
@@ -96,7 +100,7 @@ def _multiplied(x: Tensor, weight: Tensor) -> Tensor:
 def float32_views(module: Module, read: Callable[[Tensor], Tensor]) -> tuple[Module, Module]:
     """One copy to trace, whose large weights are memory that is never touched, and one to run.
 
-    `read` gives the values of a tensor of `module`. Quantized layers become plain ones.
+    `read` gives the values of a tensor of `module`. Quantized layers and stacks become plain ones.
     """
     copies: dict[int, Any] = {}
     streamed: dict[int, Any] = {}
@@ -113,7 +117,16 @@ def float32_views(module: Module, read: Callable[[Tensor], Tensor]) -> tuple[Mod
         plain = copies[id(layer)] = torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
         plain.weight = stand_in(plain.weight.shape, lambda x=layer: x.dequantized(read(x.weight_data)))  # type: ignore[misc]
         plain.bias = copy.deepcopy(layer.bias, copies)
-    hollow = copy.deepcopy(module, copies).to("cpu", torch.float32).eval()
+    for stack in (getattr(*place) for place in stacks_of(module).values()):
+        if isinstance(stack, Stack):
+            copies[id(stack)] = stand_in(stack.shape, lambda x=stack: x.dequantized(read(x.weight_data)))  # type: ignore[misc]
+        elif stack.is_meta:
+            copies[id(stack)] = stand_in(stack.shape, functools.partial(read, stack))
+    hollow = copy.deepcopy(module, copies)
+    owners = [(copies[id(owner)], own) for owner, own in stacks_of(module).values() if own in owner._modules]
+    for owner, own in owners:
+        owner._parameters[own] = owner._modules.pop(own)
+    hollow.to("cpu", torch.float32).eval()
     shared = {id(each): each for each in itertools.chain(hollow.parameters(), hollow.buffers())}
     return hollow, copy.deepcopy(hollow, shared | streamed)
 

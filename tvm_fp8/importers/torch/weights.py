@@ -16,8 +16,10 @@ from ...relax.matmuls import Naming
 from ...relax.weights import Weight
 from ...runtime.quantized import QuantizedTensor
 from ...runtime.tensors import wrap
+from ...torch.experts import routers_of, stacks_of
 from ...torch.layer import Quantized
 from ...torch.modules import heads_of, linear_layers
+from ...torch.stack import Stack
 from .converters.table import name_of
 from .original import Source
 from .streamed import Streamed
@@ -48,12 +50,11 @@ def _weight(shape: torch.Size, dtype: torch.dtype, read: Callable[[], torch.Tens
     return Weight(tuple(shape), name_of(dtype), [part])
 
 
-def _prequantized(layer: Quantized, source: Source) -> Prequantized:
+def _prequantized(layer: Quantized | Stack, source: Source) -> Prequantized:
     codes = layer.weight_data
     data = _weight(codes.shape, codes.dtype, functools.partial(source.read, codes))
-    weight = QuantizedTensor._unchecked(
-        layer._scheme.weights, data, wrap(layer.weight_scale, "scale").numpy()
-    )
+    encoding = layer.quantized()._encoding if isinstance(layer, Stack) else layer._scheme.weights
+    weight = QuantizedTensor._unchecked(encoding, data, wrap(layer.weight_scale, "scale").numpy())
     return Prequantized(
         layer._scheme, weight, None if layer.input_scale is None else float(layer.input_scale)
     )
@@ -66,6 +67,7 @@ class Weights:
         self.source, self.module, self.builder = source, source.module, builder
         self.held = held_tensors(exported)
         self.originals = dict(self.module.named_parameters(remove_duplicate=False))
+        self.stacks = {name: getattr(*place) for name, place in stacks_of(self.module).items()}
         self.values: dict[ir.Var, Weight] = {}
         self._stored: dict[int, ir.Expr] = {}
         self._paths: dict[str, tuple[str, int]] = {}
@@ -77,7 +79,9 @@ class Weights:
             raise NotImplementedError(f"it reads {path}, which is {name_of(traced.dtype)}")
         original = self.originals.get(path, traced)
         if id(original) not in self._stored:
-            kept = original if original.ndim == 2 and original.itemsize == 2 else traced
+            kept = (
+                original if (original.ndim == 2 or path in self.stacks) and original.itemsize == 2 else traced
+            )
             weight = _weight(
                 kept.shape, kept.dtype, traced.read if isinstance(traced, Streamed) else kept.detach
             )
@@ -106,7 +110,9 @@ class Weights:
         }
         given = {
             name: _prequantized(layer, self.source)
-            for name, layer in layers.items()
-            if isinstance(layer, Quantized)
+            for name, layer in (layers | self.stacks).items()
+            if isinstance(layer, Quantized | Stack)
         }
-        return Naming(names, heads=heads_of(self.module), given=given or None)
+        routers = routers_of(self.module)
+        scoring = [name for name, each in self.module.named_modules() if each in routers]
+        return Naming(names, heads_of(self.module), given or None, scoring)

@@ -6,8 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from tvm import relax
 from tvm.relax import op as R
 
+from ....ops import TopK
+from ....relax import operators
 from ....relax.graph import dtype_of
 from .table import Context, Tensor, axis_of, converts, is_empty, is_float, sizes, working
 
@@ -175,5 +178,14 @@ def sort(
 
 @converts("topk")
 def topk(c: Context, x: Tensor, k: Any, dim: int, is_largest: bool, is_sorted: bool) -> list[Tensor]:
+    if x.ty.ndim == 2 and (axis_of(x, dim), is_largest, dtype_of(x)) == (
+        1,
+        True,
+        "float32",
+    ):  # as in a router
+        columns, picks = sizes(x)[1], c.size(k)
+        if isinstance(columns, int) and isinstance(picks, int) and (op := TopK(columns, picks)).has_kernel:
+            pair = c.emit(operators.call_of(op, [x]))
+            return [c.symbols.builder.emit(relax.TupleGetItem(pair, nth)) for nth in (0, 1)]
     results = sort(c, x, dim, is_largest)
     return [c.narrow(each, axis_of(x, dim), 0, c.size(k)) for each in results] if x.ty.ndim else results

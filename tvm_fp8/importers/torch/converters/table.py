@@ -30,7 +30,7 @@ def converts(*names: str) -> Callable[[Converter], Converter]:
 
     def register(converter: Converter) -> Converter:
         for name in names:
-            name = name if name.startswith("prims.") else f"aten.{name}"
+            name = name if name.startswith(("prims.", "tvm_fp8_import.")) else f"aten.{name}"
             CONVERTERS[name if name.count(".") == 2 else f"{name}.default"] = converter
         return converter
 

@@ -1,0 +1,43 @@
+"""Chooses among the Hopper kernels for a grouped GEMM, by the rows that a group has on average."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from ...core.tensors import ceil_div
+from ...core.variant import Variant
+from ..problem import Gemm
+from . import heuristics, swapped, wide
+
+# For each tile of tokens, the average at which groups of random sizes begin to need a second tile.
+_MOST_AVERAGE = {16: 8, 32: 22, 64: 48}
+_WIDTHS = 128, 192, 256
+
+
+def _swapped(gemm: Gemm, tokens: int, rows: int = 64) -> swapped.Config:
+    """While one block looks up its group or stores its tile, the others on its SM keep the memory busy."""
+    configs = (swapped.Config(rows, tokens, 1, blocks) for blocks in (4, 2, 1))
+    return next(config for config in configs if config.is_legal(gemm))
+
+
+def _nanoseconds(gemm: Gemm, config: wide.Config, sm_count: int, m: Any) -> Any:
+    """A group's last tile is half full on average."""
+    assert gemm.groups
+    return heuristics.nanoseconds(gemm, config, sm_count, m + gemm.groups * ceil_div(wide.TILE_M, 2))
+
+
+def variants(gemm: Gemm, sm_count: int) -> list[Variant]:
+    assert gemm.groups
+    few = [
+        swapped.variant(gemm, _swapped(gemm, tokens)).up_to(max(tokens, average * gemm.groups))
+        for tokens, average in _MOST_AVERAGE.items()
+    ]
+    if declined := wide.decline(gemm):
+        return [*few, swapped.variant(gemm, _swapped(gemm, 128, 128)).after_declining(declined)]
+    configs = list(wide.configs(gemm))
+    return few + [
+        dataclasses.replace(
+            wide.variant(gemm, config, sm_count), cost=functools.partial(_nanoseconds, gemm, config, sm_count)
+        )
+        for config in [each for each in configs if each.tile_n in _WIDTHS] or configs
+    ]

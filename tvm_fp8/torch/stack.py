@@ -1,0 +1,126 @@
+"""The modules that take the place of a stack of experts' weights, and the operators that torch sees."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from ..quantization.weights import Prequantized
+from ..runtime.quantized import QuantizedTensor
+from . import expert_calls, operators
+from .calls import scheme_in
+from .expert_calls import Operands, Routing
+from .held import Held
+
+
+@torch.library.custom_op("tvm_fp8::route", mutates_args=())
+def route(picks: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives the fields of a `Routing`."""
+    ends, tokens, places = expert_calls.route(picks, experts)
+    return ends, tokens, places
+
+
+@route.register_fake
+def _empty_routing(picks: Tensor, experts: int) -> tuple[Tensor, ...]:
+    return tuple(picks.new_empty(size, dtype=torch.int32) for size in (experts, picks.numel(), picks.numel()))
+
+
+@torch.library.custom_op("tvm_fp8::grouped_linear", mutates_args=())
+def _grouped_linear(
+    x: Tensor, ends: Tensor, data: Tensor, scale: Tensor, input_scale: Tensor | None, scheme: str
+) -> Tensor:
+    return expert_calls.multiply(x, Operands(data, scale, input_scale, scheme_in(scheme)), ends)
+
+
+@torch.library.custom_op("tvm_fp8::experts", mutates_args=())
+def _experts(
+    x: Tensor, picks: Tensor, shares: Tensor, held: list[Tensor | None], schemes: str, activation: str
+) -> Tensor:
+    """`held` has the tensors of both stacks, and `schemes` a line for each."""
+    gate_up, down = (
+        Operands._make([*held[start : start + 3], scheme_in(scheme)])
+        for start, scheme in zip((0, 3), schemes.splitlines(), strict=True)
+    )
+    return expert_calls.whole_layer(x, picks, shares, gate_up, down, activation)
+
+
+_grouped_linear.register_fake(lambda x, ends, data, *_: x.new_empty(x.shape[0], data.shape[1]))
+_experts.register_fake(lambda x, picks, shares, held, *_: x.new_empty(x.shape[0], held[3].shape[1]))
+
+
+def wide_product(x: Tensor, ends: Tensor, stack: Tensor, transposes: bool = True) -> Tensor:
+    """In plain torch, which waits for the ends."""
+    limits = [0, *ends.tolist()]
+    parts = [
+        x[start:end] @ (stack[expert].T if transposes else stack[expert])
+        for expert, (start, end) in enumerate(itertools.pairwise(limits))
+        if start < end
+    ]
+    return torch.cat([*parts, x.new_zeros(len(x) - limits[-1], stack.shape[1 if transposes else 2])])
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:4])
+    ctx.scheme = inputs[-1]
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """The rounding of the activations counts as the identity."""
+    if any(ctx.needs_input_grad[1:]):
+        raise NotImplementedError("FP8 experts have no gradient for their codes or scales: freeze them")
+    ends, data, scale = ctx.saved_tensors
+    stack = operators.dequantize(data, scale, ctx.scheme).to(gradient.dtype)
+    return wide_product(gradient, ends, stack, transposes=False), None, None, None, None, None
+
+
+_grouped_linear.register_autograd(_backward, setup_context=_keep_for_backward)
+
+
+class Stack(Held):
+    """Its scheme is that of each expert's matrices. The scales lie in one grid for the whole stack."""
+
+    _is_hf_initialized = True  # or else transformers would fill it, as it does the weight that it replaces
+
+    def __init__(self, stored: Prequantized, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.hold(stored, dtype)
+        self._stacked_text = dataclasses.replace(stored.scheme, weights=stored.weight._encoding).to_json()
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.weight_data.shape
+
+    def quantized(self) -> QuantizedTensor:
+        return QuantizedTensor._unchecked(scheme_in(self._stacked_text).weights, *self.stored()[:2])
+
+    def dequantized(self, codes: Tensor | None = None) -> Tensor:
+        codes = self.weight_data if codes is None else codes
+        return operators.dequantize(codes, self.weight_scale, self._stacked_text)
+
+    def forward(self, x: Tensor, routing: Routing) -> Tensor:
+        return _grouped_linear(x, routing.ends, *self.stored(), self._stacked_text)
+
+    def extra_repr(self) -> str:
+        return f"{' x '.join(map(str, self.shape))}, {self._scheme}"
+
+
+class WideStack(Module):
+    """Makes a wide stack a layer for a while, so that hooks can measure it."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.weight, self.shape = weight, weight.shape
+
+    def forward(self, x: Tensor, routing: Routing) -> Tensor:
+        return wide_product(x, routing.ends, self.weight)
+
+
+def whole_layer(
+    x: Tensor, picks: Tensor, shares: Tensor, gate_up: Stack, down: Stack, activation: str
+) -> Tensor:
+    """In the fewest kernels, with no gradient."""
+    schemes = f"{gate_up._stacked_text}\n{down._stacked_text}"
+    return _experts(x, picks, shares, [*gate_up.stored(), *down.stored()], schemes, activation)
