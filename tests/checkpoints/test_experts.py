@@ -14,6 +14,7 @@ import tvm_fp8 as fp8
 from tvm_fp8.torch import load_checkpoint, quantize_, quantize_checkpoint
 
 IDS = torch.tensor(prompts_of(12, 12))
+BLOCKS = fp8.Recipe(weights=(64, 32), activations=(1, 32))
 pytestmark = pytest.mark.filterwarnings("ignore:transformers' own from_pretrained")
 
 
@@ -31,7 +32,7 @@ def assert_same_files(a, b):
     [
         ("mixtral", "rowwise"),
         ("mixtral", "static"),
-        ("qwen3_moe", "block"),
+        ("qwen3_moe", BLOCKS),
         ("granitemoe", "rowwise"),
         ("granitemoe", "per-tensor"),
         ("deepseek_v3", "mx"),
@@ -54,7 +55,7 @@ def test_every_way_of_writing_gives_the_same_files_which_open_to_the_same_model(
     assert all(narrow[key].itemsize == 1 for key in wide if ".experts." in key or "put_linear" in key)
 
 
-@pytest.mark.parametrize("recipe", ["rowwise", "per-tensor", "block"])
+@pytest.mark.parametrize("recipe", ["rowwise", "per-tensor", BLOCKS])
 @pytest.mark.parametrize("kind", ["qwen3_moe", "granitemoe"])
 @torch.no_grad()
 def test_transformers_reads_the_same_weights_or_we_have_warned(kind, recipe, tmp_path):
@@ -63,7 +64,7 @@ def test_transformers_reads_the_same_weights_or_we_have_warned(kind, recipe, tmp
         warnings.simplefilter("always")
         quantize_checkpoint(tmp_path / "wide", tmp_path / "fp8", recipe)
     has_warned = any("does not read these FP8 experts" in str(each.message) for each in caught)
-    assert has_warned == (kind == "granitemoe" or recipe == "block")
+    assert has_warned == (kind == "granitemoe" or recipe is BLOCKS)
     if not has_warned:
         theirs, ours = (
             transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8"),

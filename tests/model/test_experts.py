@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from decoders import UNQUANTIZED, decoder, prompts_of
 from emulation import emulated, kl_divergence
 from support import HOPPER
@@ -12,6 +13,8 @@ from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.model.importing import Data, import_program
 from tvm_fp8.relax.capture import obstacles
 from tvm_fp8.relax.lower import lower
+from tvm_fp8.torch import quantize_, quantize_checkpoint
+from tvm_fp8.torch.samples import default_text
 
 IDS = torch.tensor(prompts_of(*[40] * 8))
 
@@ -73,3 +76,29 @@ def test_experts_that_our_kernels_cannot_compute_are_refused():
         ValueError, match="GptOssExperts cannot be compiled, since its experts are stored transposed"
     ):
         fp8.compile_model(model, target="llvm", progress=False)
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+@torch.no_grad()
+def test_granite_with_real_weights(target, tmp_path):
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    ids = transformers.AutoTokenizer.from_pretrained(name)(default_text(), verbose=False).input_ids
+    ids, original = (
+        torch.tensor(ids[:2048]).view(4, 512),
+        transformers.AutoModelForCausalLM.from_pretrained(name),
+    )
+    size = original.get_memory_footprint()
+    exact = original.float()(ids).logits
+    floor = kl_divergence(exact, emulated(original, "rowwise")(ids).logits)
+    quantize_(original)
+    ratios = [kl_divergence(exact, original(ids).logits) / floor]
+    del original
+    with pytest.warns(UserWarning, match="does not read these FP8 experts"):
+        quantize_checkpoint(name, tmp_path)
+    share = sum(path.stat().st_size for path in tmp_path.glob("*.safetensors")) / size
+    model = fp8.compile_model(tmp_path, target=target, progress=False)
+    ratios.append(kl_divergence(exact, model(ids)) / floor)
+    (reply,) = model.generate([[{"role": "user", "content": "What is the capital of France?"}]], 60)
+    print(share, floor, ratios, reply.text)
+    assert share <= 0.56 and max(ratios) <= 1.15 and "Paris" in reply.text

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,18 +14,20 @@ from ..torch import quantize_
 from .gpu import race
 from .networks import LLAMA_3_8B
 
-# The weights of two layers overflow L2 many times.
-_CONFIG = LLAMA_3_8B | {"num_hidden_layers": 2, "vocab_size": 1024}
+
+def seeded_layers(config: Any) -> Any:
+    """A model of two, whose weights overflow L2."""
+    torch.manual_seed(0)
+    config.update({"num_hidden_layers": 2, "vocab_size": 1024})
+    with torch.device("cuda"):
+        wide = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).eval()
+    wide.embed_tokens.weight.data.normal_()  # of the size that a layer's input has further on
+    return wide
 
 
 @functools.cache
 def _models() -> tuple[Any, Any, Callable[[torch.Tensor], torch.Tensor]]:
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        wide = transformers.AutoModel.from_config(
-            transformers.LlamaConfig(**_CONFIG), dtype=torch.bfloat16
-        ).eval()
-    wide.embed_tokens.weight.data.normal_()  # of the size that a layer's input has further on
+    wide = seeded_layers(transformers.LlamaConfig(**LLAMA_3_8B))
     quantize_(narrow := copy.deepcopy(wide))
     return wide, narrow, compile_model(wide, target="cuda", progress=False)
 
@@ -43,25 +45,31 @@ def _waiting(call: Callable[[], object]) -> float:
     return 1e6 * median_seconds(lambda: (call(), torch.cuda.synchronize()))
 
 
-@torch.no_grad()
-def time_decoder(m: int) -> dict[str, float | None]:
-    wide, narrow, in_relax = _models()
-    ids = torch.randint(wide.config.vocab_size, (1, m), device="cuda")
-    x = wide.embed_tokens(ids)
-    rotation = wide.rotary_emb(x, torch.arange(m, device="cuda")[None])
+def layer_calls(models: Mapping[str, Any], ids: torch.Tensor, wide: str) -> dict[str, Callable[[int], Any]]:
+    """Each model's layers, as they are and under `torch.compile`. All are checked against the `wide` one."""
+    x = models[wide].embed_tokens(ids)
+    rotation = models[wide].rotary_emb(x, torch.arange(ids.shape[1], device="cuda")[None])
     torch.compiler.reset()
 
     def layers(model: Any, run: Callable[..., torch.Tensor], _: int) -> torch.Tensor:
         return functools.reduce(lambda value, layer: run(layer, value, rotation), model.layers, x)
 
     ways = {"": _one_layer, "_compiled": torch.compile(_one_layer, dynamic=False, fullgraph=True)}
-    calls = {
+    calls: dict[str, Callable[[int], Any]] = {
         name + suffix: functools.partial(layers, model, run)
         for suffix, run in ways.items()
-        for name, model in (("bf16", wide), ("fp8", narrow))
+        for name, model in models.items()
     }
     for name, call in calls.items():
-        _check(name, call(0), calls["bf16"](0))
+        _check(name, call(0), calls[wide](0))
+    return calls
+
+
+@torch.no_grad()
+def time_decoder(m: int) -> dict[str, float | None]:
+    wide, narrow, in_relax = _models()
+    ids = torch.randint(wide.config.vocab_size, (1, m), device="cuda")
+    calls = layer_calls({"bf16": wide, "fp8": narrow}, ids, "bf16")
     _check("Relax", in_relax(ids), wide(ids)[0])
     whole = {"torch_model": _waiting(lambda: wide(ids)), "relax_model": _waiting(lambda: in_relax(ids))}
     return {**race(calls, 1), **whole}

@@ -29,6 +29,20 @@ DECODE_GRID = [(batch, keys, 32, 8, 128) for batch, keys in ((1, 1024), (1, 3276
 CPU_ATTENTION_GRID = [
     (*each, 32, 8, 128) for each in ((1, 1024, 1024), (1, 1, 1024), (1, 1, 8192), (8, 1, 2048))
 ]
+# For the experts that a token picks, all experts, N and K: the microseconds of torch's bfloat16 and of
+# DeepGEMM 2.6.1 with blocks of 128, at 16, 256 and 4096 tokens, on an H100 80GB HBM3 with torch 2.11.
+_RECORDED = {
+    (8, 128, 1536, 2048): ((195, 119), (300, 176), (446, 251)),
+    (8, 128, 2048, 768): ((126, 66), (165, 100), (262, 157)),
+    (2, 8, 28672, 4096): ((717, 364), (697, 365), (2965, 1682)),
+}
+DEEPGEMM_SHARES: dict[tuple[int, ...], float] = {
+    (*layer, tokens): deepgemm / bf16
+    for layer, times in _RECORDED.items()
+    for tokens, (bf16, deepgemm) in zip((16, 256, 4096), times, strict=True)
+}
+GROUPED_GRID = list(DEEPGEMM_SHARES)
+EXPERT_LAYERS_GRID = [(1,), (64,), (4096,)]
 # Each ratio is the peer's time over ours.
 GPU_RATIOS = [
     ("torch_rowwise", "rowwise"),
@@ -48,6 +62,13 @@ CPU_ATTENTION_RATIOS = [("torch_float32", "float32"), ("torch_float32", "fp8_k_a
 QUANTIZE_RATIOS = [("torch_by_row", "by_row"), ("torch_by_block", "by_block")]
 MLP_RATIOS = [("torch_bf16", "relax_fp8")]
 DECODER_RATIOS = [("bf16", "fp8"), ("bf16_compiled", "fp8_compiled"), ("torch_model", "relax_model")]
+GROUPED_RATIOS = [
+    ("torch_bf16", "row"),
+    ("torch_rowwise", "row"),
+    ("deepgemm_recorded", "block"),
+    ("torch_bf16", "weight_only"),
+]
+EXPERT_LAYERS_RATIOS = DECODER_RATIOS[:2]
 CPU_RATIOS = [("numpy_float32", "weight_only"), ("numpy_float32", "rowwise")]
 
 

@@ -22,6 +22,17 @@ LLAMA_3_8B = {
     "vocab_size": 128256,
     "use_cache": False,
 }
+QWEN3_30B_A3B = {
+    "hidden_size": 2048,
+    "head_dim": 128,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "use_cache": False,
+}
 NETWORKS = {
     "bert-base": Network("BertModel", {}, {"cuda": [(32, 512), (1, 128)], "cpu": [(8, 128)]}),
     "vit-base": Network("ViTForImageClassification", {"num_labels": 1000}, {"cuda": [(64, 3, 224, 224)]}),

@@ -20,7 +20,7 @@ from ..support.extras import require_extra
 from . import bench_tables as tables
 from .output import AsJson, TargetName
 
-_SUBJECTS = ("linear", "attention", "generate", "transformers", "models", *NETWORKS)
+_SUBJECTS = ("linear", "attention", "experts", "generate", "transformers", "models", *NETWORKS)
 
 
 def _machine(target: Target) -> str:
@@ -56,7 +56,7 @@ def bench(
     decoder: Annotated[bool, _flag("--decoder", "Time Llama decoder layers beside bfloat16.")] = False,
     operator: Annotated[str, typer.Argument(help=f"One of {', '.join(_SUBJECTS)}.")] = "linear",
 ) -> None:
-    """Time linear, attention, whole models or generation beside PyTorch, cuBLASLt, cuDNN or NumPy."""
+    """Time linear, attention, experts, whole models or generation beside PyTorch, cuBLASLt, cuDNN or NumPy."""
     resolved = runnable_target(target)
     if gpu_index(resolved):  # the peers and their timers all use the first GPU that their process sees
         command = [sys.executable, "-m", "tvm_fp8", *sys.argv[1:], "--target", "cuda"]
@@ -72,6 +72,8 @@ def bench(
         raise ValueError(f"--records and {chosen[0]} do not go together")
     if chosen and not casts and not is_cuda(resolved):
         raise ValueError(f"{chosen[0]} measures a GPU, and the target is a CPU")
+    if operator == "experts" and not is_cuda(resolved):
+        raise ValueError("bench experts measures a GPU, and the target is a CPU")
     if operator not in _SUBJECTS:
         raise ValueError(f"bench times one of {', '.join(_SUBJECTS)}, not {operator!r}")
     if operator != "linear" and (chosen or shapes or records):
@@ -80,6 +82,9 @@ def bench(
     if operator == "attention":
         require_extra("timing attention's peers", "torch", "torch")
         tables.show_attention(resolved, machine, as_json)
+    elif operator == "experts":
+        require_extra("timing experts", "torch", "torch", "transformers")
+        tables.show_experts(machine, as_json)
     elif operator == "generate":
         require_extra("timing generation", "torch", "torch", "transformers")
         tables.show_generation("cuda" if is_cuda(resolved) else "cpu", machine, as_json)

@@ -132,6 +132,23 @@ def show_attention(target: Target, machine: str, as_json: bool) -> None:
     else:
         causal = _compared(attention.time_cpu, grids.CPU_ATTENTION_GRID, grids.CPU_ATTENTION_RATIOS)
         parts = {"causal": (causal, f"Batch x queries x keys x {heads}")}
+    _show_parts(parts, machine, as_json)
+
+
+def show_experts(machine: str, as_json: bool) -> None:
+    from ..bench import experts
+
+    grouped = _compared(experts.time_grouped, grids.GROUPED_GRID, grids.GROUPED_RATIOS)
+    layers = _compared(experts.time_layers, grids.EXPERT_LAYERS_GRID, grids.EXPERT_LAYERS_RATIOS)
+    parts = {
+        "grouped_linear": (grouped, "Picks x experts x N x K x tokens"),
+        "two_layers": (layers, "Tokens"),
+    }
+    _show_parts(parts, machine, as_json)
+
+
+def _show_parts(parts: dict[str, tuple[dict[str, Any], str]], machine: str, as_json: bool) -> None:
+    """Each has its results, and the heading of their shapes."""
     if as_json:
         show_json({"machine": machine} | {name: compared for name, (compared, _) in parts.items()})
         return

@@ -18,6 +18,7 @@ from ..lowering.targets import TargetLike, gpu_index, is_cuda, runnable_target
 from ..quantization.budget import check_budget
 from ..quantization.recipe import Recipe, check_recipe, scheme_of
 from ..quantization.report import Report
+from ..quantization.siblings import group_of
 from .checkpoint_reader import empty_model, open_model
 from .experts import stacks_of
 from .modules import layer_specs, layers_to_quantize, other_weights
@@ -72,10 +73,8 @@ def quantize_checkpoint(
 
     empty, names = empty_model(checkpoint)
     specs, stacks = layer_specs(empty), stacks_of(empty)
-    for nth, spec in enumerate(specs):
-        if spec.name in stacks and not spec.obstacle:
-            reason = why_unwritable(spec.name, names.of_stacks.get(spec.name), scheme)
-            specs[nth] = dataclasses.replace(spec, obstacle=reason)
+    reasons = {group_of(x): why for x in stacks if (why := why_unwritable(x, names.of_stacks.get(x), scheme))}
+    specs = [dataclasses.replace(x, obstacle=x.obstacle or reasons.get(group_of(x.name), "")) for x in specs]
     layers = [spec for spec in layers_to_quantize(recipe, specs) if spec.name not in stacks]
     check_writable(layers, names.of_layers, scheme)
     model, batches = _model_and_batches(checkpoint, empty, calibration, resolved)
