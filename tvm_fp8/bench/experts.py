@@ -38,8 +38,12 @@ def grouped_calls(chosen: int, experts: int, n: int, k: int, tokens: int) -> dic
         "weight_only": (x_wide, w),
     }
     calls: dict[str, Callable[[int], Any]] = {}
+
+    def ours(rows: Any, stack: Any, _: int) -> torch.Tensor:
+        return grouped_linear(rows, stack, ends, out_dtype=bf16, records=UNTUNED)
+
     for name, pair in operands.items():
-        calls[name] = lambda _, pair=pair: grouped_linear(*pair, ends, None, bf16, records=UNTUNED)  # type: ignore[misc]
+        calls[name] = functools.partial(ours, *pair)
         got, rows, stack = calls[name](0), *(each if each is x_wide else each.dequantize() for each in pair)
         for matrix, (start, end) in zip(stack, itertools.pairwise([0, *ends.tolist()]), strict=True):
             check(got[start:end], rows[start:end], matrix)

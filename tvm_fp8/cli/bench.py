@@ -56,7 +56,7 @@ def bench(
     decoder: Annotated[bool, _flag("--decoder", "Time Llama decoder layers beside bfloat16.")] = False,
     operator: Annotated[str, typer.Argument(help=f"One of {', '.join(_SUBJECTS)}.")] = "linear",
 ) -> None:
-    """Time linear, attention, experts, whole models or generation beside PyTorch, cuBLASLt, cuDNN or NumPy."""
+    """Time linear, attention, experts, models or generation beside PyTorch, cuBLASLt, cuDNN or NumPy."""
     resolved = runnable_target(target)
     if gpu_index(resolved):  # the peers and their timers all use the first GPU that their process sees
         command = [sys.executable, "-m", "tvm_fp8", *sys.argv[1:], "--target", "cuda"]
