@@ -1,5 +1,6 @@
 """One mode of `linear`, for compute-sanitizer, on TVM's tensors: torch's allocator hides an overrun."""
 
+import dataclasses
 import sys
 
 sys.modules["torch"] = None
@@ -8,6 +9,11 @@ import numpy as np  # noqa: E402
 import tvm  # noqa: E402
 
 import tvm_fp8 as fp8  # noqa: E402
+from tvm_fp8.ops import Linear, Quantize  # noqa: E402
+from tvm_fp8.runtime.kernels import compiled  # noqa: E402
+from tvm_fp8.runtime.layers import compiled_lone_row  # noqa: E402
+from tvm_fp8.runtime.tensors import Device  # noqa: E402
+from tvm_fp8.schedules.core.formula import Draft, Step  # noqa: E402
 
 mode, random = sys.argv[1], np.random.default_rng(0)
 N, K = 1096, 5264  # ragged both ways, and long enough for a cluster to split
@@ -35,4 +41,17 @@ for m in (5, 20, 33, 200, 2100 if mode in ("row", "fast", "block") else 300):
     accumulate = "fast" if mode == "fast" else "float32"
     got = fp8.linear(x, quantized, on_gpu(bias), accumulate=accumulate, residual=on_gpu(residual))
     np.testing.assert_array_equal(got.numpy(), values @ w.T + bias + residual)
+if mode == "row":  # the kernel that quantizes a lone row, and those with a gate
+    device, held_as, half = Device("cuda"), quantized._encoding, N // 2 - 4
+    op, out = Linear(N, K, held_as, held_as, None, "float32"), on_gpu(np.zeros((1, N)))
+    lone_row = compiled_lone_row(Quantize(K, "float32", held_as), op, 2, device)
+    lone_row(on_gpu(values[:1]), quantized.data, quantized.scale, out)
+    np.testing.assert_array_equal(out.numpy(), values[:1] @ w.T)
+    draft, quantized = Draft(), fp8.quantize(on_gpu(w[: 2 * half]))
+    draft.do("subtract", draft.do("product"), draft.put(Step("product", start=half)))
+    gated = compiled(dataclasses.replace(op, n=2 * half, epilogue=draft.formula()), device)
+    for m in (5, 2100):
+        x, out = fp8.quantize(on_gpu(values[:m])), on_gpu(np.zeros((m, half)))
+        gated(x.data, x.scale, quantized.data, quantized.scale, out)
+        np.testing.assert_array_equal(out.numpy(), values[:m] @ (w[:half] - w[half : 2 * half]).T)
 print("all exact")

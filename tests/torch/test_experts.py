@@ -152,6 +152,9 @@ def test_the_report_says_why_experts_and_routers_stay_wide():
     model.model.layers[0].mlp.gate = torch.nn.Linear(64, 4)
     (router,) = (layer for layer in quantize_(model).layers if layer.name.endswith("mlp.gate"))
     assert not router.quantized and "a router stays wide" in router.note
+    quantize_(earlier := torch.nn.Sequential(torch.nn.Linear(64, 4)))  # as earlier releases did
+    (router := model.model.layers[0].mlp.gate).load_state_dict(earlier[0].state_dict())
+    assert torch.equal(router(x := torch.randn(3, 64)), earlier(x))
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "granitemoe"])

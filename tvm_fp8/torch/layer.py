@@ -1,6 +1,7 @@
 """The layers with quantized weights, which take the places of torch.nn.Linear and of GPT-2's Conv1D."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
@@ -12,7 +13,7 @@ from transformers import pytorch_utils
 
 from ..quantization.weights import Prequantized, quantize_weight
 from . import calls, operators
-from .held import STORED, Held, typed
+from .held import STORED, Held, scheme_of_state, typed
 from .shared_input import SharedInput
 from .weight import FROZEN, TracedWeight, Weight
 
@@ -135,6 +136,14 @@ def become_quantized(layer: Module, stored: Prequantized) -> Quantized:
     assert isinstance(layer, Quantized)
     layer.hold(stored, dtype)
     return layer
+
+
+def follow_state(layer: Module, state: Mapping[str, Tensor], prefix: str, *_: Any) -> None:
+    """A hook for a wide layer that earlier releases quantized, so that their states still load."""
+    if f"{prefix}weight_data" in state and not isinstance(layer, Quantized):
+        scheme = scheme_of_state(prefix[:-1], state[f"{prefix}_extra_state"])
+        weight = quantize_weight(prefix[:-1], layer.weight.detach(), scheme.weights)[0]
+        become_quantized(layer, Prequantized(scheme, weight, 1.0 if scheme.is_static else None))
 
 
 def quantized_like(layer: Module, stored: Prequantized) -> Quantized:

@@ -13,6 +13,7 @@ from ..quantization.plan import make_plan
 from ..quantization.recipe import Recipe, check_recipe
 from ..quantization.report import Report
 from .experts import install, stacks_of
+from .layer import follow_state
 from .modules import (
     layer_specs,
     layers_to_quantize,
@@ -75,6 +76,8 @@ def quantize_(
     (plan, quality), lines = plan_and_quality(model, specs, recipe, batches, budget), []
     for planned in plan:
         layer = layers.pop(planned.spec.name, None)  # so that each weight is freed before the next is made
+        if planned.spec.is_router and type(layer) is torch.nn.Linear:
+            layer.register_load_state_dict_pre_hook(follow_state)
         if layer is None or not planned.scheme:
             lines.append(planned.report_line())
             continue

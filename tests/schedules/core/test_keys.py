@@ -7,8 +7,8 @@ from tvm import te, tirx
 
 import tvm_fp8 as fp8
 from tvm_fp8.lowering.targets import resolve_target
-from tvm_fp8.ops import Attention, Linear, Quantize
-from tvm_fp8.schedules.core.formula import Draft, Source
+from tvm_fp8.ops import Attention, GroupedLinear, Linear, Quantize
+from tvm_fp8.schedules.core.formula import Draft, Source, Step
 from tvm_fp8.schedules.core.old_keys import migrated
 from tvm_fp8.schedules.rules.matmul import UserMatmul
 
@@ -107,6 +107,15 @@ def test_attention_keeps_its_key():
     assert op.key == (
         "attention heads=32 kv_heads=8 width=128 q=bfloat16 k=float8_e4m3fn/row v=float8_e4m3fn/row "
         "out=float16 causal window=9 softcap"
+    )
+
+
+def test_grouped_and_gated_layers_keep_their_keys():
+    draft = Draft()
+    draft.do("multiply", draft.do("product"), draft.put(Step("product", start=24)))
+    assert GroupedLinear(48, 64, ROW, ROW, None, "float32", epilogue=draft.formula(), groups=5).key == (
+        "grouped_linear n=48 k=64 x=float8_e4m3fn/row w=float8_e4m3fn/row out=float32 epilogue=multiply "
+        "gated groups=5"
     )
 
 
