@@ -96,9 +96,11 @@ class Stack(Held):
     def quantized(self) -> QuantizedTensor:
         return QuantizedTensor._unchecked(scheme_in(self._stacked_text).weights, *self.stored()[:2])
 
-    def dequantized(self, codes: Tensor | None = None) -> Tensor:
-        codes = self.weight_data if codes is None else codes
-        return operators.dequantize(codes, self.weight_scale, self._stacked_text)
+    def dequantized(self, codes: Tensor | None = None, expert: Any = ...) -> Tensor:
+        """In float32, of all experts or of one. `codes` may stand for `weight_data`."""
+        codes, grids = self.weight_data if codes is None else codes, self.weight_scale.chunk(self.shape[0])
+        scale = self.weight_scale if expert is ... else grids[expert]
+        return operators.dequantize(codes[expert], scale, self._stacked_text)
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
         return _grouped_linear(x, routing.ends, *self.stored(), self._stacked_text)

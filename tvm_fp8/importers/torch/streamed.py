@@ -51,6 +51,7 @@ class Streamed(Tensor):
     """To torch, a float32 tensor on the CPU. `read` gives its values, in any dtype and on any device."""
 
     read: Callable[[], Tensor]
+    read_expert: Callable[[int], Tensor] | None = None  # of a stack, where that is quicker
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
@@ -68,8 +69,8 @@ class Streamed(Tensor):
         first, last = args[0], args[-1]
         if op is aten.t.default or (op is aten.permute.default and list(last) == [1, 0]):
             return Streamed(first.shape[::-1], first.stride()[::-1], lambda: first.read().T)
-        if op is aten.select.int and first.ndim == 3 and args[1] == 0:  # an expert of a stack
-            return Streamed(first.shape[1:], first.stride()[1:], lambda: first.read()[last])
+        if op is aten.select.int and first.read_expert and args[1] == 0:
+            return Streamed(first.shape[1:], first.stride()[1:], functools.partial(first.read_expert, last))
         if op is aten.embedding.default:
             return _rows_of(first.read(), args[1])
         is_product = op in (aten.mm.default, aten.addmm.default) and not kwargs
@@ -97,6 +98,14 @@ def _multiplied(x: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([(x @ part.to(dtype)).float() for part in parts], 1).cpu()
 
 
+def _values_of(stack: Stack | Tensor, read: Callable[[Tensor], Tensor], expert: Any = ...) -> Tensor:
+    return (
+        stack.dequantized(read(stack.weight_data), expert)
+        if isinstance(stack, Stack)
+        else read(stack)[expert]
+    )
+
+
 def float32_views(module: Module, read: Callable[[Tensor], Tensor]) -> tuple[Module, Module]:
     """One copy to trace, whose large weights are memory that is never touched, and one to run.
 
@@ -111,17 +120,18 @@ def float32_views(module: Module, read: Callable[[Tensor], Tensor]) -> tuple[Mod
         streamed[id(hollow)]._is_param = True  # as torch marks a parameter of another class
         return hollow
 
-    for each in filter(_can_stream, module.parameters()):
+    stacks = [getattr(*place) for place in stacks_of(module).values()]
+    for each in filter(_can_stream, set(module.parameters()).difference(stacks)):
         copies[id(each)] = stand_in(each.shape, lambda each=each: read(each))  # type: ignore[misc]
     for layer in (each for each in linear_layers(module).values() if isinstance(each, Quantized)):
         plain = copies[id(layer)] = torch.nn.Linear(layer.in_features, layer.out_features, device="meta")
         plain.weight = stand_in(plain.weight.shape, lambda x=layer: x.dequantized(read(x.weight_data)))  # type: ignore[misc]
         plain.bias = copy.deepcopy(layer.bias, copies)
-    for stack in (getattr(*place) for place in stacks_of(module).values()):
-        if isinstance(stack, Stack):
-            copies[id(stack)] = stand_in(stack.shape, lambda x=stack: x.dequantized(read(x.weight_data)))  # type: ignore[misc]
-        elif stack.is_meta:
-            copies[id(stack)] = stand_in(stack.shape, functools.partial(read, stack))
+    of_a_layer = functools.lru_cache(2)(read)  # a layer reads its two stacks in turn, once for each expert
+    for stack in stacks:
+        if isinstance(stack, Stack) or stack.is_meta or _can_stream(stack):
+            copies[id(stack)] = stand_in(stack.shape, functools.partial(_values_of, stack, read))
+            streamed[id(copies[id(stack)])].read_expert = functools.partial(_values_of, stack, of_a_layer)
     hollow = copy.deepcopy(module, copies)
     owners = [(copies[id(owner)], own) for owner, own in stacks_of(module).values() if own in owner._modules]
     for owner, own in owners:
