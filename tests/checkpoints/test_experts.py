@@ -72,7 +72,7 @@ def test_transformers_reads_the_same_weights_or_we_have_warned(kind, recipe, tmp
         )
         for name in ("gate_up_proj", "down_proj"):
             expected, got = (getattr(each.model.layers[0].mlp.experts, name) for each in (theirs, ours))
-            torch.testing.assert_close(got.dequantized(), expected, rtol=2**-8, atol=0)
+            torch.testing.assert_close(got.dequantized(), expected.float(), rtol=2**-8, atol=0)
 
 
 def as_deepseek_ships(folder, change=lambda tensors: None):
