@@ -1,6 +1,7 @@
 """`grouped_linear` against float64, for any grouping of the rows."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -137,6 +138,12 @@ def test_explain_and_tune_know_it(tmp_path):
     )
     assert "grouped linear" in str(result)
     assert_grouped(fp8.grouped_linear(*arguments, records=tmp_path), *arguments)
+
+
+def test_every_kind_of_operand_has_a_hopper_kernel():
+    scaled = [encoding(scaling=each) for each in ("tensor", "row", (1, 128), (128, 128), "mx")]
+    for x, w, k in itertools.product([*scaled, "bfloat16", "float16", "float32"], scaled, (64, 256, 4096)):
+        assert GroupedLinear(256, k, x, w, None, "float32", groups=8).variants(resolve_target(HOPPER))
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,12 @@ _WIDTHS = 128, 192, 256
 
 
 def _swapped(gemm: Gemm, tokens: int, rows: int = 64) -> swapped.Config:
-    """While one block looks up its group or stores its tile, the others on its SM keep the memory busy."""
-    configs = (swapped.Config(rows, tokens, 1, blocks) for blocks in (4, 2, 1))
+    """The largest tile within these sizes that the operands leave room for.
+
+    While one block looks up its group or stores its tile, the others on its SM keep the memory busy.
+    """
+    tiles = ((own, size) for size in (128, 64, 32, 16) for own in (128, 64) if size <= tokens and own <= rows)
+    configs = (swapped.Config(*tile, 1, blocks) for tile in tiles for blocks in (4, 2, 1))
     return next(config for config in configs if config.is_legal(gemm))
 
 
