@@ -14,6 +14,7 @@ from tvm_fp8.model.importing import Data, import_program
 from tvm_fp8.model.model import Model
 from tvm_fp8.ops import Linear
 from tvm_fp8.relax import graph
+from tvm_fp8.relax.operators import QUANTIZE
 from tvm_fp8.schedules.core.records import Records
 from tvm_fp8.torch.precision import precision_of
 from tvm_fp8.tuning.tune import _wanted
@@ -77,6 +78,21 @@ def test_the_tuner_sees_the_kernels_that_a_gpu_runs():
     model, target = on_a_cpu(program_of(Residual())), resolve_target(HOPPER)
     layers = [op for op, _ in _wanted(model, target, None, has_rows=False) if isinstance(op, Linear)]
     assert {op.out_dtype for op in layers[:-1]} == {"bfloat16"}
+
+
+class Gated(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = (torch.nn.Linear(*each) for each in ((64, 256), (64, 256), (256, 64)))
+
+    def forward(self, x):
+        return self.down(torch.nn.functional.silu(self.gate(x)) * self.up(x))
+
+
+def test_a_gate_is_stored_in_16_bits():
+    mod, _ = program_of(Gated().bfloat16()).for_target(resolve_target(HOPPER))
+    calls = [each for each in graph.bindings_of(mod["main"]).values() if graph.op_name(each) == QUANTIZE]
+    assert graph.dtype_of(calls[-1].args[0]) == "bfloat16"
 
 
 def on_a_cpu(program):

@@ -1,8 +1,8 @@
 """Stores a float32 model's activations in 16 bits between its matrix products.
 
-Arithmetic stays in float32. What is rounded is a product's operands, its result, and what lives on across a
-later product, such as the residual stream. Whatever no product has touched, such as a table of angles or a
-mask, is not rounded, and neither is what no further product reads, such as logits.
+Arithmetic stays in float32. What is rounded is a product's operands, its result, a gate's, and what lives on
+across a later product, such as the residual stream. Whatever no product has touched, such as a table of
+angles or a mask, is not rounded, and neither is what no further product reads, such as logits.
 """
 
 import dataclasses
@@ -186,6 +186,19 @@ class _Narrower(PyExprMutator):
             return relax.TupleGetItem(self.visit_expr(value.tuple_value), value.index)
         return None
 
+    def _is_gate(self, var: ir.Var) -> bool:
+        """The product of a layer's two halves, which its kernel stores only for the next one to quantize."""
+        value, users = self.bindings.get(var), self.flow.users[var]
+        if value is None or graph.op_name(value) != "multiply" or value.args[0].same_as(value.args[1]):
+            return False
+        while len(users) == 1 and graph.op_name(self.bindings[user := next(iter(users))]) in views.RESHAPES:
+            users = self.flow.users[user]
+        return (
+            all(each in self.rounded and graph.shape_of(each) == graph.shape_of(var) for each in value.args)
+            and any(each in self.narrow for each in value.args)
+            and all(graph.op_name(self.bindings[user]) == operators.QUANTIZE for user in users)
+        )
+
     def visit_var_binding_(self, binding: relax.VarBinding) -> None:
         var, is_local = binding.var, isinstance(binding.var, relax.DataflowVar)
         value = self._value(var, binding.value) if self.builder_.current_block_is_dataflow() else None
@@ -194,7 +207,8 @@ class _Narrower(PyExprMutator):
             self.rounded.add(var)
         value = self.builder_.normalize(self.visit_expr(binding.value) if value is None else value)
         if graph.dtype_of(var) == "float32":
-            lives_on = var in self.rounded and self.flow.may_round(var) and self.flow.outlives_a_product(var)
+            is_stored = self.flow.outlives_a_product(var) or self._is_gate(var)
+            lives_on = var in self.rounded and self.flow.may_round(var) and is_stored
             is_activation = (graph.last_size(var) or 0) >= LEAST_WIDTH
             if is_local and lives_on and is_activation and graph.dtype_of(value) == "float32":
                 value = self.builder_.normalize(R.astype(value, self.dtype))
