@@ -33,13 +33,23 @@ def assert_near(got, expected, exact):
 @torch.no_grad()
 def test_each_architecture(kind, device):
     model = decoder(kind)
-    expected, size = emulated(model, "rowwise")(IDS).logits, sum(each.nbytes for each in model.parameters())
-    report = quantize_(model.to(device))
+    exact, emulation = copy.deepcopy(model), emulated(model, "rowwise")
+    expected, size = emulation(IDS).logits, sum(each.nbytes for each in model.parameters())
+    report, calls = quantize_(model.to(device)), {}
+    names = {
+        each.name.split(".experts.")[0] + ".experts" * (".experts." in each.name)
+        for each in report.layers
+        if each.quantized
+    }
+    for name in names:
+        model.get_submodule(name).register_forward_hook(lambda _, *call, name=name: calls.update({name: call}))
     got = model(IDS.to(device)).logits
+    # One rounding that tips changes all that follows, so each layer is compared on the input that it got.
+    for name in names:
+        inputs = [each.cpu() for each in calls[name][0]]
+        assert_near(calls[name][1].cpu(), *(each.get_submodule(name)(*inputs) for each in (emulation, exact)))
     if device == "cpu":
         assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.25) < 1e-4
-    else:  # a rounding that tips may change an expert
-        assert ((got.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.05
     assert all(layer.quantized for layer in report.layers if ".experts." in layer.name)
     left = sum(4 * layer.shape[0] * layer.shape[1] for layer in report.layers if not layer.quantized)
     assert (

@@ -128,7 +128,9 @@ def _forward(module: Module, hidden_states: Tensor, top_k_index: Tensor, top_k_w
     if not x.is_meta and torch.is_autocast_enabled(kind):
         x = x.to(torch.get_autocast_dtype(kind))
     needs_gradient = torch.is_grad_enabled() and (x.requires_grad or top_k_weights.requires_grad)
-    has_usual_gate = module._apply_gate.__name__ == "_default_apply_gate"
+    # It asks the class, since under torch.compile 2.11 a bound method's name equals no text.
+    gate = vars(module).get("_apply_gate", type(module)._apply_gate)
+    has_usual_gate = getattr(gate, "__name__", "") == "_default_apply_gate"
     activation = _ACTIVATIONS.get(type(getattr(module, "act_fn", None)).__name__) if has_usual_gate else None
     if activation and _is_plain(gate_up) and _is_plain(down) and not needs_gradient:
         return whole_layer(x, top_k_index, top_k_weights, gate_up, down, activation).to(hidden_states.dtype)
