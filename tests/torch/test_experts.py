@@ -42,7 +42,9 @@ def test_each_architecture(kind, device):
         if each.quantized
     }
     for name in names:
-        model.get_submodule(name).register_forward_hook(lambda _, *call, name=name: calls.update({name: call}))
+        model.get_submodule(name).register_forward_hook(
+            lambda _, *call, name=name: calls.update({name: call})
+        )
     got = model(IDS.to(device)).logits
     # One rounding that tips changes all that follows, so each layer is compared on the input that it got.
     for name in names:

@@ -12,15 +12,14 @@ from torch.overrides import has_torch_function_unary
 from transformers import pytorch_utils
 
 from ..quantization.weights import Prequantized, quantize_weight
-from . import calls, operators
+from . import calls, operators, shared_input
 from .held import STORED, Held, scheme_of_state, typed
-from .shared_input import SharedInput
 from .weight import FROZEN, TracedWeight, Weight
 
 
 class Quantized(Held):
     _is_transposed = False  # whether `weight` is (K, N)
-    _shared_input: SharedInput | None = None
+    _input_group = ""  # which it has in common with the siblings that read its input
     _hf_quantized_needs_local_tp = True  # transformers then passes plain tensors to a shard
 
     def dequantized(self, codes: Tensor | None = None) -> Tensor:
@@ -90,12 +89,12 @@ class Quantized(Held):
         )
         is_direct = not torch.compiler.is_compiling() and _is_plain(x, bias) and not data.is_meta
         # A hook could change the input between two layers.
-        shared = None if self._forward_hooks or self._forward_pre_hooks else self._shared_input
-        if needs_gradient or not (shared and shared.is_open):
+        group = "" if self._forward_hooks or self._forward_pre_hooks else self._input_group
+        if needs_gradient or not (group and shared_input.is_open()):
             if is_direct and not needs_gradient:  # the operator would cost as much again as the launch
                 return calls.run(x, data, scale, bias, input_scale, scheme)[0]
             return operators.linear(x, data, scale, bias, input_scale, scheme)
-        codes = shared.codes_of(x)
+        codes = shared_input.codes_of(x, group)
         if is_direct:
             out, made = calls.run(x, data, scale, bias, None, scheme, codes)
         elif codes:
@@ -103,7 +102,7 @@ class Quantized(Held):
         else:
             out, *made = operators.linear_and_codes(x, data, scale, bias, scheme)
         if made and not codes:
-            shared.keep(x, made)
+            shared_input.keep(x, group, made)
         return out
 
     def __repr__(self) -> str:

@@ -18,10 +18,10 @@ from ..quantization.siblings import group_of
 from ..quantization.stacks import quantize_stack
 from ..quantization.weights import Prequantized, quantize_weight
 from ..schedules.core.tensors import FLOAT_DTYPES
+from . import shared_input
 from .experts import layout_obstacle, routers_of, stacks_of
 from .held import Held
 from .layer import Quantized, quantized_like
-from .shared_input import SharedInput
 from .stack import Stack, WideStack
 
 
@@ -156,12 +156,13 @@ def _share_inputs(parent: Module) -> None:
         if isinstance(layer, Quantized) and (scheme := layer._scheme).activations and not scheme.is_static:
             # With one scheme and one K, either all of them make codes or none needs any.
             groups[group_of(name), scheme, bool(layer.weight_data.numel())].append(layer)
-    for layers in (each for each in groups.values() if len(each) > 1):
-        if (shared := next(filter(None, (layer._shared_input for layer in layers)), None)) is None:
-            parent.register_forward_pre_hook((shared := SharedInput()).open)
-            parent.register_forward_hook(shared.close, always_call=True)
+    shared = {key: layers for key, layers in groups.items() if len(layers) > 1}
+    if shared and shared_input.begin not in parent._forward_pre_hooks.values():
+        parent.register_forward_pre_hook(shared_input.begin)
+        parent.register_forward_hook(shared_input.end, always_call=True)
+    for (group, scheme, has_values), layers in shared.items():
         for layer in layers:
-            layer._shared_input = shared
+            layer._input_group = f"{group} {scheme.to_json()} {has_values}"
 
 
 def replace(model: Module, new: Mapping[Module, Module]) -> None:

@@ -1,4 +1,8 @@
-"""Lets the layers that read one input, such as Q, K and V, quantize it once."""
+"""Lets the layers that read one input, such as Q, K and V, quantize it once.
+
+The codes are kept only during a call of the layers' parent, whose hooks begin and end it. All parents use one
+place, since torch.compile would check and update a place for each of them before every token.
+"""
 
 import threading
 from typing import Any
@@ -7,28 +11,35 @@ import torch
 from torch import Tensor
 
 
-def _state_of(x: Tensor) -> tuple[int, int] | None:
-    if torch.compiler.is_compiling():
-        return None
-    return threading.get_ident(), 0 if x.is_inference() else x._version
+class _Call(threading.local):
+    is_open = False
+    kept: tuple[Tensor, str, int, Any] | None = None
 
 
-class SharedInput:
-    """It keeps the codes only during a call of the layers' parent, whose hooks open and close it."""
+_call = _Call()
 
-    def __init__(self) -> None:
-        self.is_open = False
-        self._kept: tuple[Tensor, Any, Any] | None = None
 
-    def open(self, *_: Any) -> None:
-        self.is_open, self._kept = True, None
+def begin(*_: Any) -> None:
+    _call.is_open, _call.kept = True, None
 
-    def close(self, *_: Any) -> None:
-        self.is_open, self._kept = False, None
 
-    def keep(self, x: Tensor, codes: Any) -> None:
-        self._kept = x, _state_of(x), codes
+def end(*_: Any) -> None:
+    _call.is_open, _call.kept = False, None
 
-    def codes_of(self, x: Tensor) -> Any:
-        kept = self._kept
-        return kept[2] if kept is not None and kept[0] is x and kept[1] == _state_of(x) else None
+
+def is_open() -> bool:
+    return _call.is_open
+
+
+def _version_of(x: Tensor) -> int:
+    return 0 if torch.compiler.is_compiling() or x.is_inference() else x._version
+
+
+def keep(x: Tensor, group: str, codes: Any) -> None:
+    _call.kept = x, group, _version_of(x), codes
+
+
+def codes_of(x: Tensor, group: str) -> Any:
+    kept = _call.kept
+    is_same = kept is not None and kept[0] is x and kept[1] == group and kept[2] == _version_of(x)
+    return kept[3] if kept and is_same else None
