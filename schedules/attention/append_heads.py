@@ -1,6 +1,8 @@
 """One kernel for all that lies between a layer's projection and its attention over a paged cache."""
 
 import math
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm import ir, tirx
@@ -9,7 +11,10 @@ from tvm.script import tirx as T
 from ...intrinsics.ptx import when
 from ..core.tensors import Tensors, offset
 from ..core.variant import Variant, function
+from .rotary import turned
 from .store_heads import HeadWriter, StoreProblem, emit_for_gpu
+
+_HALF_RUN, _WHOLE_HALVES = 8, (16, 32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -35,10 +40,29 @@ class _Appender(HeadWriter):
         super().__init__(getattr(whole, name), tensors, on_gpu, names)
         self.page_tokens = 0 if name == "q" else whole.page_tokens
         self.half = 0 if name == "v" else whole.rotated // 2
+        # A lane that holds the same columns of both halves needs no second read to turn them.
+        self.holds_both = 2 * self.half == self.problem.width and self.half in _WHOLE_HALVES
 
     @property
     def run(self) -> int:
-        return math.gcd(super().run, self.half)
+        return _HALF_RUN if self.holds_both else math.gcd(super().run, self.half)
+
+    @property
+    def lanes(self) -> int:
+        return self.half // self.run if self.holds_both else super().lanes
+
+    def _angles(self, row: ir.Expr, column: ir.Expr, count: int) -> list[list[ir.Expr]]:
+        """Their cosines and their sines."""
+        start = offset(T.truncmod(row // self.problem.heads, self.tensors.sizes[1]), 2 * self.half, column)
+        return [self.neighbours(self.tensors[name], start, count) for name in ("cos", "sin")]
+
+    def read_runs(self, row: ir.Expr, columns: Sequence[ir.Expr]) -> list[list[ir.Expr]]:
+        if not self.holds_both:
+            return super().read_runs(row, columns)
+        run, plain = self.run, super().read
+        low, high = ((plain(row, at, run), *self._angles(row, at, run)) for at in columns)
+        values = turned(*map(operator.add, low, high))
+        return [values[:run], values[run:]]
 
     def read(self, row: ir.Expr, column: ir.Expr, count: int) -> list[ir.Expr]:
         own, half = super().read(row, column, count), self.half
@@ -46,8 +70,7 @@ class _Appender(HeadWriter):
             return own
         at = self.let(T.min(column, 2 * half - count))
         others = super().read(row, T.Select(at < half, at + half, at - half), count)
-        start = offset(T.truncmod(row // self.problem.heads, self.tensors.sizes[1]), 2 * half, at)
-        cos, sin = (self.neighbours(self.tensors[name], start, count) for name in ("cos", "sin"))
+        cos, sin = self._angles(row, at, count)
         sign = self.let(T.Select(at < half, T.float32(-1), T.float32(1)))
         return [
             T.Select(column < 2 * half, x * c + other * sign * s, x)

@@ -47,7 +47,7 @@ class RotaryProblem:
         return offset(T.truncmod(token, tensors.sizes[1]), self.rotated, column)
 
 
-def _turned(x: list[ir.Expr], cos: list[ir.Expr], sin: list[ir.Expr]) -> list[ir.Expr]:
+def turned(x: list[ir.Expr], cos: list[ir.Expr], sin: list[ir.Expr]) -> list[ir.Expr]:
     """Each list has some columns of the first half, and then the same of the second."""
     half = len(x) // 2
     low = [x[nth] * cos[nth] - x[nth + half] * sin[nth] for nth in range(half)]
@@ -78,9 +78,9 @@ def _emit_for_gpu(op: RotaryProblem, tensors: Tensors, dependent_launch: bool) -
         return [each for at in (0, op.half) for each in floats.load(tensors[name], index + at, lanes)]
 
     def turn() -> None:
-        turned = _turned(halves("x", source), halves("cos", row), halves("sin", row))
-        floats.store(out, into, turned[:lanes])
-        floats.store(out, into + op.half, turned[lanes:])
+        values = turned(halves("x", source), halves("cos", row), halves("sin", row))
+        floats.store(out, into, values[:lanes])
+        floats.store(out, into + op.half, values[lanes:])
 
     def copy() -> None:
         floats.store(out, into + op.half, floats.load(tensors["x"], source + op.half, lanes))
@@ -106,7 +106,7 @@ def _emit_for_cpu(op: RotaryProblem, tensors: Tensors) -> None:
                 [load(name, op.table_index(tensors, token, column)) for column in columns]
                 for name in ("cos", "sin")
             )
-            for column, value in zip(columns, _turned(x, cos, sin), strict=True):
+            for column, value in zip(columns, turned(x, cos, sin), strict=True):
                 assign(tensors["out"][op.out_index(token, head, column)], rounded(value, op.out_dtype))
         with T.serial(op.rotated, op.width) as column:
             value = rounded(load("x", op.x_index(token, head, column)), op.out_dtype)

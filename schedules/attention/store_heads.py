@@ -91,6 +91,10 @@ class HeadWriter:
     def read(self, row: ir.Expr, column: ir.Expr, count: int) -> list[ir.Expr]:
         return self.neighbours(self.x, self.start(row, column), count)
 
+    def read_runs(self, row: ir.Expr, columns: Sequence[ir.Expr]) -> list[list[ir.Expr]]:
+        """All that one lane of a GPU holds of a row."""
+        return [self.read(row, T.min(at, self.problem.width - self.run), self.run) for at in columns]
+
     def destination(self, row: ir.Expr, lane: ir.Expr | None) -> tuple[ir.Expr, ir.Expr]:
         """The row of the data, and whether there is one."""
         if not self.problem.page_tokens:
@@ -187,10 +191,9 @@ class HeadWriter:
         into, has_place = self.destination(row, lane)
         exists = tirx.all(own < self.rows, has_place)
         columns = [start + lane * run for start in range(0, width, lanes * run)]
-        runs = [self.read(row, T.min(at, width - run), run) for at in columns]
         values = [
             bind(T.Select(at < width, self._normalized(value), T.float32(0)))
-            for at, each in zip(columns, runs, strict=True)
+            for at, each in zip(columns, self.read_runs(row, columns), strict=True)
             for value in each
         ]
         for stride in self.strides:

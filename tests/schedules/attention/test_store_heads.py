@@ -5,10 +5,11 @@ import torch
 import tvm
 from attention_reference import assert_attention, operand
 from support import encoding, relax_module, torch_quantize, variable
+from transformers.models.llama.modeling_llama import rotate_half
 from tvm import relax, tirx
 
 import tvm_fp8 as fp8
-from tvm_fp8.ops import Attention, StoreHeads
+from tvm_fp8.ops import AppendHeads, Attention, StoreHeads
 from tvm_fp8.relax import operators
 from tvm_fp8.runtime.kernels import run
 from tvm_fp8.runtime.paged_cache import Batch, PagedCache, store_heads
@@ -16,6 +17,7 @@ from tvm_fp8.runtime.tensors import wrap
 from tvm_fp8.schedules.attention.problem import View
 
 ROW = encoding()
+HEADS = (0, 3), (3, 2), (5, 2)  # the first and the count, of q, k and v
 
 
 @pytest.mark.parametrize("width", [128, 24])
@@ -119,3 +121,22 @@ def test_a_cache_can_quantize_its_queries(device):
     cache.append(k, v, batch)
     stored = [store_heads(x[None], ROW, nth < 2, nth > 0) for nth, x in enumerate((q, k, v))]
     assert_attention(cache.attend(q, batch, q_held_as=ROW)[None], *stored, causal=True)
+
+
+@pytest.mark.parametrize(("width", "rotated"), [(128, 128), (32, 32), (256, 256), (96, 96), (64, 48)])
+def test_appending_turns_q_and_k_as_transformers_does(width, rotated, device):
+    x, slots = operand((21, 7, width), "bfloat16", device), torch.randperm(32, device=device)[:21].int()
+    cos, sin = (operand((21, rotated), "float32", device) for _ in range(2))
+    parts = [StoreHeads(*each[1:], width, "bfloat16", "float32", view=View(each[0], 7)) for each in HEADS]
+    op = AppendHeads(*parts, 16, rotated, "float32")
+    given = dict.fromkeys("qkv", x) | {"slots": slots, "cos": cos, "sin": sin}
+    tensors = {
+        name: given[name] if name in given else torch.zeros(each.shape, device=device)
+        for name, each in op.operands(21, 21, 2).items()
+    }
+    run(op, [21, 21, 2], {name: wrap(each, name) for name, each in tensors.items()})
+    turned, plain = x.float()[..., :rotated], x.float()
+    turned = torch.cat([turned * cos[:, None] + rotate_half(turned) * sin[:, None], plain[..., rotated:]], 2)
+    k, v = (tensors[f"{name}_pages"].transpose(1, 2).flatten(0, 1)[slots] for name in "kv")
+    torch.testing.assert_close(torch.cat([tensors["data"], k], 1), turned[:, :5])
+    assert torch.equal(v, plain[:, 5:])
