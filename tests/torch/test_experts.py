@@ -1,6 +1,7 @@
 """Mixtures of experts through `quantize_` and `FP8Config`, against the recipes in plain PyTorch."""
 
 import copy
+import shutil
 
 import pytest
 import torch
@@ -98,6 +99,14 @@ def test_hooks_gradients_and_tracing_get_the_same_values(device):
     experts.down_proj.register_forward_hook(lambda *args: args[-1] * 2)
     with torch.no_grad():
         assert torch.equal(experts(x, picks, shares), 2 * result)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+@torch.no_grad()
+def test_inductor_takes_the_whole_layer(device):
+    quantize_(model := decoder("mixtral", num_hidden_layers=1).to(device))
+    experts, inputs = experts_of(model), drawn(device)
+    assert torch.equal(torch.compile(experts, fullgraph=True)(*inputs), experts(*inputs))
 
 
 @pytest.mark.gpu

@@ -37,12 +37,18 @@ def _grouped_linear(
 
 @torch.library.custom_op("tvm_fp8::experts", mutates_args=())
 def _experts(
-    x: Tensor, picks: Tensor, shares: Tensor, held: list[Tensor | None], schemes: str, activation: str
+    x: Tensor,
+    picks: Tensor,
+    shares: Tensor,
+    held: list[Tensor | None],
+    first: str,
+    second: str,
+    activation: str,
 ) -> Tensor:
-    """`held` has the tensors of both stacks, and `schemes` a line for each."""
+    """`held` has the tensors of both stacks, whose schemes are `first` and `second`."""
     gate_up, down = (
         Operands._make([*held[start : start + 3], scheme_in(scheme)])
-        for start, scheme in zip((0, 3), schemes.splitlines(), strict=True)
+        for start, scheme in ((0, first), (3, second))
     )
     return expert_calls.whole_layer(x, picks, shares, gate_up, down, activation)
 
@@ -124,5 +130,5 @@ def whole_layer(
     x: Tensor, picks: Tensor, shares: Tensor, gate_up: Stack, down: Stack, activation: str
 ) -> Tensor:
     """In the fewest kernels, with no gradient."""
-    schemes = f"{gate_up._stacked_text}\n{down._stacked_text}"
-    return _experts(x, picks, shares, [*gate_up.stored(), *down.stored()], schemes, activation)
+    schemes = gate_up._stacked_text, down._stacked_text
+    return _experts(x, picks, shares, [*gate_up.stored(), *down.stored()], *schemes, activation)
