@@ -1,5 +1,6 @@
 """Calls on a GPU, which replay a CUDA graph."""
 
+import ctypes
 import gc
 import sys
 import threading
@@ -9,12 +10,14 @@ import numpy as np
 import pytest
 import torch
 import tvm
+import tvm_ffi
 from support import python
 from tiny_models import tiny
 from torch.profiler import ProfilerActivity, profile
 
 import tvm_fp8 as fp8
 from tvm_fp8.model import gpu_runner
+from tvm_fp8.runtime import cuda
 
 ROWS, WIDTH = 50, 64
 pytestmark = pytest.mark.gpu
@@ -165,6 +168,19 @@ def test_other_threads_may_synchronize_the_device_while_graphs_are_captured(pair
             done.set()
     assert [each.result() for each in others] == [None] * 3
     assert sys.getswitchinterval() == interval
+
+
+def test_a_capture_that_was_spoiled_is_made_again():
+    x, attempts, device = torch.ones(4, device="cuda"), [], tvm.cuda()
+
+    def launch():
+        attempts.append(None if attempts else ctypes.PyDLL(cuda._RUNTIME).cudaDeviceSynchronize())
+        cuda.clear(x.data_ptr(), x.nbytes, tvm_ffi.get_raw_stream(device))
+
+    graph = cuda.Graph(device, launch)
+    assert len(attempts) == 2 and x.all()
+    graph.replay(0)
+    assert not x.any()
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,12 @@ import tvm_ffi
 _RUNTIME = "libcudart.so.13"  # which TVM has loaded
 _NON_BLOCKING, _RELAXED, _ANY_DIRECTION, _NO_TIMING = 1, 2, 4, 2
 _LONGEST_CAPTURE, _SETTLING_MICROSECONDS = 0.1, 200
+_CAPTURE_INVALIDATED, _MOST_CAPTURES = 901, 3
 _capturing = threading.Lock()
+
+
+class _SpoiledCaptureError(RuntimeError):
+    """Another thread synchronized the device after all, as can happen on a host that is overloaded."""
 
 
 @functools.cache
@@ -30,7 +35,8 @@ def _call(name: str, *args: Any, keeps_gil: bool = False) -> None:
         _function("cudaGetLastError")()  # or else torch would report it as its own
         describe = _function("cudaGetErrorString")
         describe.restype = ctypes.c_char_p
-        raise RuntimeError(f"CUDA failed in {name}: {describe(status).decode()}")
+        kind = _SpoiledCaptureError if status == _CAPTURE_INVALIDATED else RuntimeError
+        raise kind(f"CUDA failed in {name}: {describe(status).decode()}")
 
 
 def make_current(gpu: int) -> None:
@@ -88,6 +94,13 @@ class Graph:
     """What `launch` puts on TVM's current stream, captured and not yet run. It must not give up the GIL."""
 
     def __init__(self, device: tvm.runtime.Device, launch: Callable[[], object]) -> None:
+        for _ in range(_MOST_CAPTURES - 1):
+            with contextlib.suppress(_SpoiledCaptureError):
+                self._capture(device, launch)
+                return
+        self._capture(device, launch)
+
+    def _capture(self, device: tvm.runtime.Device, launch: Callable[[], object]) -> None:
         stream, graph, self._ready = c_void_p(), c_void_p(), c_void_p()
         with contextlib.ExitStack() as cleanup:
             _call("cudaStreamCreateWithFlags", byref(stream), _NON_BLOCKING)
