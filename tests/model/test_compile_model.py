@@ -17,7 +17,7 @@ def padded_batch(batch, length):
 @pytest.mark.parametrize("architecture", ["gpt2", "bert", "qwen"])
 def test_weight_only_models_agree_with_torch_for_any_batch_and_length(architecture, target):
     original = tiny(architecture)
-    model = fp8.compile_model(original, fp8.Recipe(activations=None), target, progress=False)
+    model = fp8.compile_model(original, fp8.Recipe(activations=None), target, dtype="float32", progress=False)
     reference = with_fake_quantized_weights(original)
     for shape in [(1, 1), (1, 48), (5, 1), (3, 20)]:
         ids, mask = padded_batch(*shape)
@@ -27,7 +27,7 @@ def test_weight_only_models_agree_with_torch_for_any_batch_and_length(architectu
 
 
 def test_an_image_model_needs_no_example(target):
-    model = fp8.compile_model(tiny("vit"), "weight-only", target, progress=False)
+    model = fp8.compile_model(tiny("vit"), "weight-only", target, dtype="float32", progress=False)
     for batch in (1, 3):
         pixels = torch.randn(batch, 3, 16, 16)
         expected = with_fake_quantized_weights(tiny("vit"))(pixels).logits.detach()
