@@ -84,7 +84,9 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_quantized_models_agree_with_the_reference_and_use_our_kernels(case, target):
     nodes, constants, kernel = CASES[case]
-    model = fp8.compile_model(proto := model_of(nodes, constants), target=target, progress=False)
+    model = fp8.compile_model(
+        proto := model_of(nodes, constants), target=target, dtype="float32", progress=False
+    )
     assert any(f"linear N={N} K={K}, {kernel}" in choice.kernel for choice in fp8.explain(model))
     assert [(layer.name, layer.quantized) for layer in model.report.layers] == [("/y", True)]
     for rows in (1, 70):
