@@ -9,6 +9,7 @@ from tvm import ir, tirx, transform
 from tvm.runtime import Executable
 from tvm.target import Target
 
+from ..compat.bool_vectors import without_bool_vectors
 from ..compat.cuda_without_driver import check_kernels
 from ..compat.cuda_without_driver import cuda_sources as cuda_sources
 from ..compat.mixed_dialects import lower_each_dialect
@@ -42,6 +43,9 @@ def _map(change: Callable[[tirx.PrimFunc], tirx.PrimFunc], mod: ir.IRModule) -> 
 def _pipeline(marks_every_kernel: bool) -> tuple[transform.Pass, Callable, Callable]:
     _, finalize_host, finalize_device = tirx.get_tir_pipeline("s_tir")
 
+    def mended(func: tirx.PrimFunc) -> tirx.PrimFunc:
+        return without_bool_vectors(func) if is_cuda(func.attrs["target"]) else func
+
     def before(func: tirx.PrimFunc) -> tirx.PrimFunc:
         if not uses_small_floats(func):
             return func
@@ -56,7 +60,7 @@ def _pipeline(marks_every_kernel: bool) -> tuple[transform.Pass, Callable, Calla
 
     @transform.module_pass(opt_level=0, name=PIPELINE)
     def lower(mod: ir.IRModule, _: transform.PassContext) -> ir.IRModule:
-        erased = _map(before, mod)
+        erased = _map(before, mod := _map(mended, mod))
         is_changed = any(not erased[name].same_as(func) for name, func in mod.functions_items())
         lowered = _map(after, lower_each_dialect(erased)) if is_changed else lower_each_dialect(mod)
         lowered = _map(provide_workspaces, lowered)
