@@ -111,6 +111,9 @@ def apply_rules(
             return scheduled, [Choice(name, "any size", rule_name, instruction, "; ".join(declined))]
     declined.append("no rule takes a function of this form")
     if is_cuda(target) and host_stores(func):
+        if not host_stores(bound := bind_host_loops(func)):
+            scheduled = skip_empty_grids(fold_grids(bound).with_attr("tirx.is_scheduled", True))
+            return scheduled, [Choice(name, "any size", "a thread for each element", "general-purpose")]
         raise ValueError(
             f"{name} has no schedule for a GPU, so bind its loops to threads: {'; '.join(declined)}"
         )

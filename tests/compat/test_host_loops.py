@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from support import HOPPER, relax_module, run_relax, variable
-from tvm import relax, tirx
+from tvm import relax, te, tirx, topi
 from tvm.relax import op as R
 from tvm.script import tirx as T
 from tvm.target import Target
@@ -63,3 +63,9 @@ def test_a_store_that_cannot_be_moved_to_the_gpu_is_refused():
 
     with pytest.raises(ValueError, match="half_scheduled writes x outside any GPU kernel"):
         fp8.compile(half_scheduled, HOPPER)
+
+
+def test_a_reduction_whose_length_depends_on_the_element_gets_a_kernel():
+    x, regions = te.placeholder((1, 2, 6, 7)), te.placeholder((tirx.Var("n", "int64"), 5))
+    func = te.create_prim_func([x, regions, topi.vision.roi_align(x, regions, (2, 3), 1.0, "avg", 0)])
+    assert [each.schedule for each in fp8.explain(fp8.compile(func, HOPPER))] == ["a thread for each element"]

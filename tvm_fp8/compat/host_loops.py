@@ -39,7 +39,12 @@ def bind_host_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return func
     schedule = s_tir.Schedule(func)
     stages = schedule.get_child_blocks(get_root_block(schedule))
-    for block in [each for each in stages if schedule.get(each).body in stores]:
+
+    def is_on_host(stage: s_tir.SBlock) -> bool:
+        """A reduction whose length depends on the element is a block within the element's."""
+        return stage.body in stores or bool(stage.iter_vars and set(find(stage, tirx.BufferStore)) <= stores)
+
+    for block in [each for each in stages if is_on_host(schedule.get(each))]:
         loops = schedule.get_loops(block)
         if all(axis.iter_type == axis.DataPar for axis in schedule.get(block).iter_vars):
             blocks, threads = schedule.split(
