@@ -28,11 +28,11 @@ def test_the_wheel_holds_the_schedules_and_runs_outside_the_checkout(tmp_path, m
     monkeypatch.chdir(tmp_path / "site")
     assert len(list(Path("tvm_fp8/schedules/tuned").glob("*/cuda-sm_90a/*.json"))) == 2
     code = """
-import numpy as np, tvm_fp8 as fp8, tvm_fp8.schedules.gemm.cpu.panels as schedule
+import numpy as np, tvm_fp8 as fp8, tvm_fp8.schedules.gemm.cpu.heuristics as schedule
 x = np.ones((1, 8), np.float32)
 print(schedule.__file__, round(fp8.linear(x, fp8.quantize(x))[0, 0]))
 """
-    expected = f"{tmp_path}/site/tvm_fp8/schedules/gemm/cpu/panels.py 8\n"
+    expected = f"{tmp_path}/site/tvm_fp8/schedules/gemm/cpu/heuristics.py 8\n"
     assert python(code, without=["torch"]).stdout == expected
 
 

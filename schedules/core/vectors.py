@@ -15,6 +15,8 @@ class Vectors:
     name: str
     lanes: int  # of float32
     registers: int
+    has_pairs: bool = False  # AVX-512's dot products of bfloat16
+    has_tiles: bool = False  # AMX's
 
     def at(self, start: ir.Expr) -> ir.Expr:
         """The index of one vector."""
@@ -32,6 +34,21 @@ class Vectors:
             vector = combine(*halves)
         return vector
 
+    def transpose(
+        self, source: ir.Var, start: Any, pitch: int, into: ir.Var, at: Any, its_pitch: int
+    ) -> None:
+        """Copies a square of words, with one shuffle for each row in each of log2(lanes) rounds."""
+        lanes, rows = self.lanes, [variable(source[self.at(start + i * pitch)]) for i in range(self.lanes)]
+        for apart in (1 << power for power in range(lanes.bit_length() - 1)):
+            low = [lanes + j - apart if j & apart else j for j in range(lanes)]
+            high = [lanes + j if j & apart else j + apart for j in range(lanes)]
+            rows = [
+                variable(tirx.Shuffle([rows[i & ~apart], rows[i | apart]], high if i & apart else low))
+                for i in range(lanes)
+            ]
+        for i, row in enumerate(rows):
+            T.buffer_store(into, row, [self.at(at + i * its_pitch)])
+
     def variables(self, shape: tuple[int, ...], dtype: str = "float32") -> ir.Var:
         """Vectors that LLVM keeps in registers, as long as only constants index them."""
         return T.alloc_buffer(shape, f"{dtype}x{self.lanes}", layout=None, annotations=ON_THE_STACK)
@@ -48,7 +65,10 @@ def vectors_of(target: Target) -> Vectors:
         return Vectors("NEON", 4, 32)
     for name, feature, lanes, registers in (("AVX-512", "avx512bw", 16, 32), ("AVX2", "avx2", 8, 16)):
         if codegen.target_has_features(feature, target):
-            return Vectors(name, lanes, registers)
+            has_pairs, has_tiles = (
+                codegen.target_has_features(x, target) for x in ("avx512bf16", "amx-bf16")
+            )
+            return Vectors(name, lanes, registers, bool(has_pairs), bool(has_tiles))
     return Vectors("128-bit vector", 4, 16)
 
 

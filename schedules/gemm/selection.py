@@ -10,7 +10,8 @@ from ..core.selection import sm_count
 from ..core.variant import Variant
 from ..core.vectors import vectors_of
 from .cpu import grouped as cpu_grouped
-from .cpu import panels, strips
+from .cpu import heuristics as cpu
+from .cpu import strips
 from .hopper import grouped as hopper_grouped
 from .hopper import heuristics as hopper
 from .mma import heuristics as mma
@@ -31,7 +32,7 @@ def decline(gemm: Gemm, target: Target) -> str:
 def _cpu_family(gemm: Gemm, target: Target) -> ModuleType:
     if gemm.groups:
         return cpu_grouped
-    return strips if gemm.b.transposed and gemm.n >= vectors_of(target).lanes else panels
+    return strips if gemm.b.transposed and gemm.n >= vectors_of(target).lanes else cpu
 
 
 def without_wgmma(gemm: Gemm, target: Target) -> str:

@@ -12,7 +12,7 @@ from ...core.tensors import Tensors, offset
 from ...core.variant import Variant, function
 from ...core.vectors import Vectors, variable
 from ..problem import Gemm
-from . import panels
+from . import heuristics
 
 
 def _variant(gemm: Gemm, name: Variant, choices: Callable[[Gemm], list[Variant]]) -> Variant:
@@ -36,15 +36,15 @@ def _variant(gemm: Gemm, name: Variant, choices: Callable[[Gemm], list[Variant]]
 
 
 def variants(gemm: Gemm, vectors: Vectors) -> list[Variant]:
-    dense = panels.variants(gemm, vectors)
+    dense = heuristics.variants(gemm, vectors)
     schedule = f"cpu_grouped, by {' or '.join(each.schedule for each in dense)}"
     name = Variant(schedule, dense[0].instruction, dense[0].build, "cpu_grouped")
-    return [_variant(gemm, name, lambda group: panels.variants(group, vectors))]
+    return [_variant(gemm, name, lambda group: heuristics.variants(group, vectors))]
 
 
 def candidates(gemm: Gemm, vectors: Vectors) -> list[Variant]:
     """Each gives every group the same kernel."""
     return [
-        _variant(gemm, each, lambda group, nth=nth: [panels.candidates(group, vectors)[nth]])  # type: ignore[misc]
-        for nth, each in enumerate(panels.candidates(gemm, vectors))
+        _variant(gemm, each, lambda group, nth=nth: [heuristics.candidates(group, vectors)[nth]])  # type: ignore[misc]
+        for nth, each in enumerate(heuristics.candidates(gemm, vectors))
     ]

@@ -10,7 +10,7 @@ from ...core.tensors import Tensors, ceil_div, offset
 from ...core.variant import Variant
 from ...core.vectors import Vectors, scratch
 from ..problem import Gemm
-from . import panels
+from . import dots, heuristics
 
 
 @dataclass(frozen=True)
@@ -34,14 +34,14 @@ def variants(gemm: Gemm, vectors: Vectors) -> list[Variant]:
     return [
         _variant(gemm, vectors, Config(1, vectors.registers // 2)).up_to(1),
         _variant(gemm, vectors, Config(4, vectors.registers // 8)).up_to(2 * vectors.lanes),
-        panels.variants(gemm, vectors)[-1],
+        heuristics.variants(gemm, vectors)[-1],
     ]
 
 
 def candidates(gemm: Gemm, vectors: Vectors) -> list[Variant]:
     configs = [Config(tokens, count) for tokens in (1, 2, 4, 8) for count in (1, 2, 4, 8, 16)]
     strips = [each for each in configs if each.tokens * each.vectors <= vectors.registers // 2]
-    for_many = [each for each in panels.candidates(gemm, vectors) if each.family == "cpu_panels"]
+    for_many = [each for each in heuristics.candidates(gemm, vectors) if each.family == "cpu_panels"]
     return [_variant(gemm, vectors, config) for config in strips] + for_many
 
 
@@ -52,7 +52,7 @@ def _kernel(gemm: Gemm, vectors: Vectors, config: Config, tensors: Tensors) -> t
     @script
     def kernel() -> None:
         x = scratch(offset(m, k, 1))
-        panels.widen_activations(x, gemm, tensors)
+        dots.widen_activations(x, gemm, tensors)
         for task in T.parallel(ceil_div(n, across * lanes)):
             for group in range(ceil_div(m, tokens)):
                 # Past an edge the last columns or token are repeated, and their results dropped.
