@@ -7,6 +7,7 @@ from tvm.s_tir.dlight.base import ScheduleRule
 from tvm.target import Target
 
 from ...compat.dlight_arch import for_dlight
+from ...compat.free_windows import fails_to_lower
 from ...compat.gemv_axes import keeps_axis_order
 from ...compat.grid_axes import fold_grids, skip_empty_grids
 from ...compat.host_loops import bind_host_loops, host_stores
@@ -107,6 +108,9 @@ def apply_rules(
             scheduled = fold_grids(schedule.mod["main"]).with_attr("tirx.is_scheduled", True)
             if isinstance(rule, dlight.gpu.Fallback | CudaElementwise | CudaExtremes):
                 scheduled = skip_empty_grids(scheduled)
+            if is_cuda(target) and fails_to_lower(func, scheduled, target):
+                declined.append(f"TVM could not lower the schedule of {rule_name}")
+                continue
             instruction = "wmma" if _uses_tensor_cores(scheduled) else "general-purpose"
             return scheduled, [Choice(name, "any size", rule_name, instruction, "; ".join(declined))]
     declined.append("no rule takes a function of this form")

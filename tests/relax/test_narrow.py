@@ -135,7 +135,8 @@ def test_a_gpu_is_as_near_the_original_as_a_cpu_in_float32(name, tmp_path):
     assert model.report.dtype == ("float16" if name == "gpt2" else "bfloat16")
     mask = (torch.arange(150) < torch.tensor([[150], [129], [3]])).long()
     inputs = [torch.randn(16, 3, 192, 192)] if name == "vit" else [torch.randint(320, (3, 150)), mask]
-    expected = original.float()(*inputs)[0].detach()
+    names = original.main_input_name, "attention_mask"
+    expected = original.float()(**dict(zip(names, inputs, strict=False)))[0].detach()
     error, in_float32 = (
         (each(*inputs) - expected).norm() for each in (model, fp8.load_model(tmp_path, "llvm"))
     )

@@ -3,6 +3,8 @@
 The host would run that stage on the GPU's memory, and crash.
 """
 
+from typing import Any
+
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 from tvm.s_tir.dlight.analysis import get_root_block
@@ -33,6 +35,14 @@ def host_stores(func: tirx.PrimFunc) -> list[tirx.BufferStore]:
     ]
 
 
+def _in_blocks(schedule: s_tir.Schedule, loops: list[Any]) -> list[Any]:
+    """TVM cannot always split a loop that is fused from several free sizes, so the last is split first."""
+    if sum(not isinstance(schedule.get(each).extent, tirx.IntImm) for each in loops) < 2:
+        return schedule.split(schedule.fuse(*loops), [None, _THREADS])
+    rest, threads = schedule.split(loops[-1], [None, _THREADS])
+    return [schedule.fuse(*loops[:-1], rest), threads]
+
+
 def bind_host_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Makes a kernel of each such stage that is elementwise, with a thread for each element."""
     if not (stores := set(host_stores(func))) or not isinstance(func.body, s_tir.SBlockRealize):
@@ -47,9 +57,7 @@ def bind_host_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
     for block in [each for each in stages if is_on_host(schedule.get(each))]:
         loops = schedule.get_loops(block)
         if all(axis.iter_type == axis.DataPar for axis in schedule.get(block).iter_vars):
-            blocks, threads = schedule.split(
-                schedule.fuse(*loops) if loops else schedule.add_unit_loop(block), [None, _THREADS]
-            )
+            blocks, threads = _in_blocks(schedule, loops or [schedule.add_unit_loop(block)])
             schedule.bind(blocks, "blockIdx.x")
             schedule.bind(threads, "threadIdx.x")
     return schedule.mod["main"]
