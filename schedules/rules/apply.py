@@ -16,7 +16,7 @@ from ...compat.sliced_epilogues import slices_a_reduction
 from ...compat.unit_reductions import without_unit_reductions
 from ...lowering.datatypes import format_of
 from ...lowering.paths import Path
-from ...lowering.pipeline import uses_small_floats
+from ...lowering.pipeline import build, uses_small_floats
 from ...lowering.targets import is_cuda
 from ...support.search import find
 from ..core.selection import Choice
@@ -108,7 +108,7 @@ def apply_rules(
             scheduled = fold_grids(schedule.mod["main"]).with_attr("tirx.is_scheduled", True)
             if isinstance(rule, dlight.gpu.Fallback | CudaElementwise | CudaExtremes):
                 scheduled = skip_empty_grids(scheduled)
-            if is_cuda(target) and fails_to_lower(func, scheduled, target):
+            if is_cuda(target) and fails_to_lower(func, scheduled, lambda each: build(each, target)):
                 declined.append(f"TVM could not lower the schedule of {rule_name}")
                 continue
             instruction = "wmma" if _uses_tensor_cores(scheduled) else "general-purpose"

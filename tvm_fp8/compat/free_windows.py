@@ -1,10 +1,10 @@
 """Over a free height or width, dlight may give a convolution a schedule that TVM then cannot lower."""
 
+from collections.abc import Callable
+
 import tvm
 from tvm import s_tir, tirx
-from tvm.target import Target
 
-from ..lowering.pipeline import build
 from ..support.search import find
 
 
@@ -15,12 +15,14 @@ def _slides_over_a_free_size(func: tirx.PrimFunc) -> bool:
     return any(find(size, kind) for size in sizes for kind in (tirx.Add, tirx.Sub, tirx.FloorDiv))
 
 
-def fails_to_lower(func: tirx.PrimFunc, scheduled: tirx.PrimFunc, target: Target) -> bool:
+def fails_to_lower(
+    func: tirx.PrimFunc, scheduled: tirx.PrimFunc, build: Callable[[tirx.PrimFunc], object]
+) -> bool:
     """Only such a function pays for the trial."""
     if not _slides_over_a_free_size(func):
         return False
     try:
-        build(scheduled.with_attr("global_symbol", "main"), target)
+        build(scheduled.with_attr("global_symbol", "main"))
     except (tvm.error.InternalError, ValueError):
         return True
     return False
