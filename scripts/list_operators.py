@@ -38,6 +38,7 @@ def torch_section() -> list[str]:
     for name, converter in CONVERTERS.items():
         by_kind[converter.__module__.rpartition(".")[2]].append(name.removeprefix("aten.").rpartition(".")[0])
     rows = [f"| {title} | {listed(by_kind.pop(kind))} |" for kind, title in KINDS.items()]
+    del by_kind["experts"]  # the importer's own, which no model calls
     assert not by_kind, f"{list(by_kind)} need a title"
     rows.append(f"| Decomposed by torch, beyond its default set | {listed(FROM_TORCH)} |")
     rows.append(f"| Decomposed here | {listed(str(op).split('.')[1] for op in OURS)} |")

@@ -1,5 +1,6 @@
 """What we write, other programs open, and what they write opens here as it does in transformers."""
 
+import copy
 import json
 import shutil
 
@@ -13,6 +14,7 @@ from tiny_models import saved_with_tokenizer, tiny
 import tvm_fp8 as fp8
 from tvm_fp8.checkpoints.layouts import _PRESETS, _scaling_of
 from tvm_fp8.torch import load_checkpoint, quantize_, quantize_checkpoint
+from tvm_fp8.torch.stack import Stack
 
 IDS = torch.randint(2, 90, (2, 12), generator=torch.Generator().manual_seed(0))
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
@@ -62,6 +64,14 @@ def experts(_):
     ).eval()
 
 
+def with_wide_experts(model):
+    """transformers widens the experts' weights as it loads them, and does not round their inputs."""
+    state, model = model.state_dict(), copy.deepcopy(model)
+    stacks = {name: each.dequantized() for name, each in model.named_modules() if isinstance(each, Stack)}
+    model.load_state_dict({k: v for k, v in state.items() if k.rpartition(".")[0] not in stacks} | stacks)
+    return model
+
+
 def falcon(_):
     return transformers.FalconForCausalLM(transformers.FalconConfig(vocab_size=99, **SIZES)).eval()
 
@@ -81,7 +91,8 @@ def test_ignore_has_every_wide_matrix_under_both_of_its_names(make, tmp_path):
         assert all((layer.name in ignored) != layer.quantized for layer in report.layers)
         assert torch.equal(load_checkpoint(folder)(IDS).logits, model(IDS).logits)
         if make is not falcon:  # compressed-tensors passes over a subclass's own forward
-            assert_same_but_for_ties(type(model).from_pretrained(folder)(IDS).logits, model(IDS).logits)
+            expected = with_wide_experts(model)(IDS).logits
+            assert_same_but_for_ties(type(model).from_pretrained(folder)(IDS).logits, expected)
     if make is llava:
         assert transformers.AutoProcessor.from_pretrained(tmp_path / "written").patch_size == 8
         edit_config(
