@@ -84,8 +84,13 @@ def test_hooks_gradients_and_tracing_get_the_same_values(device):
         experts.down_proj.dequantized(),
     )
     picks[3, 1] = 4  # transformers' mark for no expert
+
+    def reference():
+        """transformers' own gradient for such a pick comes from memory that it never wrote."""
+        return wide(x, picks.clamp(max=3), shares * (picks < 4))
+
     with torch.no_grad():
-        fast, exact = experts(x, picks, shares), wide(x, picks, shares)
+        fast, exact = experts(x, picks, shares), reference()
         assert torch.equal(
             torch.compile(experts, fullgraph=True, backend="aot_eager")(x, picks, shares), fast
         )
@@ -93,7 +98,7 @@ def test_hooks_gradients_and_tracing_get_the_same_values(device):
     inputs = x.requires_grad_(), shares.requires_grad_()
     assert_near(result := experts(x, picks, shares), fast, exact)
     for got, expected in zip(
-        *(torch.autograd.grad(each.sum(), inputs) for each in (result, wide(x, picks, shares))), strict=True
+        *(torch.autograd.grad(each.sum(), inputs) for each in (result, reference())), strict=True
     ):
         assert (got - expected).norm() < 0.08 * expected.norm()
     experts.down_proj.register_forward_hook(lambda *args: args[-1] * 2)
