@@ -207,8 +207,8 @@ class _Narrower(PyExprMutator):
             self.rounded.add(var)
         value = self.builder_.normalize(self.visit_expr(binding.value) if value is None else value)
         if graph.dtype_of(var) == "float32":
-            is_stored = self.flow.outlives_a_product(var) or self._is_gate(var)
-            lives_on = var in self.rounded and self.flow.may_round(var) and is_stored
+            may_round = var in self.rounded and self.flow.may_round(var)
+            lives_on = may_round and (self.flow.outlives_a_product(var) or self._is_gate(var))
             is_activation = (graph.last_size(var) or 0) >= LEAST_WIDTH
             if is_local and lives_on and is_activation and graph.dtype_of(value) == "float32":
                 value = self.builder_.normalize(R.astype(value, self.dtype))

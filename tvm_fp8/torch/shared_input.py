@@ -40,6 +40,7 @@ def keep(x: Tensor, group: str, codes: Any) -> None:
 
 
 def codes_of(x: Tensor, group: str) -> Any:
-    kept = _call.kept
-    is_same = kept is not None and kept[0] is x and kept[1] == group and kept[2] == _version_of(x)
-    return kept[3] if kept and is_same else None
+    if _call.kept is None:
+        return None
+    source, its_group, version, codes = _call.kept
+    return codes if source is x and its_group == group and version == _version_of(x) else None
