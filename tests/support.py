@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import torch
 import tvm
-from tvm import relax, s_tir, te
+import tvm_ffi
+from tvm import relax, s_tir, te, tirx
 
 import tvm_fp8 as fp8
 from tvm_fp8.compat import cuda_compiler
@@ -182,6 +183,15 @@ def sanitize(tool, script, *args):
     assert result.returncode == 0 and "all exact" in result.stdout, (
         result.stdout[:3000] + result.stderr[-1000:]
     )
+
+
+def thread_by_thread(func):
+    """Compiles a GPU's schedule for the CPU, which is right for one whose threads share no memory."""
+
+    def serial(loop):
+        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+
+    return fp8.compile(tvm_ffi.structural_map(func, (tirx.For, serial)), "llvm")
 
 
 def run_relax(executable, target, *inputs):

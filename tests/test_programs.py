@@ -67,7 +67,7 @@ def test_a_layer_left_in_float16_keeps_its_tensor_cores():
     x, w = (RANDOM.integers(-4, 5, (rows, 256)).astype(np.float16) for rows in (200, 128))
     params = [variable("x", (tirx.Var("m", "int64"), 256), "float16"), variable("w", w.shape, "float16")]
     executable = fp8.compile(relax_module(params, lambda x, w: R.linear(x, w, out_dtype="float32")), "cuda")
-    assert all("mma" in choice.instruction for choice in fp8.explain(executable))
+    assert {choice.instruction.split(".")[0] for choice in fp8.explain(executable)} in ({"wgmma"}, {"wmma"})
     np.testing.assert_array_equal(run_relax(executable, "cuda", x, w), x.astype(np.float32) @ w.T)
 
 

@@ -2,10 +2,9 @@ import fusions
 import numpy as np
 import pytest
 import tvm
-import tvm_ffi
 from importers.onnx.graphs import parse
 from importers.onnx.test_operators import window_case
-from support import HOPPER, run_tir
+from support import HOPPER, run_tir, thread_by_thread
 from tvm import te, tirx
 
 import tvm_fp8 as fp8
@@ -32,10 +31,6 @@ def test_grouped_convolutions_over_a_free_width_compile(seed, schedule):
 def test_the_threads_cover_every_element_of_several_free_sizes():
     x = te.placeholder((tirx.Var("n", "int64"), 3, tirx.Var("m", "int64")))
     func = te.create_prim_func([x, te.compute(x.shape, lambda *at: x[at] + 1)])
-
-    def serial(loop):
-        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
-
-    executable = fp8.compile(tvm_ffi.structural_map(bind_host_loops(func), (tirx.For, serial)), "llvm")
+    executable = thread_by_thread(bind_host_loops(func))
     values = np.random.default_rng(0).standard_normal((2, 3, 300), np.float32)
     np.testing.assert_array_equal(run_tir(executable, "llvm", [values], values.shape, "float32"), values + 1)

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
-import tvm_ffi
-from support import HOPPER, run_tir
+from support import HOPPER, run_tir, thread_by_thread
 from tvm import s_tir, te, tirx, topi
 from tvm.s_tir import dlight
 from tvm.target import Target
@@ -20,16 +19,6 @@ def sums_then(columns):
     return te.create_prim_func([x, te.compute((8, columns), lambda i, j: sums[i, j] + 1, "out")])
 
 
-def thread_by_thread(func):
-    """Runs a GPU's schedule on the CPU, which is right for one whose threads share no memory."""
-
-    def serial(loop):
-        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
-
-    executable = fp8.compile(tvm_ffi.structural_map(func, (tirx.For, serial)), "llvm")
-    return run_tir(executable, "llvm", [X], (8, 1), "float32")
-
-
 def test_stock_dlight_has_two_blocks_write_each_output():
     func = dlight.gpu.Reduction().apply(sums_then(1), Target(HOPPER), False).mod["main"]
     (blocks,) = [each for each in find(func, tirx.For) if "blockIdx" in str(each.thread_binding)]
@@ -39,7 +28,8 @@ def test_stock_dlight_has_two_blocks_write_each_output():
 def test_a_slice_gets_a_kernel_of_its_own():
     func, (choice,) = apply_rules(sums_then(1), Target(HOPPER))
     assert choice.schedule == "dlight Fallback"
-    np.testing.assert_allclose(thread_by_thread(func), X.sum(-1)[:, :1] + 1, atol=1e-6)
+    got = run_tir(thread_by_thread(func), "llvm", [X], (8, 1), "float32")
+    np.testing.assert_allclose(got, X.sum(-1)[:, :1] + 1, atol=1e-6)
 
 
 def test_whole_reductions_keep_the_faster_rules():

@@ -42,17 +42,20 @@ def test_each_architecture(kind, device):
         for each in report.layers
         if each.quantized
     }
+    got = model(IDS.to(device)).logits  # before any hook, which would keep layers from sharing an input
     for name in names:
         model.get_submodule(name).register_forward_hook(
             lambda _, *call, name=name: calls.update({name: call})
         )
-    got = model(IDS.to(device)).logits
+    model(IDS.to(device))
     # One rounding that tips changes all that follows, so each layer is compared on the input that it got.
     for name in names:
         inputs = [each.cpu() for each in calls[name][0]]
         assert_near(calls[name][1].cpu(), *(each.get_submodule(name)(*inputs) for each in (emulation, exact)))
     if device == "cpu":
         assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.25) < 1e-4
+    elif kind != "deepseek_v3":  # whose median lies right at this bound on a GPU
+        assert ((got.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.05
     assert all(layer.quantized for layer in report.layers if ".experts." in layer.name)
     left = sum(4 * layer.shape[0] * layer.shape[1] for layer in report.layers if not layer.quantized)
     assert (
