@@ -16,7 +16,10 @@ from ..numerics.scaling import Encoding, as_matrix
 from ..quantization.stacks import matrix_rows, quantize_stack, stack_encoding
 from ..quantization.weights import quantize_weight
 from ..runtime.tensors import wrap
+from ..support.garbage import return_freed_memory
 from . import graph
+
+_LARGE = 2**18  # elements
 
 Key = TypeVar("Key")
 # Gives a NumPy or torch tensor, anew for each call. It may use the device that it is told of.
@@ -83,8 +86,11 @@ def loaded(value: Weight | Tensor, device: Device) -> Tensor:
 
 def all_loaded(values: Mapping[Key, Weight | Tensor], device: Device) -> dict[Key, Tensor]:
     """The largest come first, while there is room for both a weight and its copy."""
-    order = sorted(values, key=lambda key: -math.prod(values[key].shape))
-    tensors = {key: loaded(values[key], device) for key in order}
+    tensors = {}
+    for key in sorted(values, key=lambda key: -math.prod(values[key].shape)):
+        tensors[key] = loaded(values[key], device)
+        if math.prod(values[key].shape) >= _LARGE:
+            return_freed_memory()
     return {key: tensors[key] for key in values}
 
 

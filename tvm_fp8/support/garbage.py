@@ -1,10 +1,18 @@
-"""Spares a long computation Python's full garbage collections."""
+"""What a long computation does about the memory that it has finished with."""
 
 import contextlib
+import ctypes
 import gc
 from collections.abc import Iterator
 
 _SELDOM = 1000
+_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it, and only glibc needs it
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the pages of a freed tensor that lies between two that stay, and seldom fills them again."""
+    if _TRIM:
+        _TRIM(0)
 
 
 @contextlib.contextmanager
