@@ -13,6 +13,7 @@ import pytest
 import torch
 import tvm
 import tvm_ffi
+from references import decoded
 from tvm import relax, s_tir, te, tirx
 
 import tvm_fp8 as fp8
@@ -22,6 +23,7 @@ from tvm_fp8.lowering.pipeline import cuda_sources
 from tvm_fp8.numerics.scaling import Encoding
 
 FORMATS = ["float8_e4m3fn", "float8_e5m2"]
+_BLOCKS = {"mx": (1, 32), "mx-up": (1, 32), "nvfp4": (1, 16), "nvfp4-joined": (1, 16)}
 HOPPER = {"kind": "cuda", "arch": "sm_90a"}
 # For the code that `python` runs. It gives a forked child's exit code, which is -SIGALRM if it hangs.
 IN_A_CHILD = """
@@ -48,8 +50,8 @@ ACTIVATIONS = {
 }
 
 
-def encoding(name="e4m3", scaling="row"):
-    return Encoding(fp8.get_format(name), scaling)
+def encoding(name="e4m3", scaling="row", packed=False):
+    return Encoding(fp8.get_format(name), scaling, packed)
 
 
 def torch_quantize(x, name="float8_e4m3fn", scaling="row"):
@@ -76,8 +78,14 @@ def unscaled(values, device, name="float8_e4m3fn"):
 def as_float64(x):
     if not isinstance(x, fp8.QuantizedTensor):
         return x.double()
-    data, scale = x.data.double().reshape(-1, x.shape[-1]), x.scale.double()
-    if isinstance(block := (1, 32) if x.scaling == "mx" else x.scaling, tuple):
+    data = x.data
+    if x.packed:
+        data = torch.stack([data & 15, data >> 4], -1)
+    if not data.is_floating_point():
+        data = torch.tensor(decoded(data.cpu().numpy(), x.format), device=data.device)
+    data, scale = data.double().reshape(-1, x.shape[-1]), x.scale.double()
+    scale = scale if x.tensor_scale is None else scale * x.tensor_scale
+    if isinstance(block := _BLOCKS.get(x.scaling, x.scaling), tuple):
         scale = scale.repeat_interleave(block[0], 0)[: len(data)]
         scale = scale.repeat_interleave(block[1], 1)[:, : x.shape[-1]]
     return (data * scale).reshape(x.shape)

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tvm import ir
+from tvm import ir, tirx
 
 from ...lowering.casts import decode
-from ...lowering.lanes import convert, splat
+from ...lowering.lanes import constant, convert, splat
+from ...numerics.exact import bfloat16_terms
 from ...numerics.formats import Format
 from ...numerics.scaling import Encoding
 from .tensors import Tensors, item_bytes, offset, spaced, unravel
@@ -15,6 +16,18 @@ from .tensors import Tensors, item_bytes, offset, spaced, unravel
 
 def scale_value(stored: ir.Expr, encoding: Encoding) -> ir.Expr:
     return decode(stored, encoding.scale_format) if encoding.scale_format else stored
+
+
+def nibble(byte: ir.Expr, k: Any) -> ir.Expr:
+    """The code of column k, from the byte that it is packed in."""
+    return byte >> (offset(0, 0, k) % 2 * 4).astype("uint8") & tirx.const(15, "uint8")
+
+
+def _nibbles(packed: ir.Expr) -> ir.Expr:
+    """The codes of a vector of such bytes, in their order."""
+    wide = convert("uint16", packed)
+    apart = (wide | wide << constant(4, "uint16", wide)) & constant(0x0F0F, "uint16", wide)
+    return tirx.reinterpret(f"uint8x{2 * wide.ty.dtype.lanes}", apart)
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,9 @@ class ScaleGrid:
         width, lanes = self.encoding.block[1], like.ty.dtype.lanes
         if width is None or width % lanes == 0:
             return splat(self.at(tensors, 0, row, k), like)
+        if lanes == 2 * width > 2:  # a few scales, each for a part of the vector
+            few = [self.at(tensors, 0, row, k + start) for start in range(0, lanes, width)]
+            return tirx.Shuffle([tirx.Broadcast(each, width) for each in few], list(range(lanes)))
         blocks = spaced(offset(0, 0, k), lanes) // width
         return scale_value(tensors[self.name][splat(self.index(row, 0), like) + blocks], self.encoding)
 
@@ -76,6 +92,7 @@ class Matrix:
     scales: ScaleGrid | ComputedScales | None = None
     batch: tuple[BatchAxis, ...] = ()
     first_row: Any = 0  # of its tensor and of its scales, for `index` and `load`
+    packed: bool = False  # two neighbours along K share a byte, and the strides count bytes
 
     @property
     def dtype(self) -> str:
@@ -86,6 +103,15 @@ class Matrix:
         return item_bytes(self.format.storage) if self.format else 4
 
     @property
+    def bits(self) -> int:
+        """That an element takes in memory."""
+        return 4 if self.packed else 8 * self.item_bytes
+
+    def stored(self, k: Any) -> Any:
+        """Where column k lies in a row of the tensor."""
+        return k // 2 if self.packed else k
+
+    @property
     def transposed(self) -> bool:
         """Whether its lines run across K. If not, it is K-major."""
         return not (isinstance(self.strides[1], int) and self.strides[1] == 1)
@@ -93,6 +119,12 @@ class Matrix:
     @property
     def scale_span(self) -> int | None:
         return self.scales.span if self.scales else None
+
+    @property
+    def scaled_terms(self) -> int:
+        """How many bfloat16 values add up to an element times its scale."""
+        scale_format = self.scales.encoding.scale_format if isinstance(self.scales, ScaleGrid) else None
+        return bfloat16_terms(self.format, *[scale_format] * bool(self.scales))
 
     @property
     def own_batch_axes(self) -> list[BatchAxis]:
@@ -105,11 +137,13 @@ class Matrix:
 
     def index(self, batch: Any, row: Any, k: Any) -> ir.Expr:
         start = sum(map(offset, self.coordinates(batch), (axis.stride for axis in self.own_batch_axes)))
-        return offset(self.first_row + row, self.strides[0], offset(k, self.strides[1], start))
+        return offset(self.first_row + row, self.strides[0], offset(self.stored(k), self.strides[1], start))
 
     def load(self, tensors: Tensors, row: Any, k: Any, lanes: int = 1, along_k: bool = True) -> ir.Expr:
         """Neighbours in the first batch as float32, with their scales. See `ScaleGrid.along_k`."""
-        stored = tensors[self.name][spaced(self.index(0, row, k), lanes, self.strides[along_k])]
+        stored = tensors[self.name][spaced(self.index(0, row, k), self.stored(lanes), self.strides[along_k])]
+        if self.packed:
+            stored = _nibbles(stored) if lanes > 1 else nibble(stored, k)
         if self.format and str(stored.ty.dtype).startswith("uint"):
             value = decode(stored, self.format)
         else:

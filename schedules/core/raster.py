@@ -5,14 +5,14 @@ from typing import Any
 from tvm import ir, tirx
 
 # Tile rows that are walked together, so that neighbouring blocks find their operands in L2.
-_GROUP_M = 32
+GROUP_M = 32
 
 
-def grouped(tile: ir.Expr, tiles_m: Any, tiles_n: int) -> tuple[ir.Expr, ir.Expr]:
+def grouped(tile: ir.Expr, tiles_m: Any, tiles_n: int, rows: int = GROUP_M) -> tuple[ir.Expr, ir.Expr]:
     """The row and the column of a tile, when a group of rows is finished before the next starts."""
-    group = _GROUP_M * tiles_n
-    first, inner = tirx.truncdiv(tile, group) * _GROUP_M, tirx.truncmod(tile, group)
-    height = tirx.min(tiles_m - first, _GROUP_M)
+    group = rows * tiles_n
+    first, inner = tirx.truncdiv(tile, group) * rows, tirx.truncmod(tile, group)
+    height = tirx.min(tiles_m - first, rows)
     return first + tirx.truncmod(inner, height), tirx.truncdiv(inner, height)
 
 

@@ -1,5 +1,6 @@
 """Gives a GEMM the fastest family of kernels that takes it on a target, and says why not a faster one."""
 
+from collections.abc import Sequence
 from types import ModuleType
 
 from tvm.target import Target
@@ -14,6 +15,7 @@ from .cpu import heuristics as cpu
 from .cpu import strips
 from .hopper import grouped as hopper_grouped
 from .hopper import heuristics as hopper
+from .hopper import swapped
 from .mma import heuristics as mma
 from .problem import Gemm
 
@@ -51,10 +53,10 @@ def variants(gemm: Gemm, target: Target) -> list[Variant]:
     return (hopper_grouped if gemm.groups else hopper).variants(gemm, sm_count())
 
 
-def for_a_lone_row(gemm: Gemm, target: Target) -> Variant | None:
-    """The kernel for a GEMM with `unquantized_a`, if there is one."""
-    has_wgmma = is_cuda(target) and not without_wgmma(gemm, target)
-    return hopper.for_a_lone_row(gemm, sm_count()) if has_wgmma else None
+def for_lone_rows(gemms: Sequence[Gemm], target: Target) -> swapped.Config | None:
+    """For one kernel that computes GEMMs with the same `unquantized_a`, if there is one."""
+    has_wgmma = is_cuda(target) and not any(without_wgmma(gemm, target) for gemm in gemms)
+    return hopper.for_lone_rows(gemms, sm_count()) if has_wgmma else None
 
 
 def candidates(gemm: Gemm, target: Target) -> list[Variant]:

@@ -5,11 +5,10 @@ from tvm.script import tirx as T
 
 from ...compat.script_parser import inline, script
 from ...lowering.casts import encode
-from ...lowering.lanes import convert
-from ..core.matrix import scale_value
+from ...lowering.lanes import constant, convert, splat
 from ..core.tensors import Tensors, ceil_div, offset, spaced
 from ..core.variant import Variant
-from ..core.vectors import Vectors, scratch
+from ..core.vectors import Vectors, scratch, variable
 from .cpu_formula import RowFormula
 from .problem import Quantization
 
@@ -22,7 +21,7 @@ def variant(op: Quantization, vectors: Vectors) -> Variant:
 
 def _kernel(op: Quantization, vectors: Vectors, tensors: Tensors) -> tirx.PrimFunc:
     m, k, lanes, fmt = tensors.m, op.k, vectors.lanes, op.encoding.format
-    data, scales = tensors["data"], tensors["data_scale"]
+    data, scales, per_byte = tensors["data"], tensors["data_scale"], 1 + op.encoding.packed
     height, width, across = op.encoding.block[0], op.encoding.block[1] or k, op.encoding.grid(1, k)[1]
 
     computed: list[ir.Var] = []  # the prologue's values for the row at hand
@@ -53,13 +52,20 @@ def _kernel(op: Quantization, vectors: Vectors, tensors: Tensors) -> tirx.PrimFu
             value = T.meta_var(load(row, left + column))
             largest[0] = T.max(largest[0], vectors.splat(op.magnitude_bits(value)))
 
+    def put(scale: ir.Expr, row: ir.Expr, column: ir.Expr, count: int) -> None:
+        values = load(row, column, count)
+        codes, at = encode(values / splat(scale, values), fmt), offset(row, k, column)
+        if op.encoding.packed:
+            pairs = T.reinterpret(f"uint16x{count // 2}" if count > 2 else "uint16", variable(codes))
+            codes, at = convert("uint8", pairs | pairs >> constant(4, "uint16", pairs)), at // 2
+        T.buffer_store(data, codes, [spaced(at, count // per_byte)])
+
     @inline
     def encode_row(scale: ir.Expr, row: ir.Expr, left: ir.Expr, count: ir.Expr) -> None:
         for step in range(count // lanes):
-            values = T.meta_var(load(row, left + step * lanes, lanes))
-            data[vectors.at(offset(row, k, left + step * lanes))] = encode(values / vectors.splat(scale), fmt)
-        for column in range(count // lanes * lanes, count):
-            data[offset(row, k, left + column)] = encode(load(row, left + column) / scale, fmt)
+            put(scale, row, left + step * lanes, lanes)
+        for step in range(count // lanes * (lanes // per_byte), count // per_byte):
+            put(scale, row, left + step * per_byte, per_byte)
 
     @script
     def kernel() -> None:
@@ -87,8 +93,9 @@ def _kernel(op: Quantization, vectors: Vectors, tensors: Tensors) -> tirx.PrimFu
                     largest[0] = vectors.splat(T.uint32(0))
                     for i in range(rows):
                         measure(largest, band * height + i, left, count)
-                    scales[offset(band, across, block)] = op.stored_scale(vectors.fold(T.max, largest[0]))
-                    scale = T.meta_var(T.Bind(scale_value(scales[offset(band, across, block)], op.encoding)))
+                    at = T.meta_var(offset(band, across, block))
+                    scales[at] = op.stored_scale(vectors.fold(T.max, largest[0]), tensors)
+                    scale = T.meta_var(T.Bind(op.divisor(scales[at], tensors)))
                     for i in range(rows):
                         encode_row(scale, band * height + i, left, count)
 

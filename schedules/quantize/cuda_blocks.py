@@ -12,7 +12,6 @@ from ...lowering.casts import encode
 from ...lowering.lanes import float_bits
 from ...numerics.formats import NATIVE
 from ...numerics.scaling import MIN_SCALE
-from ..core.matrix import scale_value
 from ..core.tensors import Tensors, ceil_div, item_bytes, offset
 from ..core.variant import Variant
 from .problem import Quantization
@@ -46,7 +45,7 @@ class _Layout:
 def variant(op: Quantization) -> Variant:
     height, width = op.encoding.block[0] or 1, min(op.encoding.block[1] or op.k, op.k)
     wide = 16 // max(item_bytes(op.x_dtype), item_bytes(op.encoding.format.storage))
-    layout = _Layout(height, width, wide if op.k % wide == width % wide == 0 else 1)
+    layout = _Layout(height, width, wide if op.k % wide == width % wide == 0 else 1 + op.encoding.packed)
 
     def build(tensors: Tensors) -> tirx.PrimFunc:
         if not op.has_one_scale:
@@ -61,7 +60,9 @@ def variant(op: Quantization) -> Variant:
         "cvt.rn.satfinite" if op.encoding.format in NATIVE else "integer arithmetic",
         build,
         family="cuda_quantize",
-        declined="" if layout.lanes > 1 else f"16-byte loads need K and a block to be multiples of {wide}",
+        declined=""
+        if layout.lanes == wide
+        else f"16-byte loads need K and a block to be multiples of {wide}",
     )
 
 
@@ -82,7 +83,7 @@ def _blocks(op: Quantization, phase: Phase, layout: _Layout, tensors: Tensors) -
     lanes, team, fmt = layout.lanes, layout.team, op.encoding.format
     steps, row_vectors = ceil_div(layout.vectors, team), max(1, layout.width // lanes)
     across = max(1, op.encoding.grid(1, op.k)[1])
-    blocks = offset(ceil_div(m, layout.height), across)
+    blocks, per_byte = offset(ceil_div(m, layout.height), across), 1 + op.encoding.packed
 
     def position(block: ir.Expr, vector: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
         """The offset of one vector of a block, and whether there is such a vector."""
@@ -121,8 +122,8 @@ def _blocks(op: Quantization, phase: Phase, layout: _Layout, tensors: Tensors) -
                 T.cuda.cta_sync()
                 for warp in T.unroll(team // WARP):
                     largest = T.max(largest, of_warps[warp])
-            stored = T.meta_var(T.Bind(op.stored_scale(largest)))
-            scale = scale_value(stored, op.encoding)
+            stored = T.meta_var(T.Bind(op.stored_scale(largest, tensors)))
+            scale = op.divisor(stored, tensors)
             if member == 0 and block < offset(ceil_div(m, layout.height), op.encoding.grid(1, op.k)[1]):
                 if phase == "both":
                     scales[block] = stored
@@ -138,7 +139,10 @@ def _blocks(op: Quantization, phase: Phase, layout: _Layout, tensors: Tensors) -
                         values[lane] = x[start + lane]
                     for lane in T.unroll(lanes):
                         codes[lane] = encode(T.Cast("float32", values[lane]) / scale, fmt)
-                    for lane in T.vectorized(lanes):
-                        data[start + lane] = codes[lane]
+                    if per_byte > 1:
+                        for lane in T.unroll(lanes // 2):
+                            codes[lane] = codes[2 * lane] | codes[2 * lane + 1] << T.uint8(4)
+                    for lane in T.vectorized(lanes // per_byte):
+                        data[start // per_byte + lane] = codes[lane]
 
     return kernel

@@ -42,6 +42,8 @@ def decline(op: Problem, capability: int) -> str:
         return f"no instruction casts to {op.encoding.format.name}"
     if isinstance(op, Quantization):
         height, width = op.encoding.block
+        if op.encoding.has_tensor_scale:
+            return "one pass takes no second scale"
         if height != 1 or width not in (None, *(LANES << power for power in range(6))):
             return "one pass needs a scale for each row, or for 8, 16, 32, 64, 128 or 256 values of a row"
     if op.k % LANES or not op.k:

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 
 from tvm import ir, tirx
 
+from ...lowering.casts import encode
 from ...lowering.lanes import constant, float_bits, reinterpret
 from ...numerics.formats import E8M0
 from ...numerics.scaling import MIN_SCALE, Encoding
 from ..core.formula import Formula
+from ..core.matrix import scale_value
+from ..core.tensors import Tensors
 
 _MANTISSA_BITS, _INFINITY = 23, 0x7F800000  # of float32
 
@@ -40,11 +43,6 @@ class Quantization:
     prologue: Formula | None = None
     keeps_values: bool = False  # as a further output
 
-    def __post_init__(self) -> None:
-        encoding = self.encoding
-        if encoding.scale_format not in (None, E8M0) or encoding.has_tensor_scale or encoding.packed:
-            raise NotImplementedError(f"no kernel quantizes to {encoding!r}")
-
     @property
     def has_one_scale(self) -> bool:
         return self.encoding.block == (None, None)
@@ -59,7 +57,12 @@ class Quantization:
             return bits & all_but_sign
         return tirx.Select(bits > constant(0x80000000, "uint32", value), all_but_sign, bits & all_but_sign)
 
-    def stored_scale(self, largest_bits: ir.Expr) -> ir.Expr:
+    def divisor(self, stored: ir.Expr, tensors: Tensors) -> ir.Expr:
+        """Of the values of a block that has this `stored_scale`."""
+        scale = scale_value(stored, self.encoding)
+        return scale * tensors["tensor_scale"][0] if self.encoding.has_tensor_scale else scale
+
+    def stored_scale(self, largest_bits: ir.Expr, tensors: Tensors | None = None) -> ir.Expr:
         """The scale of a block whose largest `magnitude_bits` is given. It never falls as they rise."""
         limit, rounding = self.encoding.format.max, self.encoding.scale_rounding
         is_finite = largest_bits < _uint32(_INFINITY)
@@ -67,10 +70,15 @@ class Quantization:
             carry = 1 << _MANTISSA_BITS - 2 if rounding == "exponent of two bits" else 0
             exponent = ((largest_bits + _uint32(carry)) >> _MANTISSA_BITS).astype("int32")
             return _e8m0(exponent - (math.frexp(limit)[1] - 1), is_finite)
-        scale = reinterpret("uint32", reinterpret("float32", largest_bits) / tirx.const(limit, "float32"))
-        scale = scale & _uint32(0x7FFFFFFF)
+        wanted = reinterpret("float32", largest_bits) / tirx.const(limit, "float32")
+        if self.encoding.has_tensor_scale:
+            assert tensors
+            wanted = wanted / tensors["tensor_scale"][0]
+        scale, fmt = reinterpret("uint32", wanted) & _uint32(0x7FFFFFFF), self.encoding.scale_format
         if rounding == "nearest":
-            return reinterpret("float32", tirx.max(scale, _uint32(float_bits(MIN_SCALE))))
+            least = _uint32(float_bits(fmt.min_subnormal if fmt else MIN_SCALE))
+            scale = reinterpret("float32", tirx.max(scale, least))
+            return encode(scale, fmt) if fmt else scale
         exponent = (scale + _uint32((1 << _MANTISSA_BITS) - 1)) >> _MANTISSA_BITS
         if self.encoding.scale_format:  # whose least value is subnormal in float32
             is_least = scale <= _uint32(1 << _MANTISSA_BITS - 1)

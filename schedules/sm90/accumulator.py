@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from tvm import ir
@@ -15,6 +15,8 @@ from .block_scales import BlockScales
 
 # For each instruction of a K tile: its A, and where its B starts.
 Steps = Sequence[tuple[Sequence[ir.Expr], ir.Expr | wgmma.Row]]
+# A K tile's steps, in groups that are issued together. They may be made only as they are asked for.
+Batches = Iterable[Steps]
 
 
 def shared_steps(a_start: ir.Expr, a_offset: Any, b_start: ir.Expr, b_offset: Any) -> Steps:
@@ -80,12 +82,13 @@ class Accumulator:
         return [tuple(scale(axis, index) for axis in scales.sharing) for index in range(len(self.values))]
 
     def add_promoted(
-        self, steps: Steps, scales: BlockScales, k_tile: ir.Expr, stride: int, release: Callable[[], None]
+        self, batches: Batches, scales: BlockScales, k_tile: ir.Expr, stride: int, release: Callable[[], None]
     ) -> None:
         """Adds a K tile, and calls `release` as soon as the tensor cores have read it."""
         count = len(self._partial)
         for first in range(0, len(self.values), count):
-            self._issue(self._partial, steps, 2 * first, keep_sums=False)
+            for nth, steps in enumerate(batches):
+                self._issue(self._partial, steps, 2 * first, keep_sums=nth > 0)
             if not first:  # only now, so that the wgmma hides their latency
                 scales.wait_for(k_tile, stride)
                 of_sums = self._scales(scales, k_tile)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 from tvm import ir
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
@@ -19,6 +19,13 @@ _ROWS_AT_ONCE = WARP // _RUN
 _STAGES = 2
 
 
+def is_promoted(scales: object) -> TypeGuard[ScaleGrid]:
+    """Whether they can be applied to the sums of a K tile."""
+    if not isinstance(scales, ScaleGrid) or scales.encoding.scale_format:
+        return False
+    return scales.span % TILE_K == 0 or scales.span >= scales.k
+
+
 def rows_per_scale(grid: ScaleGrid, rows: int) -> int:
     """The neighbours that are sure to share a scale, in a tile of this many rows."""
     shared = math.gcd(grid.encoding.block[0] or rows, rows, grid.row_alignment)
@@ -27,7 +34,7 @@ def rows_per_scale(grid: ScaleGrid, rows: int) -> int:
 
 def scale_count(matrix: Matrix, rows: int) -> int:
     """Of one K tile with this many rows."""
-    return rows // rows_per_scale(matrix.scales, rows) if isinstance(matrix.scales, ScaleGrid) else 0
+    return rows // rows_per_scale(matrix.scales, rows) if is_promoted(matrix.scales) else 0
 
 
 class BlockScales:
@@ -40,9 +47,7 @@ class BlockScales:
         self, tensors: Tensors, matrices: Sequence[Matrix], tile: Sequence[int], pool: SMEMPool
     ) -> None:
         self._tensors = tensors
-        self._grids = {
-            axis: each.scales for axis, each in enumerate(matrices) if isinstance(each.scales, ScaleGrid)
-        }
+        self._grids = {axis: each.scales for axis, each in enumerate(matrices) if is_promoted(each.scales)}
         self.sharing = {axis: rows_per_scale(grid, tile[axis]) for axis, grid in self._grids.items()}
         self._counts = {axis: tile[axis] // shared for axis, shared in self.sharing.items()}
         self._buffers = {  # the padding avoids bank conflicts

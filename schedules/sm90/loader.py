@@ -28,20 +28,21 @@ class TmaLoader:
         shape: tuple[Any, Any],
         tile_rows: int,
         fills_edges: bool = False,
+        row_bytes: int = SWIZZLE_BYTES,
     ) -> None:
         (rows, k), self._matrix, self._tile_rows = shape, matrix, tile_rows
         self._rows, last_rows, outer = rows, (rows - 1) % tile_rows + 1, self._outer_axes()
-        extents = k, rows, *(axis.extent for axis in outer)
+        self._row_bytes, extents = row_bytes, (matrix.stored(k), rows, *(axis.extent for axis in outer))
         strides = [offset(0, 0, each) for each in (matrix.strides[0], *(axis.stride for axis in outer))]
         is_whole = fills_edges or (isinstance(rows, int) and last_rows == tile_rows)
         boxes = [tile_rows] if is_whole else [tile_rows, last_rows]
-        self._maps = [tma.tensor_map(tensors[matrix.name], extents, strides, box) for box in boxes]
+        self._maps = [tma.tensor_map(tensors[matrix.name], extents, strides, box, row_bytes) for box in boxes]
 
     def _outer_axes(self) -> Sequence[BatchAxis]:
         return ()
 
     def _coordinates(self, batch: Any, row: ir.Expr, k: Any) -> list[Any]:
-        return [k, row]
+        return [self._matrix.stored(k), row]
 
     def _map(self, row: ir.Expr) -> ir.Expr:
         return (
@@ -53,7 +54,7 @@ class TmaLoader:
     def bytes_at(self, row: ir.Expr) -> ir.Expr:
         """Of one box, in the tile that starts at this row."""
         rows = self._tile_rows if len(self._maps) == 1 else T.min(self._tile_rows, self._rows - row)
-        return rows * SWIZZLE_BYTES
+        return rows * self._row_bytes
 
     def prefetch_map(self, row: ir.Expr) -> None:
         tma.prefetch_map(self._map(row))
@@ -76,7 +77,7 @@ class BatchedTmaLoader(TmaLoader):
         return self._matrix.own_batch_axes[::-1]
 
     def _coordinates(self, batch: Any, row: ir.Expr, k: Any) -> list[Any]:
-        return [k, row, *reversed(self._matrix.coordinates(batch))]
+        return [self._matrix.stored(k), row, *reversed(self._matrix.coordinates(batch))]
 
 
 class InsideTmaLoader(TmaLoader):
@@ -87,7 +88,7 @@ class InsideTmaLoader(TmaLoader):
 
 
 class Box(NamedTuple):
-    """One copy of a stage: 128 bytes of each of a tile's rows."""
+    """One copy of a stage: a K tile's bytes of each of a tile's rows."""
 
     loader: TmaLoader
     into: ir.Expr

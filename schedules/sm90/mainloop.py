@@ -9,7 +9,7 @@ from tvm.script import tirx as T
 from ...intrinsics import wgmma
 from ...intrinsics.ptx import WARP, assign, register, when
 from ..core.tensors import ceil_div
-from .accumulator import Accumulator, Steps
+from .accumulator import Accumulator, Batches
 from .block_scales import BlockScales
 from .pipeline import Pipeline
 
@@ -19,7 +19,7 @@ def mainloop(
     pipeline: Pipeline,
     scales: BlockScales,
     k_tiles: Any,
-    steps_of: Callable[[ir.Expr], Steps],
+    batches_of: Callable[[ir.Expr], Batches],
     *,
     first: Any = 0,
     stride: int = 1,
@@ -40,21 +40,22 @@ def mainloop(
     with T.serial(ceil_div(k_tiles - first, stride), unroll=False) as turn:
         k_tile = first + turn * stride
         pipeline.consumer_wait()
-        steps = steps_of(k_tile)
-        # Registers that hold A cannot be refilled while it is being multiplied.
-        runs_ahead = not accumulator.promotes and len(steps[0][0]) == 1
+        runs_ahead = False
         if accumulator.promotes:
-            accumulator.add_promoted(steps, scales, k_tile, stride, release)
-        elif runs_ahead:
-            accumulator.issue(steps, keep_sums=turn > 0)
-            wgmma.wait([], pending=1)
-            with when(turn > 0):
-                pipeline.consumer_release_for_warp(previous, lane)
-            assign(previous, pipeline.stage)
+            accumulator.add_promoted(batches_of(k_tile), scales, k_tile, stride, release)
         else:
-            accumulator.issue(steps, keep_sums=turn > 0)
-            wgmma.wait(accumulator.values)
-            release()
+            for nth, steps in enumerate(batches_of(k_tile)):
+                accumulator.issue(steps, keep_sums=True if nth else turn > 0)
+                # Teams that widen hide each other's waits, and their stages are too few to keep one longer.
+                runs_ahead = stride == 1 or len(steps[0][0]) == 1
+                if runs_ahead and not nth:
+                    wgmma.wait([], pending=1)
+                    with when(turn > 0):
+                        pipeline.consumer_release_for_warp(previous, lane)
+                    assign(previous, pipeline.stage)
+            if not runs_ahead:
+                wgmma.wait(accumulator.values)
+                release()
         if meanwhile:
             meanwhile(k_tile)
         pipeline.advance(stride)

@@ -23,7 +23,6 @@ from .pipeline import Pipeline
 from .residual import ResidualLoader
 
 _BATCHED_LOADS_IN_FLIGHT = 4
-_SLOTS = 2  # a warp's subtiles that shared memory holds
 _SUBTILE_WORDS = WARP_ROWS * SWIZZLE_BYTES // 4 // WARP  # in each thread
 
 
@@ -32,9 +31,13 @@ def _vector_lengths(epilogue: Epilogue, tile: tuple[int, int]) -> dict[Load, int
 
 
 class TmaStoreEpilogue:
-    """Made on the host. The last `deferred` subtiles wait in registers, and leave during the next tile."""
+    """Made on the host. The last `deferred` subtiles wait in registers, and leave during the next tile.
 
-    def __init__(self, output: Output, tile: tuple[int, int], deferred: int) -> None:
+    Shared memory has room for so many `slots`, each for a subtile of each warp.
+    """
+
+    def __init__(self, output: Output, tile: tuple[int, int], deferred: int, slots: int) -> None:
+        self._slots = slots
         self._output, self._tile, self._is_batched = output, tile, output.batches is not None
         self._width = SWIZZLE_BYTES // item_bytes(output.epilogue.dtype)
         # Where subtiles do not divide the tile, the last overlaps the one before.
@@ -51,12 +54,12 @@ class TmaStoreEpilogue:
         self._map = tma.tensor_map(output.tensors["out"], extents[:rank], strides[: rank - 1], WARP_ROWS)
 
     @staticmethod
-    def shared_bytes(epilogue: Epilogue, tile: tuple[int, int]) -> int:
-        return _SLOTS * tile[0] * SWIZZLE_BYTES + 4 * sum(_vector_lengths(epilogue, tile).values())
+    def shared_bytes(epilogue: Epilogue, tile: tuple[int, int], slots: int) -> int:
+        return slots * tile[0] * SWIZZLE_BYTES + 4 * sum(_vector_lengths(epilogue, tile).values())
 
     def allocate(self, pool: SMEMPool, thread: ir.Expr, warp: ir.Expr) -> None:
         self._thread, self._warp, self._lane = thread, warp, thread % WARP
-        slots = self._tile[0] // WARP_ROWS * _SLOTS
+        slots = self._tile[0] // WARP_ROWS * self._slots
         self._staging = pool.alloc((slots, WARP_ROWS, SWIZZLE_BYTES), "uint8", align=1024)
         self._vectors = {
             each: pool.alloc((length,), "float32", align=16)
@@ -196,10 +199,10 @@ class TmaStoreEpilogue:
 
     def _store(self, words: list[ir.Expr], first_column: int) -> None:
         """Sends a warp's subtile by way of shared memory. TMA drops what lies past an edge."""
-        slot, lane, tile = bind(self._warp * _SLOTS + self._slot), self._lane, self._last
-        assign(self._slot, (self._slot + 1) % _SLOTS)
+        slot, lane, tile = bind(self._warp * self._slots + self._slot), self._lane, self._last
+        assign(self._slot, (self._slot + 1) % self._slots)
         with when(lane == 0):
-            emit("cp.async.bulk.wait_group.read", _SLOTS - 1)
+            emit("cp.async.bulk.wait_group.read", self._slots - 1)
         T.evaluate(T.cuda.warp_sync())
         if self._output.epilogue.dtype == "float32":
             for index in range(0, len(words), 2):

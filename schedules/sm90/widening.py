@@ -1,90 +1,202 @@
-"""Mixed inputs: FP8 is widened in registers, on its way to wgmma, to meet a wider operand in shared memory.
+"""Mixed inputs: a narrow operand is widened in registers, and meets a 16-bit one that lies in shared memory.
 
-A float32 operand is multiplied as three bfloat16 terms, which hold all 24 bits.
+Nothing is rounded on the way. A value that needs more than 16 bits is multiplied as several bfloat16 terms.
 """
 
+import functools
 import itertools
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from tvm import ir, tirx
+import numpy as np
+from tvm import ir
+from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.script import tirx as T
 
 from ...intrinsics import wgmma, widen
-from ...intrinsics.layouts import SWIZZLE_BYTES, a_fragment_position, swizzled
-from ...intrinsics.ptx import WARP, WARPGROUP, emit, register, when
-from ...intrinsics.wgmma import TILE_K
-from ..core.matrix import Matrix
-from ..core.tensors import Tensors
+from ...intrinsics.layouts import SWIZZLE_BYTES, swizzled
+from ...intrinsics.mma import CHUNK_BYTES, load_words
+from ...intrinsics.ptx import assign, bind, emit, register, when
+from ...lowering.casts import decode
+from ...numerics import codec
+from ...numerics.exact import bfloat16_terms, holds
+from ...numerics.formats import BUILT_IN, E4M3, NATIVE, Format
+from ..core.matrix import Matrix, ScaleGrid
+from ..core.tensors import Tensors, ceil_div
 from .accumulator import Steps
+from .block_scales import is_promoted
+from .folded_scales import FoldedScales
 
-PANEL_K = 64  # of 16-bit values
-_FLOAT32_TERMS = 3
-_LOADS_IN_FLIGHT = 4
-
-
-def panels(wide_dtype: str) -> int:
-    """The 128-byte columns that one K tile of the wide operand takes up in shared memory."""
-    return 2 * _FLOAT32_TERMS if wide_dtype == "float32" else 2
+PANEL_K, STEP_K = 64, 16  # of 16-bit values: in a row of shared memory, and in one instruction
+_CODES = 256
+_HEADROOM = 128  # which keeps e4m3's largest scale finite, once it includes the correction of e2m1's bias
+BATCH = 4
 
 
-def multiplied_dtype(wide_dtype: str) -> str:
-    return "float16" if wide_dtype == "float16" else "bfloat16"
+@dataclass(frozen=True)
+class Widening:
+    """How the two operands become 16-bit values. The narrow one has a byte or half of one for each code."""
+
+    narrow: Matrix
+    wide: Matrix
+
+    @property
+    def format(self) -> Format:
+        assert self.narrow.format
+        return self.narrow.format
+
+    @property
+    def folded(self) -> ScaleGrid | None:
+        """The narrow operand's scales, if each value is multiplied by its own."""
+        grid = self.narrow.scales
+        return grid if isinstance(grid, ScaleGrid) and not is_promoted(grid) else None
+
+    @functools.cached_property
+    def dtype(self) -> str:
+        fmt, half = self.format, BUILT_IN["float16"]
+        fits = self.wide.format == half and not self.wide.scales and holds(half, fmt)
+        if self.folded:
+            is_in_range = fmt.max * E4M3.max <= half.max and fmt.min_subnormal >= 2**-15
+            is_short = self.folded.encoding.scale_format == E4M3 and self.narrow.scaled_terms == 1
+            fits = fits and is_short and is_in_range
+        return "float16" if fits else "bfloat16"
+
+    @property
+    def narrow_terms(self) -> int:
+        if self.dtype == "float16":
+            return 1
+        return self.narrow.scaled_terms if self.folded else bfloat16_terms(self.format)
+
+    @property
+    def copies_wide(self) -> bool:
+        """Whether threads must convert it on its way to shared memory, which TMA cannot do."""
+        return self.wide.dtype != self.dtype or bool(self.wide.scales)
+
+    @property
+    def wide_terms(self) -> int:
+        return self.wide.scaled_terms if self.copies_wide else 1
+
+    @property
+    def has_table(self) -> bool:
+        """Whether the codes are looked up in shared memory, for want of a quicker way."""
+        fills_its_bits = self.format.bits == self.narrow.bits
+        return self.narrow_terms > 1 or not (fills_its_bits and widen.by_bits(self.format, self.dtype))
+
+    @property
+    def defers(self) -> bool:
+        """Whether one product both corrects the bias and scales, by values that are `_HEADROOM` too small."""
+        is_short = bool(self.folded and self.folded.encoding.scale_format == E4M3)
+        return is_short and self.format == BUILT_IN["float4_e2m1fn"] and not self.has_table
+
+    @property
+    def table_bytes(self) -> int:
+        return 4 * _CODES * self.has_table
+
+    def panels(self, tile_k: int) -> int:
+        """The 128-byte columns that a K tile of the wide operand takes up in shared memory."""
+        return self.wide_terms * tile_k // PANEL_K
+
+    def decline(self) -> str:
+        if not np.isfinite(codec.decode(0, self.format)):
+            return f"TMA fills a tile's edge with code 0, which is no number in {self.format.name}"
+        if self.wide.packed:
+            return "the wgmma kernels take no packed activations"
+        if (grid := self.wide.scales) and not (isinstance(grid, ScaleGrid) and grid.encoding.scale_format):
+            return f"wgmma needs FP8 operands whose scales span K or a multiple of {wgmma.TILE_K} of it"
+        if self.folded and (width := self.folded.encoding.block[1]) and (width < STEP_K or width & width - 1):
+            return f"wgmma needs a block's width to be a power of two from {STEP_K}, not {width}"
+        return ""
 
 
-def copy_as_terms(
-    tensors: Tensors,
-    matrix: Matrix,
-    shape: tuple[Any, int],
-    corner: tuple[Any, ir.Expr, ir.Expr],
-    tiles: ir.Var,
-    stage: ir.Expr,
-    thread: ir.Expr,
-) -> None:
-    """A warpgroup copies the float32 tile that starts at a batch, a row and k, with zeros past the edges."""
-    inner = thread % WARP * 4
-    with T.serial(tiles.shape[2] // (4 * _LOADS_IN_FLIGHT)) as step:
-        first = (step * 4 + thread % WARPGROUP // WARP) * _LOADS_IN_FLIGHT
-        loaded = [[register("float32", T.float32(0)) for _ in range(4)] for _ in range(_LOADS_IN_FLIGHT)]
-        for nth, four in enumerate(loaded):
-            row, k = corner[1] + first + nth, corner[2] + inner
-            with when(tirx.all(row < shape[0], k < shape[1])):
-                emit(
-                    "ld.global.v4.f32", *four, tensors[matrix.name].ptr_to([matrix.index(corner[0], row, k)])
-                )
-        for nth, four in enumerate(loaded):
-            for term, pairs in enumerate(widen.bfloat16_terms(four, _FLOAT32_TERMS)):
-                byte = swizzled(first + nth, inner % PANEL_K * 2)
-                emit(
-                    "st.shared.v2.b32",
-                    tiles.ptr_to([stage, term * 2 + inner // PANEL_K, first + nth, byte]),
-                    *pairs,
-                )
-    emit("fence.proxy.async.shared::cta")
+class NarrowOperand:
+    """A stage of its `tiles` is (rows, the bytes of a K tile), as TMA swizzles them."""
 
+    def __init__(self, plan: Widening, tensors: Tensors, tiles: ir.Var, pool: SMEMPool) -> None:
+        self._plan, self._tiles, self._row_bytes = plan, tiles, int(tiles.shape[2])
+        self._tile_k = 8 * self._row_bytes // plan.narrow.bits
+        self._table = pool.alloc((_CODES,), "float32", align=16) if plan.has_table else None
+        self.scales = plan.folded and FoldedScales(tensors, plan.folded, self._tile_k)
 
-def widened_steps(
-    dtypes: tuple[str, str],
-    tiles: ir.Var,
-    stage: ir.Expr,
-    wide_start: ir.Expr,
-    wide_rows: int,
-    thread: ir.Expr,
-) -> Steps:
-    """`dtypes` are those of the FP8 operand, which lies in `tiles`, and of the wide one."""
-    (narrow, wide), fragments = dtypes, []
-    for index in range(TILE_K // 4):
-        row, column = a_fragment_position(thread, index)
-        codes = register("uint16")
-        emit("ld.shared.b16", codes, tiles.ptr_to([stage, row, swizzled(row, column)]))
-        fragments.append(widen.widen_pair(codes, narrow, multiplied_dtype(wide)))
-    needs_clamp = dtypes == ("float8_e5m2", "float32")
-    finite = [widen.clamp_bfloat16_pair(pair) for pair in fragments] if needs_clamp else fragments
-    steps = []
-    # The smallest terms go first, so that the tensor core's truncation costs the least.
-    for panel, step in itertools.product(reversed(range(panels(wide))), range(wgmma.STEPS)):
-        first = (panel % 2 * wgmma.STEPS + step) * 4
-        start = (stage * panels(wide) + panel) * (wide_rows * SWIZZLE_BYTES) + step * wgmma.STEP_BYTES
-        steps.append(
-            ((fragments if panel < 2 else finite)[first : first + 4], wgmma.advanced(wide_start, start))
+    def initialize(self, thread: ir.Expr, threads: int) -> None:
+        """The whole block calls this, before a barrier."""
+        for turn in range(ceil_div(_CODES, threads) if self._table is not None else 0):
+            with when((code := turn * threads + thread) < _CODES):
+                assign(self._table[code], decode(code.astype("uint8"), self._plan.format))  # type: ignore[index]
+
+    def begin(self, rows: Sequence[ir.Expr], lane: ir.Expr) -> None:
+        """`rows` are the two of a tile that a consumer thread holds, which may be any."""
+        first, member = T.cuda.cvta_generic_to_shared(self._tiles.ptr_to([0, 0, 0])), lane % 4
+        byte = 0 if self._plan.narrow.packed else 2 * member
+        offsets = (row * self._row_bytes + swizzled(row, byte, self._row_bytes) for row in rows)
+        self._starts = [bind(first + each.astype("uint32")) for each in offsets]
+        self._member = bind(member.astype("uint32"))
+
+    def batches(self, stage: ir.Expr, wide_start: ir.Expr, wide_rows: int) -> Iterator[Steps]:
+        """Of one K tile. Each is widened while the one before it is multiplied."""
+        plan, steps, per_panel = self._plan, self._tile_k // STEP_K, PANEL_K // STEP_K
+        stage_start = (stage * (int(self._tiles.shape[1]) * self._row_bytes)).astype("uint32")
+        starts = [bind(each + stage_start) for each in self._starts]
+        wide_start = bind(
+            wgmma.advanced(wide_start, stage * (plan.panels(self._tile_k) * wide_rows * SWIZZLE_BYTES))
         )
-    return steps
+        # The smallest terms go first, so that the tensor core's truncation costs the least.
+        terms = sorted(itertools.product(range(plan.narrow_terms), range(plan.wide_terms)), key=sum)[::-1]
+        at_once = 2 if plan.narrow_terms > 1 else min(BATCH, steps // 2)
+        for first in range(0, steps, at_once):
+            own = range(first, first + at_once)
+            codes = [self._codes(start, own) for start in starts]
+            wgmma.wait([], pending=1)  # for the registers of the batch before last
+            fragments = {
+                step: [self._pair(codes[row][2 * nth + half], row, step) for half in (0, 1) for row in (0, 1)]
+                for nth, step in enumerate(own)
+            }
+            batch = []
+            for (own_term, wide_term), step in itertools.product(terms, own):
+                fragment = [each[own_term] for each in fragments[step]]
+                if wide_term and plan.format.special == "ieee":
+                    fragment = [widen.clamp_bfloat16_pair(pair) for pair in fragment]
+                panel, inner = divmod(wide_term * steps + step, per_panel)
+                byte = panel * wide_rows * SWIZZLE_BYTES + inner * wgmma.STEP_BYTES
+                batch.append((fragment, wgmma.advanced(wide_start, byte)))
+            yield batch
+
+    def _codes(self, start: ir.Expr, steps: range) -> list[ir.Expr]:
+        """Of one row, for each pair: its two bytes, or if it is packed, a word that holds its byte."""
+        if self._plan.narrow.packed:
+            codes = [register("uint32") for _ in range(2 * len(steps))]
+            for nth, step in enumerate(steps[::2]):
+                load_words("shared", codes[4 * nth : 4 * nth + 4], start ^ T.uint32(step // 2 * CHUNK_BYTES))
+            return codes
+        codes = [register("uint16") for _ in range(2 * len(steps))]
+        for own, (step, byte) in zip(codes, itertools.product(steps, (0, 8)), strict=True):
+            emit("ld.shared.b16", own, (start ^ T.uint32(step * CHUNK_BYTES)) + T.uint32(byte))
+        return codes
+
+    def _pair(self, codes: ir.Expr, row: int, step: int) -> list[ir.Expr]:
+        """Its terms."""
+        plan, k = self._plan, step * STEP_K
+        if self._table is not None:
+            bits, word = plan.narrow.bits, codes.astype("uint32")
+            word = bind(word >> self._member * T.uint32(8)) if plan.narrow.packed else word
+            values = [bind(self._table[word >> shift & T.uint32((1 << bits) - 1)]) for shift in (0, bits)]
+            if plan.narrow_terms > 1:
+                scaled = (
+                    [bind(each * self.scales.value(row, k)) for each in values] if self.scales else values
+                )
+                return [pairs[0] for pairs in widen.bfloat16_terms(scaled, plan.narrow_terms)]
+            pair = widen.pack_pair(values, plan.dtype)
+        elif plan.narrow.packed:
+            pair = widen.widen_nibbles(codes, self._member, plan.format, plan.dtype, not plan.defers)
+        elif plan.format in NATIVE:
+            pair = widen.widen_pair(codes, plan.format.name, plan.dtype)
+        else:
+            pair = widen.widen_bytes(codes.astype("uint32"), 0, plan.format, plan.dtype)
+        if not self.scales:
+            return [pair]
+        factor = widen.correction(plan.format, plan.dtype) / _HEADROOM if plan.defers else 1
+        return [widen.scale_pair(pair, self.scales.pair(row, k, plan.dtype, factor), plan.dtype)]
+
+    def finish(self, sums: Sequence[ir.Expr]) -> None:
+        """After the last K tile."""
+        for each in sums if self._plan.defers else ():
+            assign(each, each * T.float32(_HEADROOM))

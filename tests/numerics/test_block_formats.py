@@ -15,7 +15,7 @@ from references import NF4, name_of
 import tvm_fp8 as fp8
 from tvm_fp8.numerics import reference
 from tvm_fp8.numerics.formats import E4M3, E8M0
-from tvm_fp8.numerics.scaling import BLOCK_FORMATS, OF_CHECKPOINTS, Encoding
+from tvm_fp8.numerics.scaling import BLOCK_FORMATS, Encoding
 from tvm_fp8.ops import Quantize
 from tvm_fp8.runtime.kernels import run
 from tvm_fp8.runtime.tensors import wrap
@@ -126,7 +126,7 @@ def test_an_encoding_describes_its_storage():
     mx, nvfp4 = Encoding(E4M3, "mx"), Encoding(E2M1, "nvfp4", packed=True)
     assert (mx.scale_format, mx.scale_dtype, mx.data_shape(3, 65)) == (E8M0, "uint8", (3, 65))
     assert (nvfp4.scale_format, nvfp4.has_tensor_scale, nvfp4.grid(3, 65)) == (E4M3, True, (3, 5))
-    assert nvfp4.data_shape(3, 65) == reference.pack(np.zeros((3, 65), np.uint8)).shape
+    assert nvfp4.data_shape(3, 66) == reference.pack(np.zeros((3, 66), np.uint8)).shape
     with pytest.raises(ValueError, match="only 4-bit codes can be packed"):
         Encoding(E4M3, "row", packed=True)
 
@@ -139,13 +139,13 @@ def test_stored_text_is_that_of_the_release():
     assert Encoding.from_json(packed.to_json()) == packed != Encoding(E2M1, "mx")
 
 
-@pytest.mark.parametrize("scaling", ["nvfp4", "mx-up"])
-def test_a_block_format_with_no_kernels_is_refused(scaling):
+@pytest.mark.parametrize("scaling", ["nvfp4-joined", "ue8m0"])
+def test_an_internal_block_format_is_refused(scaling):
     with pytest.raises(ValueError, match="scaling must be"):
         fp8.quantize(uneven(2, 32), E2M1, scaling)
 
 
-@pytest.mark.parametrize("scaling", OF_CHECKPOINTS)
+@pytest.mark.parametrize("scaling", ["mx-up", "mx-compressed", "ue8m0"])
 def test_the_scales_of_other_programs_have_the_bits_of_the_reference(scaling, device):
     x, encoding = uneven(9, 256), Encoding(E4M3, scaling)
     for row, largest in enumerate([0, 1.75, np.nextafter(np.float32(1.75), 0), 448, 449, 2e-36, 3e38]):

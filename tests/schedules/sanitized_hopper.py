@@ -44,9 +44,13 @@ for m in (5, 20, 33, 200, 2100 if mode in ("row", "fast", "block") else 300):
 if mode == "row":  # the kernel that quantizes a lone row, and those with a gate
     device, held_as, half = Device("cuda"), quantized._encoding, N // 2 - 4
     op, out = Linear(N, K, held_as, held_as, None, "float32"), on_gpu(np.zeros((1, N)))
-    lone_row = compiled_lone_row(Quantize(K, "float32", held_as), op, 2, device)
-    lone_row(on_gpu(values[:1]), quantized.data, quantized.scale, out)
+    lone_row = compiled_lone_row(
+        Quantize(K, "float32", held_as), (op, dataclasses.replace(op, n=72)), 2, device
+    )
+    other, its_out = fp8.quantize(on_gpu(-w[:72])), on_gpu(np.zeros((1, 72)))
+    lone_row(on_gpu(values[:1]), quantized.data, quantized.scale, out, other.data, other.scale, its_out)
     np.testing.assert_array_equal(out.numpy(), values[:1] @ w.T)
+    np.testing.assert_array_equal(its_out.numpy(), -out.numpy()[:, :72])
     draft, quantized = Draft(), fp8.quantize(on_gpu(w[: 2 * half]))
     draft.do("subtract", draft.do("product"), draft.put(Step("product", start=half)))
     gated = compiled(dataclasses.replace(op, n=2 * half, epilogue=draft.formula()), device)

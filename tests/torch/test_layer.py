@@ -1,6 +1,7 @@
 """Our layer is a torch.nn.Linear wherever a program can tell."""
 
 import copy
+import dataclasses
 import io
 import logging
 
@@ -18,7 +19,7 @@ from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.ops import CastRows, Linear, Quantize
 from tvm_fp8.runtime.layers import layer_function, lone_row_function
-from tvm_fp8.torch import calls, quantize_
+from tvm_fp8.torch import calls, operators, quantize_
 
 IDS = torch.randint(99, (2, 12), generator=torch.Generator().manual_seed(0))
 
@@ -202,6 +203,46 @@ def test_a_layer_is_one_call_and_a_shared_input_is_quantized_once(mode, launches
         assert launches == [1, 0, 0, 1, 1, 0, 1]
 
 
+@torch.no_grad()
+def test_static_scales_share_an_input_only_while_they_are_equal(launches, device):
+    model, ids = tiny("square").to(device), IDS.to(device)
+    quantize_(model, "static", calibration=[ids])
+    for order in ([1, 0, 0, 1, 1, 0, 1], [1, 0, 1, 1, 1, 0, 1]):
+        with torch.enable_grad():
+            expected = model(ids).logits
+        launches.clear()
+        assert torch.equal(model(ids).logits, expected) and launches == order
+        model.model.layers[0].self_attn.v_proj.input_scale.mul_(0.3)
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "static", "block", fp8.Recipe(weights=(128, 128))], ids=str)
+@torch.no_grad()
+def test_for_one_token_the_layers_that_read_it_are_one_call(recipe, device, monkeypatch):
+    model, token = tiny("square").to(device), IDS[:1, :1].to(device)
+    attention, counts, run_several = model.model.layers[0].self_attn, [], calls.run_several
+    attention.k_proj.bias = torch.nn.Parameter(torch.randn_like(attention.k_proj.weight[:, 0]))
+    quantize_(model, recipe, calibration=[IDS.to(device)] if recipe == "static" else None)
+    for owner in (calls, operators):
+        monkeypatch.setattr(
+            owner, "run_several", lambda *args: (counts.append(len(args[1]) // 4), run_several(*args))[1]
+        )
+
+    def outputs(run):
+        result = run(token, use_cache=True)
+        return result.logits, result.past_key_values.layers[0].keys
+
+    with torch.enable_grad():
+        expected = outputs(model)
+    torch.compiler.reset()
+    for run in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
+        counts.clear()
+        torch.testing.assert_close(outputs(run), expected)
+        assert counts == [3, 2]
+    counts.clear()
+    attention.k_proj.register_forward_pre_hook(lambda _, args: args[0] * 0)
+    assert not torch.equal(outputs(model)[1], expected[1]) and counts == [2]
+
+
 @torch.inference_mode()
 def test_an_input_that_may_have_changed_is_quantized_again(launches):
     model, x = tiny("square"), torch.randn(3, 256)
@@ -228,9 +269,12 @@ def test_a_layers_call_passes_the_cuda_compiler(kind, scaling, tmp_path):
     held_as, target = encoding(scaling=scaling), resolve_target(HOPPER)
     ops = kind(128, "bfloat16", held_as), Linear(64, 128, held_as, held_as, "bfloat16", "bfloat16")
     func = layer_function(*ops, target)
-    assert "tirx.kernel_launch_params" in func.attrs
+    lone_row = lone_row_function(
+        ops[0], [ops[1], dataclasses.replace(ops[1], n=24, bias_dtype=None)], 3, target
+    )
+    assert all("tirx.kernel_launch_params" in each.attrs for each in (func, lone_row()))
     assert len(kernels_of(build(func, target), "sm_90a", tmp_path)) > 2
-    assert len(kernels_of(build(lone_row_function(*ops, 3, target), target), "sm_90a", tmp_path)) == 1
+    assert len(kernels_of(build(lone_row(), target), "sm_90a", tmp_path)) == 1
 
 
 @pytest.mark.gpu

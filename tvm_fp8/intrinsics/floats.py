@@ -81,6 +81,14 @@ def store(buffer: ir.Var, index: Any, values: Sequence[ir.Expr]) -> None:
         store_words("global", buffer.ptr_to([index + start * per_word]), words[start : start + _WORDS])
 
 
+def store_if(condition: ir.Expr, buffer: ir.Var, index: Any, values: Sequence[ir.Expr]) -> None:
+    """One value or two, with no branch."""
+    dtype, size = str(buffer.dtype), len(values) * buffer.dtype.bits
+    words = pack([*values, *values][:2] if size == 16 else values, dtype)
+    name = {16: "st.global.u16", 32: "st.global.b32", 64: "st.global.v2.b32"}[size]
+    T.evaluate(T.ptx[name](buffer.ptr_to([index]), *words, pred=condition))
+
+
 def exp2(x: ir.Expr) -> ir.Expr:
     """In the special-function unit, as `reciprocal` is. Both flush subnormals to zero."""
     result = register("float32")

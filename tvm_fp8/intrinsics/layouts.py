@@ -45,9 +45,9 @@ def a_fragment_position(thread: Any, index: Any) -> tuple[Any, Any]:
     return accumulator_position(thread, index * 2)
 
 
-def swizzled(row: Any, byte: Any) -> Any:
-    """Where TMA's 128-byte swizzle puts this byte within its row."""
-    return ((byte // 16) ^ (row % 8)) * 16 + byte % 16
+def swizzled(row: Any, byte: Any, row_bytes: int = SWIZZLE_BYTES) -> Any:
+    """Where TMA's swizzle puts this byte within its row, which has 32, 64 or 128."""
+    return ((byte // 16) ^ (row % 8 // (SWIZZLE_BYTES // row_bytes))) * 16 + byte % 16
 
 
 def shared_offset(row: Any, byte: Any, row_bytes: int) -> Any:

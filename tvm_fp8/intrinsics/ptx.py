@@ -68,10 +68,10 @@ def either(condition: ir.Expr, then: Callable[[], None], otherwise: Callable[[],
             otherwise()
 
 
-def permute_bytes(low: ir.Expr, high: ir.Expr, selector: int) -> ir.Expr:
-    """Each hexadecimal digit of `selector` picks one of the eight bytes."""
+def permute_bytes(low: ir.Expr, high: ir.Expr, selector: Any) -> ir.Expr:
+    """Each hexadecimal digit of `selector` picks one of the eight bytes, or with 8 added, its sign."""
     result = register("uint32")
-    emit("prmt.b32", result, low, high, T.uint32(selector))
+    emit("prmt.b32", result, low, high, T.uint32(selector) if isinstance(selector, int) else selector)
     return result
 
 
@@ -86,6 +86,13 @@ def pin(value: ir.Expr) -> None:
 def from_lane(value: ir.Expr, lane: Any) -> ir.Expr:
     result = register(str(value.ty.dtype))
     emit("shfl_sync.idx.b32", result, value, T.Cast("uint32", lane), T.uint32(WARP - 1), T.uint32(0xFFFFFFFF))
+    return result
+
+
+def from_neighbour(value: ir.Expr, member: int, lanes: int) -> ir.Expr:
+    """From one of each group of neighbouring lanes, whose size is a power of two."""
+    result, groups = register(str(value.ty.dtype)), T.uint32((WARP - lanes) << 8 | WARP - 1)
+    emit("shfl_sync.idx.b32", result, value, T.uint32(member), groups, T.uint32(0xFFFFFFFF))
     return result
 
 

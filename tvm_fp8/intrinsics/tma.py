@@ -22,12 +22,18 @@ __device__ __forceinline__ void wait_for_phase(unsigned barrier, unsigned phase)
                "@!done bra again; }" :: "r"(barrier), "r"(phase) : "memory");
 }
 """
-_SWIZZLE_128B = _L2_PROMOTION_256B = 3
+_SWIZZLES, _L2_PROMOTION_256B = {32: 1, 64: 2, 128: 3}, 3
 _EVICT_FIRST = 0x12F0000000000000  # the L2 policy, as CUTLASS's CacheHintSm90 has it
 
 
-def tensor_map(buffer: ir.Var, extents: Sequence[Any], strides: Sequence[ir.Expr], box_rows: Any) -> ir.Expr:
-    """On the host: describes a tensor that is copied in swizzled boxes, 128 bytes wide. Gives its address.
+def tensor_map(
+    buffer: ir.Var,
+    extents: Sequence[Any],
+    strides: Sequence[ir.Expr],
+    box_rows: Any,
+    box_bytes: int = SWIZZLE_BYTES,
+) -> ir.Expr:
+    """On the host: describes a tensor that is copied in swizzled boxes. Gives its address.
 
     `strides` are those of every axis but the first, in elements. Loads past an edge give zeros, and stores
     past an edge are dropped.
@@ -35,8 +41,8 @@ def tensor_map(buffer: ir.Var, extents: Sequence[Any], strides: Sequence[ir.Expr
     item_bytes, rank = buffer.dtype.bits // 8, len(extents)
     handle = T.Bind(T.tvm_stack_alloca("tensormap", 1), T.handle("tensormap").ty)
     shape = *extents, *(stride * item_bytes for stride in strides)
-    box = SWIZZLE_BYTES // item_bytes, box_rows, *[1] * (rank - 2)
-    options = *[1] * rank, 0, _SWIZZLE_128B, _L2_PROMOTION_256B, 0
+    box = box_bytes // item_bytes, box_rows, *[1] * (rank - 2)
+    options = *[1] * rank, 0, _SWIZZLES[box_bytes], _L2_PROMOTION_256B, 0
     encode = "runtime.cuTensorMapEncodeTiled"
     T.evaluate(T.call_packed(encode, handle, str(buffer.dtype), rank, buffer.data, *shape, *box, *options))
     return T.address_of(handle)

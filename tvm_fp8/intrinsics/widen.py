@@ -6,7 +6,8 @@ import numpy as np
 from tvm import ir
 from tvm.script import tirx as T
 
-from ..numerics.formats import BUILT_IN
+from ..numerics.exact import holds
+from ..numerics.formats import BUILT_IN, E5M2, Format
 from .ptx import PTX_TYPES, bind, emit, permute_bytes, register
 
 
@@ -36,30 +37,75 @@ def _both(half: int) -> ir.Expr:
     return T.uint32(half * 0x10001)
 
 
-def scale_pair(pair: ir.Expr, factor: float, dtype: str) -> ir.Expr:
+def scale_pair(pair: ir.Expr, factor: float | ir.Expr, dtype: str) -> ir.Expr:
+    """By one number, or by another pair."""
     result, negative_zero = register("uint32"), _both(0x8000)
-    emit(
-        f"fma.rn.{PTX_TYPES[dtype]}x2",
-        result,
-        pair,
-        _both(int(np.array(factor, dtype).view(np.uint16))),
-        negative_zero,
-    )
+    if isinstance(factor, int | float):
+        factor = _both(int(np.array(factor, dtype).view(np.uint16)))
+    emit(f"fma.rn.{PTX_TYPES[dtype]}x2", result, pair, factor, negative_zero)
     return result
 
 
-def _widen_with_bits(high_bytes: ir.Expr, source_dtype: str, dtype: str) -> ir.Expr:
-    """Moves each code's fields into place, and corrects the bias with a product, which handles subnormals."""
-    source, wide = BUILT_IN[source_dtype], BUILT_IN[dtype]
-    shift = wide.exponent_bits - source.exponent_bits
-    if shift == 0:  # e5m2 is the top half of a float16
-        return high_bytes
+def by_bits(fmt: Format, dtype: str) -> bool:
+    """Whether `widen_bytes` or `widen_nibbles` takes a format of their size."""
+    wide = BUILT_IN[dtype]
+    if fmt.values or not (fmt.signed and fmt.subnormals and fmt.bias >= 0 and holds(wide, fmt)):
+        return False
+    has_room = fmt.exponent_bits < wide.exponent_bits or fmt == E5M2
+    return has_room and (fmt.special != "fn" or fmt.mantissa_bits > 0)
 
-    magnitudes = bind((high_bytes >> shift) & _both(0x7F00 >> shift))
-    # The sum carries into the next bit only from NaN or infinity, whose wider exponent must be all ones.
-    is_special = (magnitudes + _both((0x7F - source._max_code) << 8 >> shift)) & _both(0x8000 >> shift)
-    small = (high_bytes & _both(0x8000)) | magnitudes | is_special * T.uint32((1 << shift) - 1)
-    return scale_pair(small, 2.0 ** (wide.bias - source.bias), dtype)
+
+def correction(fmt: Format, dtype: str) -> float:
+    return 2.0 ** (BUILT_IN[dtype].bias - fmt.bias)
+
+
+def _widen_with_bits(signed: ir.Expr, fmt: Format, dtype: str, corrects: bool = True) -> ir.Expr:
+    """Each half of `signed` has a code at the top of its low byte, and copies of the sign above that.
+
+    One shift moves the fields into place. A product with `correction` then makes the bias right, and also
+    handles subnormals.
+    """
+    wide = BUILT_IN[dtype]
+    lowest, spare = wide.mantissa_bits - fmt.mantissa_bits, wide.exponent_bits - fmt.exponent_bits
+    fields, moved = (fmt._sign_bit - 1) << lowest, signed << wide.mantissa_bits - 7 + fmt.exponent_bits
+    small = bind(moved & _both(0x8000 | fields))
+    if fmt.special == "fnuz":  # the sum reaches the sign's bit from any magnitude but zero
+        is_nan = bind(small & ~((moved & _both(fields)) + _both(0x7FFF)) & _both(0x8000))
+        small = small | is_nan - (is_nan >> 15)
+    elif fmt.special != "finite" and spare:
+        # The sum carries into the next bit only from NaN or infinity, whose wider exponent must be all ones.
+        carry = (small + _both(fields - (fmt._max_code << lowest))) & _both(fmt._sign_bit << lowest)
+        small = small | carry * T.uint32((1 << spare) - 1)
+    return scale_pair(small, correction(fmt, dtype), dtype) if corrects and wide.bias != fmt.bias else small
+
+
+def widen_bytes(word: ir.Expr, half: int, fmt: Format, dtype: str) -> ir.Expr:
+    """The two 8-bit codes in one half of a word."""
+    if (fmt, dtype) == (E5M2, "float16"):  # it is the top half of one
+        return permute_bytes(word, T.uint32(0), (0x1404, 0x3424)[half])
+    return _widen_with_bits(permute_bytes(word, word, (0x9180, 0xB3A2)[half]), fmt, dtype)
+
+
+def widen_nibbles(word: ir.Expr, byte: ir.Expr, fmt: Format, dtype: str, corrects: bool) -> ir.Expr:
+    """The two 4-bit codes in one byte of a word. Unless it `corrects`, the caller must."""
+    signed = permute_bytes(word << 4, word, byte * T.uint32(0x1111) + T.uint32(0xC480))
+    return _widen_with_bits(signed, fmt, dtype, corrects)
+
+
+def in_both_halves(pair: ir.Expr, half: int) -> ir.Expr:
+    """One of the two values. In this form, an instruction that reads it needs no other before it."""
+    halves, result = [register("uint16"), register("uint16")], register("uint32")
+    emit("mov.b32", *halves, pair)
+    emit("mov.b32", result, halves[half], halves[half])
+    return result
+
+
+def widen_powers(word: ir.Expr) -> ir.Expr:
+    """The two e8m0 codes in the low half of a word, to bfloat16."""
+    exponents, result = permute_bytes(word, T.uint32(0), 0x4140) << 7, register("uint32")
+    emit("fma.rn.bf16x2", result, exponents, T.uint32(0), exponents)  # infinity becomes NaN
+    emit("max.NaN.bf16x2", result, result, _both(0x0040))  # and zero 2^-127
+    return result
 
 
 def widen_quad(codes: ir.Expr, source_dtype: str, dtype: str, has_cvt: bool) -> list[ir.Expr]:
@@ -68,8 +114,7 @@ def widen_quad(codes: ir.Expr, source_dtype: str, dtype: str, has_cvt: bool) -> 
         halves = [register("uint16"), register("uint16")]
         emit("mov.b32", *halves, codes)
         return [widen_pair(half, source_dtype, dtype) for half in halves]
-    spread = (permute_bytes(codes, T.uint32(0), selector) for selector in (0x1404, 0x3424))
-    return [_widen_with_bits(high_bytes, source_dtype, dtype) for high_bytes in spread]
+    return [widen_bytes(codes, half, BUILT_IN[source_dtype], dtype) for half in (0, 1)]
 
 
 def bfloat16_terms(values: Sequence[ir.Expr], count: int) -> list[list[ir.Expr]]:

@@ -20,3 +20,19 @@ def holds(wide: Format | None, fmt: Format | None) -> bool:
         return wide is None
     is_ieee = wide.special == "ieee" and wide.bits >= 16
     return wide == fmt or (is_ieee and bool(np.isin(finite_values(fmt), finite_values(wide)).all()))
+
+
+@functools.cache
+def significant_bits(fmt: Format | None) -> int:
+    """The most that any of its values has, from the first one to the last."""
+    if fmt is None:
+        return 24
+    significands = np.ldexp(np.frexp(finite_values(fmt))[0], 24).astype(np.int64)
+    every = int(np.bitwise_or.reduce(np.abs(significands)))
+    return 25 - (every & -every).bit_length()
+
+
+def bfloat16_terms(*factors: Format | None) -> int:
+    """How many add up to any product of values of these formats. Three hold any float32."""
+    bits = sum(count for count in map(significant_bits, factors) if count > 1)
+    return min(3, max(1, -(-bits // 8)))

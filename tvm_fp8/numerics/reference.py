@@ -65,11 +65,12 @@ def _blocks(
 
 
 def _tensor_scale(x: NDArray[np.float32], fmt: Format, block_format: BlockFormat) -> np.float32:
-    """It gives the block with the largest element the largest scale."""
+    """It gives the largest block the largest scale. As an inverse, it is exact in a file that inverts it."""
     if not block_format.has_tensor_scale:
         return np.float32(1)
     reach = fmt.max * (block_format.scale_format.max if block_format.scale_format else 1)
-    return np.maximum(np.abs(x).max(initial=0) / np.float32(reach), np.float32(MIN_SCALE))
+    with np.errstate(divide="ignore", over="ignore"):
+        return np.maximum(1 / (np.float32(reach) / np.abs(x).max(initial=0)), np.float32(MIN_SCALE))
 
 
 def _scale(largest: np.float32, fmt: Format, block_format: BlockFormat, tensor_scale: np.float32) -> float:

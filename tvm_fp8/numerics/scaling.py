@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from .formats import BUILT_IN, E4M3, E8M0, NATIVE, Format, is_built_in
 
-Scaling = Literal["tensor", "row", "mx"] | tuple[int, int]
+Scaling = Literal["tensor", "row", "mx", "mx-up", "nvfp4"] | tuple[int, int]
 
 # The least normal float32. It keeps the scale of a zero block finite and safe to divide by.
 MIN_SCALE = 2.0**-126
@@ -40,6 +40,7 @@ class BlockFormat:
     scale_rounding: ScaleRounding = "nearest"
     # A second scale, in float32, for the whole tensor, which brings the others into their format's range.
     has_tensor_scale: bool = False
+    is_joined: bool = False  # of several tensors, so that each row has its own tensor's scale
 
 
 BLOCK_FORMATS = {
@@ -50,9 +51,10 @@ BLOCK_FORMATS = {
     "mx-compressed": BlockFormat((1, 32), E8M0, "exponent of two bits"),  # as compressed-tensors has it
     "ue8m0": BlockFormat((1, 128), None, "up to a power of two"),  # as DeepGEMM has it
     "nvfp4": BlockFormat((1, 16), E4M3, has_tensor_scale=True),
+    "nvfp4-joined": BlockFormat((1, 16), E4M3, has_tensor_scale=True, is_joined=True),
 }
-_PUBLIC = ("tensor", "row", "mx")  # the only names that a user may pass
-OF_CHECKPOINTS = ("mx-up", "mx-compressed", "ue8m0")  # for the activations of other programs' checkpoints
+_PUBLIC = ("tensor", "row", "mx", "mx-up", "nvfp4")  # the only names that a user may pass
+_JOINED: dict[Any, str] = {"tensor": "row", "nvfp4": "nvfp4-joined"}
 _MAX_BLOCK = 2**15
 
 
@@ -64,14 +66,15 @@ def check_scaling(scaling: Any) -> Scaling:
         return int(scaling[0]), int(scaling[1])
     if not isinstance(scaling, str) or scaling not in _PUBLIC:
         raise ValueError(
-            f"scaling must be 'tensor', 'row', 'mx' or a block such as (1, 128), of up to {_MAX_BLOCK} "
-            f"each way, not {scaling!r}"
+            f"scaling must be {', '.join(map(repr, _PUBLIC))} or a block such as (1, 128), of up to "
+            f"{_MAX_BLOCK} each way, not {scaling!r}"
         )
     return scaling  # type: ignore[return-value]
 
 
 def stored_scaling(scaling: Any) -> Scaling:
-    return scaling if scaling in OF_CHECKPOINTS else check_scaling(scaling)
+    is_named = isinstance(scaling, str) and scaling in BLOCK_FORMATS
+    return scaling if is_named else check_scaling(scaling)
 
 
 def scaling_name(scaling: Scaling) -> str:
@@ -94,6 +97,8 @@ class Encoding:
     def __post_init__(self) -> None:
         if self.packed and self.format.bits != 4:
             raise ValueError(f"only 4-bit codes can be packed, and {self.format.name} has {self.format.bits}")
+        if self.packed and (self.block[1] or 0) % 2:
+            raise ValueError(f"packed codes need blocks of an even width, not {self.block[1]}")
 
     @functools.cached_property
     def key(self) -> str:
@@ -121,9 +126,28 @@ class Encoding:
     def has_tensor_scale(self) -> bool:
         return self.block_format.has_tensor_scale
 
-    def data_shape(self, rows: Any, columns: Any) -> tuple[Any, Any]:
-        """The shape in which a matrix's codes are stored."""
-        return rows, (columns + 1) // 2 if self.packed else columns
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """What the names of a quantized operand's tensors end in: its data, and then its scales."""
+        return ("", "_scale", "_tensor_scale")[: 2 + self.has_tensor_scale]
+
+    def data_shape(self, *shape: Any) -> tuple[Any, ...]:
+        """The shape in which a tensor's codes are stored."""
+        if self.packed and shape[-1] % 2:
+            raise ValueError(f"packed codes need an even number of columns, not {shape[-1]}")
+        return (*shape[:-1], shape[-1] // 2) if self.packed else shape
+
+    def value_shape(self, *stored: Any) -> tuple[Any, ...]:
+        """The reverse."""
+        return (*stored[:-1], stored[-1] * 2) if self.packed else stored
+
+    def tensor_scale_shape(self, rows: Any) -> tuple[Any, int]:
+        return rows if self.block_format.is_joined else 1, 1
+
+    @property
+    def joined(self) -> "Encoding":
+        """That of several such matrices, one below another, where each keeps the scale that spans it."""
+        return dataclasses.replace(self, scaling=stored_scaling(_JOINED.get(self.scaling, self.scaling)))
 
     def grid(self, rows: Any, columns: Any) -> tuple[Any, Any]:
         """The shape of the scales. Blocks at the edges may be ragged."""

@@ -27,12 +27,11 @@ class GroupedLinear(Linear):
     The rest of the output is zero. The scales of w are those of one matrix of all its rows.
     """
 
-    name, arities = "grouped_linear", (5, 4, 3)
+    name, arities = "grouped_linear", (6, 5, 4, 3)
 
     groups: int = 1
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         if not 1 <= self.groups <= MOST_GROUPS:
             raise ValueError(f"takes 1 to {MOST_GROUPS} groups, not {self.groups}")
 
@@ -56,7 +55,7 @@ class GroupedLinear(Linear):
         dense = super().gemm
         a = _with_grid(dense.a, row_alignment=1)
         b = _with_grid(dense.b, batch_rows=self.n, row_alignment=self.n)
-        b = dataclasses.replace(b, batch=(BatchAxis(self.groups, self.n * self.k),))
+        b = dataclasses.replace(b, batch=(BatchAxis(self.groups, self.n * b.strides[0]),))
         return dataclasses.replace(dense, a=a, b=b, groups=self.groups)
 
     @property

@@ -40,7 +40,7 @@ class Linear(GraphOperator):
     """out = epilogue(x @ w.T + bias). A gated epilogue gives half as many columns."""
 
     name = "linear"
-    arities: ClassVar[tuple[int, ...]] = 4, 3
+    arities: ClassVar[tuple[int, ...]] = 5, 4, 3
 
     n: int
     k: int
@@ -51,11 +51,6 @@ class Linear(GraphOperator):
     accumulate: Accumulate = "float32"
     cast: Path | None = None
     epilogue: Formula | None = None
-
-    def __post_init__(self) -> None:
-        for encoding in self.encodings.values():
-            if encoding.has_tensor_scale or encoding.packed:
-                raise NotImplementedError(f"no kernel multiplies {encoding!r}")
 
     def __str__(self) -> str:
         after = f", then {self.epilogue}{' of its halves' * self.is_gated}" if self.epilogue else ""
@@ -129,10 +124,11 @@ class Linear(GraphOperator):
     @classmethod
     def from_call(cls, attributes: Mapping[str, str], arguments: Sequence[Operand]) -> Self:
         """The arguments are x, its scales if it is quantized, w as (N, K), and its scales."""
-        x, w, out_dtype = arguments[0], arguments[-2], out_dtype_in(attributes)
+        w_as, out_dtype = Encoding.from_json(attributes["w"]), out_dtype_in(attributes)
+        x, w = arguments[0], arguments[-len(w_as.parts)]
         n = w.shape[0] if w.shape and isinstance(w.shape[0], int) else 0
         held_as = Encoding.from_json(attributes["x"]) if attributes["x"] else float_dtype(x)
-        return cls(n, static_columns(x), held_as, Encoding.from_json(attributes["w"]), None, out_dtype)
+        return cls(n, static_columns(x), held_as, w_as, None, out_dtype)
 
     def results(self, arguments: Sequence[Operand]) -> list[Operand]:
         return [Operand((*arguments[0].shape[:-1], self.n), self.out_dtype)]
@@ -156,15 +152,18 @@ def _matrix(name: str, held_as: HeldAs, k: int) -> Matrix:
     if isinstance(held_as, str):
         return Matrix(name, BUILT_IN.get(held_as), (k, 1), math.gcd(CHUNK_BYTES, k * item_bytes(held_as)))
     scales = None if held_as.scales_the_sum else ScaleGrid(f"{name}_scale", held_as, k)
-    alignment = math.gcd(CHUNK_BYTES, k * item_bytes(held_as.format.storage))
-    return Matrix(name, held_as.format, (k, 1), alignment, scales)
+    (columns,) = held_as.data_shape(k)
+    alignment = math.gcd(CHUNK_BYTES, columns * item_bytes(held_as.format.storage))
+    return Matrix(name, held_as.format, (columns, 1), alignment, scales, packed=held_as.packed)
 
 
 def _scales(held_as: HeldAs, of_each_row: Load) -> list[Load]:
     """One that spans K, and so waits for the whole sum, or none."""
-    if isinstance(held_as, str) or not held_as.scales_the_sum:
+    if isinstance(held_as, str) or not (held_as.scales_the_sum or held_as.has_tensor_scale):
         return []
-    return [of_each_row if held_as.block[0] else dataclasses.replace(of_each_row, index=lambda *_: 0)]
+    load = dataclasses.replace(of_each_row, name=of_each_row.name + held_as.parts[-1])
+    is_by_row = held_as.block_format.is_joined if held_as.has_tensor_scale else held_as.block[0]
+    return [load if is_by_row else dataclasses.replace(load, index=lambda *_: 0)]
 
 
 def _by_column(op: Linear, name: str, start: int) -> Load:
@@ -181,8 +180,8 @@ def _auxiliary(source: Source) -> Load:
 
 def _epilogue(op: Linear) -> Epilogue:
     starts = (0, op.n // 2) if op.is_gated else (0,)
-    of_x = _scales(op.x, Load("x_scale", "row", lambda _, row, column: row))
-    of_w = {start: _scales(op.w, _by_column(op, "w_scale", start)) for start in starts}
+    of_x = _scales(op.x, Load("x", "row", lambda _, row, column: row))
+    of_w = {start: _scales(op.w, _by_column(op, "w", start)) for start in starts}
     biases = {start: [_by_column(op, "bias", start)] if op.bias_dtype else [] for start in starts}
     sources = {source: _auxiliary(source) for source in (op.epilogue.sources if op.epilogue else ())}
 

@@ -16,8 +16,13 @@ HeldAs = Encoding | str  # quantized, or unscaled in this dtype
 def tensor_operands(name: str, held_as: HeldAs, shape: tuple[Any, ...]) -> dict[str, Operand]:
     if isinstance(held_as, str):
         return {name: Operand(shape, held_as)}
-    scale = Operand(held_as.grid(math.prod(shape[1:-1], start=shape[0]), shape[-1]), held_as.scale_dtype)
-    return {name: Operand(shape, held_as.data_dtype), f"{name}_scale": scale}
+    rows = math.prod(shape[1:-1], start=shape[0])
+    operands = (
+        Operand(held_as.data_shape(*shape), held_as.data_dtype),
+        Operand(held_as.grid(rows, shape[-1]), held_as.scale_dtype),
+        Operand(held_as.tensor_scale_shape(rows), "float32"),
+    )
+    return {name + part: operand for part, operand in zip(held_as.parts, operands, strict=False)}
 
 
 def source_operands(formula: Formula | None, m: Any) -> dict[str, Operand]:
@@ -34,7 +39,9 @@ def formats_of(encodings: Mapping[str, Encoding]) -> dict[str, Format]:
 
 def held_key(held_as: HeldAs) -> str:
     """As an operator's key spells it."""
-    return held_as if isinstance(held_as, str) else f"{held_as.format.name}/{scaling_name(held_as.scaling)}"
+    if isinstance(held_as, str):
+        return held_as
+    return f"{held_as.format.name}/{scaling_name(held_as.scaling)}{'/packed' * held_as.packed}"
 
 
 def static_columns(operand: Operand) -> int:

@@ -45,7 +45,10 @@ class Quantize(Quantization, GraphOperator):
     def operands(self, m: Any) -> dict[str, Operand]:
         inputs = source_operands(self.prologue, m) or tensor_operands("x", self.x_dtype, (m, self.k))
         kept = tensor_operands("values", self.x_dtype, (m, self.k)) if self.keeps_values else {}
-        return inputs | tensor_operands("data", self.encoding, (m, self.k)) | kept
+        results = tensor_operands("data", self.encoding, (m, self.k))
+        if self.encoding.has_tensor_scale:  # which is found first, and which several tensors may share
+            inputs["tensor_scale"] = results.pop("data_tensor_scale")
+        return inputs | results | kept
 
     @property
     def formats(self) -> Mapping[str, Format]:

@@ -43,7 +43,7 @@ def by_recipe(recipe: Recipe, spec: LayerSpec) -> LayerPlan:
         return LayerPlan(spec, reason="the output head is left alone")
     if spec.is_shared and not recipe.head:
         return LayerPlan(spec, reason="another operator, such as an embedding, shares the weight")
-    return LayerPlan(spec, scheme_of(recipe))
+    return LayerPlan(spec, scheme_of(recipe, spec.shape[1] if spec.shape else 0))
 
 
 def chosen_by(recipe: Recipe, specs: Sequence[LayerSpec]) -> list[LayerSpec]:

@@ -1,9 +1,9 @@
 """How a model is to be quantized."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..numerics.formats import NATIVE, Format, get_format
+from ..numerics.formats import E4M3, NATIVE, Format, get_format
 from ..numerics.scaling import Encoding, Scaling, check_scaling
 from .scheme import Scheme
 
@@ -17,6 +17,7 @@ class Recipe:
     that the report gives to layers. `head` quantizes a Hugging Face model's output head too.
     `attention` quantizes the queries, keys and values of a compiled model, by token and head.
     `activation_format` is that of the activations and of attention, where it differs from the weights'.
+    Weights of four bits are packed, two to a byte.
     """
 
     format: str | Format = "e4m3"
@@ -36,6 +37,8 @@ class Recipe:
         object.__setattr__(self, "weights", check_scaling(self.weights))
         if self.activations is not None:
             object.__setattr__(self, "activations", check_scaling(self.activations))
+        if self.activations is not None and "nvfp4" in (self.weights, self.activations):
+            raise ValueError("'nvfp4' scaling is for weight-only recipes: pass activations=None")
         patterns = (self.exclude,) if isinstance(self.exclude, str) else tuple(self.exclude)
         if not all(isinstance(pattern, str) for pattern in patterns):
             raise TypeError(f"exclude must hold name patterns as strings, not {self.exclude!r}")
@@ -58,6 +61,9 @@ NAMED = {
     "block": Recipe(weights=(128, 128), activations=(1, 128)),
     "mx": Recipe(weights="mx", activations="mx"),
     "weight-only": Recipe(activations=None),
+    "mxfp8": Recipe(weights="mx-up", activations="mx-up"),
+    "mxfp4": Recipe(format="e2m1fn", weights="mx", activations=None),
+    "nvfp4": Recipe(format="e2m1fn", weights="nvfp4", activations=None),
 }
 
 
@@ -70,9 +76,14 @@ def check_recipe(recipe: Recipe | str | None) -> Recipe:
 
 
 def attention_encoding(recipe: Recipe) -> Encoding | None:
-    return Encoding(_activation_format(recipe), "row") if recipe.attention else None
+    """Beside weights of fewer than eight bits, its default is e4m3."""
+    is_narrow = recipe.activation_format is None and get_format(recipe.format).bits < E4M3.bits
+    return Encoding(E4M3 if is_narrow else _activation_format(recipe), "row") if recipe.attention else None
 
 
-def scheme_of(recipe: Recipe) -> Scheme:
+def scheme_of(recipe: Recipe, k: int = 0) -> Scheme:
+    """For a layer with this K. Where that or a block's width is odd, each code keeps a byte."""
     activations = Encoding(_activation_format(recipe), recipe.activations) if recipe.activations else None
-    return Scheme(Encoding(get_format(recipe.format), recipe.weights), activations, recipe.static)
+    weights = Encoding(get_format(recipe.format), recipe.weights)
+    packs = weights.format.bits == 4 and k % 2 == (weights.block[1] or 0) % 2 == 0
+    return Scheme(replace(weights, packed=packs), activations, recipe.static)

@@ -25,7 +25,8 @@ class Scheme:
         return Scheme(Encoding.from_json(weights), activations and Encoding.from_json(activations), *others)
 
     def __str__(self) -> str:
-        parts = [self.weights.format.name, f"weights by {scaling_name(self.weights.scaling)}", "weight-only"]
+        name = "packed " * self.weights.packed + self.weights.format.name
+        parts = [name, f"weights by {scaling_name(self.weights.scaling)}", "weight-only"]
         if x := self.activations:
             fmt = "" if x.format == self.weights.format else f"{x.format.name} "
             parts[-1] = f"{'static ' * self.is_static}{fmt}activations by {scaling_name(x.scaling)}"

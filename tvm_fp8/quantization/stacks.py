@@ -6,6 +6,7 @@ their rows, so it may repeat a scale: no block may reach from one matrix into th
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,13 +30,13 @@ def stack_encoding(encoding: Encoding, rows: int) -> Encoding:
     """That of a stack of matrices, each of which has so many rows and this encoding."""
     height, width = encoding.block
     if height == 1:
-        return encoding
-    return Encoding(encoding.format, (math.gcd(height, rows), width) if height and width else "row")
+        return encoding.joined
+    return replace(encoding, scaling=(math.gcd(height, rows), width) if height and width else "row")
 
 
 def spread(scale: Any, encoding: Encoding, rows: int, stacked: Encoding) -> Any:
     """The scales of a matrix with so many rows, as its part of a stack's."""
-    if encoding == stacked:
+    if encoding.block == stacked.block:
         return scale
     return scale[np.arange(0, rows, stacked.block[0]) // (encoding.block[0] or rows)]
 
@@ -50,20 +51,21 @@ def joined(
 ) -> QuantizedTensor:
     """A stack of the same kind as `like`, on its device. It takes one matrix at a time."""
     maker, rows, start = wrap(like, "a weight"), math.prod(shape[:-1]), 0
-    data, scale = (
-        maker.new(shape, stacked.data_dtype),
-        maker.new(stacked.grid(rows, shape[-1]), stacked.scale_dtype),
+    data = maker.new(stacked.data_shape(*shape), stacked.data_dtype)
+    scale = maker.new(stacked.grid(rows, shape[-1]), stacked.scale_dtype).value
+    second = (
+        maker.new(stacked.tensor_scale_shape(rows), "float32").value if stacked.has_tensor_scale else None
     )
-    codes = data.view((rows, shape[-1]), stacked.format.storage)
+    codes = data.view((rows, data.shape[-1]), stacked.format.storage)
     for matrix in matrices:
         own, height = matrix.shape[0], stacked.block[0] or 1
-        codes[start : start + own] = wrap(matrix.data, "data").view(matrix.shape, stacked.format.storage)
+        codes[start : start + own] = wrap(matrix.data, "data").view(matrix.data.shape, stacked.format.storage)
         scales = wrap(matrix.scale, "scale").view(matrix.scale.shape, stacked.scale_dtype)
-        scale.value[start // height : (start + own) // height] = spread(
-            scales, matrix._encoding, own, stacked
-        )
+        scale[start // height : (start + own) // height] = spread(scales, matrix._encoding, own, stacked)
+        if second is not None:
+            second[start : start + own] = matrix.tensor_scale
         start += own
-    return QuantizedTensor._unchecked(stacked, data.value, scale.value)
+    return QuantizedTensor._unchecked(stacked, data.value, scale, second)
 
 
 def quantize_stack(name: str, stack: Any, encoding: Encoding) -> tuple[QuantizedTensor, float]:
@@ -75,7 +77,7 @@ def quantize_stack(name: str, stack: Any, encoding: Encoding) -> tuple[Quantized
     rows = matrix_rows(name, n)
 
     def matrices() -> Iterable[QuantizedTensor]:
-        step = rows if encoding.block[0] else n
+        step = rows if encoding.block[0] and not encoding.has_tensor_scale else n
         for expert in range(experts):
             for start in range(0, n, step):
                 matrix, error = quantize_weight(name, stack[expert, start : start + step], encoding)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..numerics.scaling import Encoding
-from ..runtime.quantize import quantize
+from ..runtime.quantize import quantize_to
 from ..runtime.quantized import QuantizedTensor
 from ..runtime.tensors import wrap
 from .scheme import Scheme
@@ -20,10 +20,12 @@ class Prequantized(NamedTuple):
     input_scale: float | None = None
 
 
-def quantize_weight(name: str, matrix: Any, encoding: Encoding) -> tuple[QuantizedTensor, float]:
+def quantize_weight(
+    name: str, matrix: Any, encoding: Encoding, tensor_scale: Any = None
+) -> tuple[QuantizedTensor, float]:
     """Also gives the relative error. `matrix` is a NumPy or torch tensor of the shape (N, K)."""
-    quantized = quantize(matrix, encoding.format, encoding.scaling)
-    if not np.isfinite(wrap(quantized.scale, "scale").numpy()).all():
+    quantized = quantize_to(matrix, encoding, tensor_scale)
+    if not all(np.isfinite(wrap(each, "scale").numpy()).all() for each in quantized._parts[1:]):
         negative = "" if encoding.format.signed else ", or a negative value, which the format lacks"
         raise ValueError(f"the weight of {name} holds NaN or infinity{negative}")
     values = quantized.dequantize()  # used over and over, since a weight may be large

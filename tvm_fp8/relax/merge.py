@@ -11,7 +11,6 @@ from tvm import ir, relax
 from tvm.relax.expr_functor import PyExprMutator, mutator
 from tvm.runtime import Tensor
 
-from ..numerics.scaling import Encoding
 from ..ops.linear import Linear
 from . import graph, operators
 from .weights import Weight, source_of
@@ -40,6 +39,12 @@ def _linear(call: ir.Call) -> Linear:
     op = operators.read_call(call).op
     assert isinstance(op, Linear)
     return op
+
+
+def _operands(call: ir.Call) -> tuple[list[ir.Expr], list[ir.Expr]]:
+    """Those of x, and those of w."""
+    count = len(_linear(call).encodings["w"].parts)
+    return list(call.args)[:-count], list(call.args)[-count:]
 
 
 def merge_layers(
@@ -94,16 +99,16 @@ class _Finder:
             for binding in block.bindings:
                 if graph.op_name(call := binding.value) != operators.LINEAR:
                     continue
-                op, (*x, data, scale) = _linear(call), call.args
+                op, (x, w) = _linear(call), _operands(call)
                 is_aligned = op.n and op.n % _ROW_MULTIPLE == op.n % (op.encodings["w"].block[0] or 1) == 0
-                if is_aligned and self._is_its_own(data) and self._is_its_own(scale):
-                    key = (*x, data in self.values, dataclasses.replace(op, n=0))
+                if is_aligned and all(map(self._is_its_own, w)):
+                    key = (*x, w[0] in self.values, dataclasses.replace(op, n=0))
                     alike[key].append(_Layer(binding.var, call, binding.var))
             for layers in (each for each in alike.values() if len(each) > 1):
                 biased = [self._with_bias(layer) for layer in layers]
                 kinds = {(graph.dtype_of(b), b in self.values) for *_, b in biased if b is not None}
                 chosen = biased if len(kinds) == 1 else layers
-                weights = (weight for each in chosen for weight in (*list(each.call.args)[-2:], each.bias))
+                weights = (weight for each in chosen for weight in (*_operands(each.call)[1], each.bias))
                 yield _Group(chosen, tuple(x if x is None else source_of(x, self.values) for x in weights))
 
     def _with_bias(self, layer: _Layer) -> _Layer:
@@ -153,19 +158,17 @@ class _Merger(PyExprMutator):
         return var
 
     def _merged(self, group: _Group) -> ir.Call:
-        layers = group.layers
-        op, (*x, first_data, first_scale) = _linear(layers[0].call), layers[0].call.args
-        data, scales = ([self._taken(each.call.args[index]) for each in layers] for index in (-2, -1))
-        encoding = op.encodings["w"]
-        if encoding.scaling == "tensor":  # each layer keeps its own scale
-            scales = [_repeated(scale, part.shape[0]) for scale, part in zip(scales, data, strict=True)]
-            encoding = Encoding(encoding.format, "row")
-        operands = [
-            *map(self.visit_expr, x),
-            self._joined(group, "data", first_data, data),
-            self._joined(group, "scale", first_scale, scales),
-        ]
-        return operators.linear(operands, op.encodings.get("x"), encoding, op.out_dtype)
+        calls = [each.call for each in group.layers]
+        op, (x, first), ws = _linear(calls[0]), _operands(calls[0]), [_operands(call)[1] for call in calls]
+        encoding, parts = op.encodings["w"], [[*map(self._taken, each)] for each in zip(*ws, strict=True)]
+        if encoding.joined != encoding:  # each layer keeps the scale that spans it
+            parts[-1] = [
+                _repeated(scale, data.shape[0]) for scale, data in zip(parts[-1], parts[0], strict=True)
+            ]
+        w = [self._joined(group, *each) for each in zip(encoding.parts, first, parts, strict=True)]
+        return operators.linear(
+            [*map(self.visit_expr, x), *w], op.encodings.get("x"), encoding.joined, op.out_dtype
+        )
 
     def _with_bias(self, product: ir.Var, group: _Group) -> ir.Var:
         layers = group.layers

@@ -190,23 +190,23 @@ class _Rewriter(PyExprMutator):
         if (key := (self.matmuls.source(weight), is_n_by_k)) not in self.stored:
             self.stored[key] = self._store(plan.spec, weight, is_n_by_k, scheme)
         if (weight, is_n_by_k) not in self.operands:
-            parts = zip(self.stored[key].operands, ("_fp8", "_scale"), strict=True)
+            parts = zip(self.stored[key].operands, ("_fp8", "_scale", "_tensor_scale"), strict=False)
             self.operands[weight, is_n_by_k] = [
                 self._parameter(f"{weight.name}{'' if is_n_by_k else '_t'}{end}", part)
                 if isinstance(part, Weight)
                 else part
                 for part, end in parts
             ]
-        data, scale = self.operands[weight, is_n_by_k]
+        w = self.operands[weight, is_n_by_k]
         self.layers.append((plan, self.stored[key]))
 
         if graph.op_name(call) == operators.GROUPED_LINEAR:
             x, ends = self._sorted(call.args[0], scheme, plan.input_scale), self.visit_expr(call.args[2])
             wide: Any = operators.read_call(call).op
             op = dataclasses.replace(wide, x=scheme.activations or wide.x, w=self.stored[key].encoding)
-            return self.builder_.normalize(operators.call_of(op, [*x, data, scale, ends]))
+            return self.builder_.normalize(operators.call_of(op, [*x, *w, ends]))
         x = self._activations(graph.before_widening(call.args[0], self.bindings), scheme, plan.input_scale)
-        layer = operators.linear([*x, data, scale], scheme.activations, scheme.weights, graph.dtype_of(call))
+        layer = operators.linear([*x, *w], scheme.activations, scheme.weights, graph.dtype_of(call))
         return self.builder_.normalize(layer)
 
     def _sorted(self, x: ir.Expr, scheme: Scheme, input_scale: float | None) -> list[ir.Expr]:
@@ -253,15 +253,17 @@ class _Rewriter(PyExprMutator):
         wide, encoding, quantization = Weight.of(self.matmuls.value(weight)), scheme.weights, None
         if spec.stored:
             encoding = spec.stored.weight._encoding
-            data = dataclasses.replace(Weight.of(spec.stored.weight.data), dtype=encoding.data_dtype)
-            scale = dataclasses.replace(Weight.of(spec.stored.weight.scale), dtype=encoding.scale_dtype)
+            kinds = zip(
+                spec.stored.weight._parts,
+                (encoding.data_dtype, encoding.scale_dtype, "float32"),
+                strict=False,
+            )
+            parts = [dataclasses.replace(Weight.of(each), dtype=dtype) for each, dtype in kinds]
         else:
             quantization = Quantization(spec.name, wide, is_n_by_k, encoding)
-            (data, scale), encoding = quantization.weights(), quantization.encoding
+            parts, encoding = quantization.weights(), quantization.encoding
 
-        operands = [
-            x if isinstance(weight, ir.Var) else relax.const(x.load(tvm.cpu())) for x in (data, scale)
-        ]
-        after = data.nbytes + scale.nbytes
+        operands = [x if isinstance(weight, ir.Var) else relax.const(x.load(tvm.cpu())) for x in parts]
+        after = sum(each.nbytes for each in parts)
         before = after if spec.stored else 0 if spec.is_shared else wide.nbytes
         return _Stored(operands, encoding, self.matmuls.source(weight), spec, before, after, quantization)

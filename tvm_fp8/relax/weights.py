@@ -1,5 +1,6 @@
 """Weights as handles, so that passes work on shapes and a model is read one tensor at a time."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ from tvm import ir
 from tvm.runtime import Device, Tensor
 
 from ..compat.current_gpu import restoring_current_gpu
-from ..numerics.scaling import Encoding, as_matrix
+from ..numerics.scaling import Encoding
+from ..ops.operands import tensor_operands
 from ..quantization.stacks import matrix_rows, quantize_stack, stack_encoding
 from ..quantization.weights import quantize_weight
 from ..runtime.tensors import wrap
@@ -104,26 +106,27 @@ class Quantization:
         self.encoding = (
             stack_encoding(encoding, matrix_rows(name, matrix.shape[1])) if self._is_a_stack else encoding
         )
-        self._scale: np.ndarray | None = None
+        self._scales: list[np.ndarray] = []
         self.error: float | None = None
 
-    def weights(self) -> tuple[Weight, Weight]:
-        """The data, as (N, K), and the scales."""
+    def weights(self) -> list[Weight]:
+        """The data, for a matrix of (N, K), and the scales."""
         shape = self._matrix.shape if self._is_n_by_k else self._matrix.shape[::-1]
-        return (
-            Weight(shape, self._encoding.data_dtype, [self._read_data]),
-            Weight(self.encoding.grid(*as_matrix(shape)), self._encoding.scale_dtype, [self._read_scale]),
-        )
+        data, *scales = tensor_operands("w", self.encoding, shape).values()
+        return [
+            Weight(*data, [self._read_data]),
+            *(Weight(*each, [functools.partial(self._read_scale, nth)]) for nth, each in enumerate(scales)),
+        ]
 
     def _read_data(self, device: Device) -> Any:
         matrix = self._matrix.read(device)
         quantized, self.error = (quantize_stack if self._is_a_stack else quantize_weight)(
             self._name, matrix if self._is_n_by_k else matrix.T, self._encoding
         )
-        self._scale = wrap(quantized.scale, "scale").numpy()
+        self._scales = [wrap(each, "scale").numpy() for each in quantized._parts[1:]]
         return quantized.data
 
-    def _read_scale(self, device: Device) -> np.ndarray | None:
-        if self._scale is None:
+    def _read_scale(self, nth: int, device: Device) -> np.ndarray:
+        if not self._scales:
             self._read_data(device)
-        return self._scale
+        return self._scales[nth]

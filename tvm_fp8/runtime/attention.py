@@ -35,6 +35,8 @@ def _vector(value: Any, name: str, size: int, each: str, dtypes: tuple[str, ...]
 
 def _operand(value: Any, name: str) -> dict[str, Tensor]:
     if isinstance(value, QuantizedTensor):
+        if value.packed:
+            raise ValueError(f"{name} is packed, and attention takes a byte for each code")
         tensors = {name: wrap(value.data, name), f"{name}_scale": wrap(value.scale, f"{name}.scale")}
     else:
         tensors = {name: wrap(value, name)}

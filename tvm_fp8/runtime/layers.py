@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tvm import tirx
 from tvm.target import Target
@@ -13,8 +13,9 @@ from ..ops import CastRows, Linear, Quantize
 from ..schedules.core.records import Records
 from ..schedules.core.tensors import parameter
 from ..schedules.core.variant import Variant, dispatch
-from ..schedules.gemm.problem import Unquantized
-from ..schedules.gemm.selection import for_a_lone_row
+from ..schedules.gemm.hopper import swapped
+from ..schedules.gemm.problem import Gemm, Unquantized
+from ..schedules.gemm.selection import for_lone_rows
 from .kernels import eager_kernel, target_of
 from .tensors import Device
 
@@ -42,42 +43,52 @@ def layer_function(first: Quantize | CastRows, second: Linear, target: Target) -
     return tirx.PrimFunc(signature, body).with_attr(attrs)
 
 
-def lone_row_variant(first: Quantize | CastRows, second: Linear, target: Target) -> Variant | None:
-    """The one kernel that does the work of both for a single row, if there is one."""
+def _lone_row(first: Quantize | CastRows, second: Linear) -> Gemm | None:
+    """The GEMM that does the work of both for a single row."""
     gemm, find_scale = second.gemm, first.stored_scale if isinstance(first, Quantize) else None
     scale_loads = gemm.epilogue.of_kind("row")
     source = Unquantized("input", scale_loads[0], find_scale) if scale_loads else None
-    return source and for_a_lone_row(dataclasses.replace(gemm, unquantized_a=source), target)
+    return source and dataclasses.replace(gemm, unquantized_a=source)
 
 
-def lone_row_function(first: Quantize | CastRows, second: Linear, rank: int, target: Target) -> tirx.PrimFunc:
-    """Its arguments are the unquantized input, a static scale, and the operands of `second` from w on.
+def lone_row_function(
+    first: Quantize | CastRows, layers: Sequence[Linear], rank: int, target: Target
+) -> Callable[[], tirx.PrimFunc] | None:
+    """What makes the one kernel for layers that read the same single row, if there is one.
 
-    The input and the output have `rank` axes, which saves the caller a view of each.
+    It takes the unquantized input, and then for each layer a static scale and its operands from w on.
+    The input and the outputs have `rank` axes, which saves the caller a view of each.
     """
-    variant, ones = lone_row_variant(first, second, target), (1,) * (rank - 1)
-    assert variant
-    operands = {"input": ((*ones, second.k), first.x_dtype), **second.unit_operands}
-    operands["out"] = (*ones, second.n), second.out_dtype
-    made = ("x", "x_scale") if isinstance(first, Quantize) else ("x",)
-    params = {name: parameter(*each, name) for name, each in operands.items() if name not in made}
-    tensors = second.tensors(params)
-    func = dispatch([variant], tensors, list(params.values()), second.has_output(tensors))
-    return func.with_attr("global_symbol", "main")
+    gemms = [gemm for layer in layers if (gemm := _lone_row(first, layer))]
+    if not gemms or not (config := for_lone_rows(gemms, target)):
+        return None
+
+    def make() -> tirx.PrimFunc:
+        ones, made = (1,) * (rank - 1), ("x", "x_scale") if isinstance(first, Quantize) else ("x",)
+        signature, problems = [parameter((*ones, first.k), first.x_dtype, "input")], []
+        for layer, gemm in zip(layers, gemms, strict=True):
+            operands = {**layer.unit_operands, "out": ((*ones, layer.n), layer.out_dtype)}
+            params = {name: parameter(*each, name) for name, each in operands.items() if name not in made}
+            problems.append((gemm, layer.tensors({"input": signature[0]} | params)))
+            signature += params.values()
+        tensors = problems[0][1]
+        for _, other in problems[1:]:
+            other.sizes = tensors.sizes
+            tensors.declarations += other.declarations
+        variant = Variant("", "", lambda _: swapped.kernel(config, problems), dependent_launch=True)
+        return dispatch([variant], tensors, signature, tirx.const(True)).with_attr("global_symbol", "main")
+
+    return make
 
 
 @functools.cache
 def compiled_lone_row(
-    first: Quantize | CastRows, second: Linear, rank: int, device: Device
+    first: Quantize | CastRows, layers: tuple[Linear, ...], rank: int, device: Device
 ) -> Callable[..., None] | None:
-    if lone_row_variant(first, second, target := target_of(device)) is None:
+    if (make := lone_row_function(first, layers, rank, target := target_of(device))) is None:
         return None
     release_callers()
-    return eager_kernel(
-        repr(("lone row", first, second, rank)),
-        target,
-        lambda: build(lone_row_function(first, second, rank, target), target),
-    )
+    return eager_kernel(repr(("lone row", first, layers, rank)), target, lambda: build(make(), target))
 
 
 @functools.cache

@@ -49,17 +49,17 @@ def checked_operands(
     if dtype_name(out_dtype) not in FLOAT_DTYPES:
         raise ValueError(f"out_dtype must be one of {', '.join(FLOAT_DTYPES)}, not {out_dtype!r}")
     if isinstance(x, QuantizedTensor):
-        inputs = {"x": wrap(x.data, "x"), "x_scale": wrap(x.scale, "x.scale")}
+        inputs = x._operands("x")
     else:
         inputs = {"x": wrap(x, "x")}
         if inputs["x"].dtype.startswith("float8"):
             raise TypeError("x is FP8 with no scale: pass QuantizedTensor(x, scale, format, scaling)")
         inputs["x"].require_dtype(FLOAT_DTYPES)
-    inputs |= {"w": wrap(w.data, "w"), "w_scale": wrap(w.scale, "w.scale")}
-    (m, x_columns), (n, k) = matrix_shape(inputs["x"]), w.shape[-2:]
-    if x_columns != k:
+    inputs |= w._operands("w")
+    (m, _), (n, k) = matrix_shape(inputs["x"]), w.shape[-2:]
+    if x.shape[-1] != k:
         raise ValueError(
-            f"x has the shape {inputs['x'].shape} and w has {w.shape}: their last dimensions must "
+            f"x has the shape {tuple(x.shape)} and w has {w.shape}: their last dimensions must "
             f"be equal, since w is {layout} as in torch.nn.Linear"
         )
     if bias is not None:
@@ -126,9 +126,9 @@ def linear(
     """
     try:
         if isinstance(x, QuantizedTensor):
-            values, held_as = [x._data, x._scale, w._data, w._scale], x._encoding.key
+            values, held_as = x._parts + w._parts, x._encoding.key
         else:
-            values, held_as = [x, w._data, w._scale], x.dtype
+            values, held_as = [x, *w._parts], x.dtype
         key: Any = values[0].shape, values[0].device, held_as, w._data.shape, w._encoding.key
         key += out_dtype, accumulate, cast, activation, records, bias is not None and bias.dtype
         if bias is not None:

@@ -80,7 +80,7 @@ def describe(operands: Sequence[Any]) -> tuple[Any, list[Any]]:
             key.append(None)
         elif isinstance(each, QuantizedTensor):
             key.append((each._data.shape, each._data.device, each._encoding.key))
-            values += each._data, each._scale
+            values += each._parts
         else:
             key.append((each.shape, each.device, each.dtype))
             values.append(each)

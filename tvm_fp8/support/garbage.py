@@ -10,7 +10,7 @@ _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it, an
 
 
 def return_freed_memory() -> None:
-    """glibc keeps the pages of a freed tensor that lies between two that stay, and seldom fills them again."""
+    """glibc keeps the pages of a freed tensor that lies between two that stay, and seldom reuses them."""
     if _TRIM:
         _TRIM(0)
 

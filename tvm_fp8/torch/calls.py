@@ -21,7 +21,8 @@ from ..runtime.repeats import MOST_KEPT, maker
 from ..runtime.tensors import GPU_ALIGNMENT, Device
 
 Codes = tuple[Tensor, Tensor]  # a quantized input as a matrix, and its scales
-Call = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Codes | None], tuple[Tensor, Any]]
+Call = Callable[..., Any]
+_OPERANDS = 4  # of each layer, in `run_several`
 
 scheme_in = functools.cache(Scheme.from_json)  # torch's operators take it as text
 _known: dict[Hashable, Call] = {}
@@ -34,36 +35,86 @@ def run(
     bias: Tensor | None,
     input_scale: Tensor | None,
     scheme: str,
+    tensor_scale: Tensor | None = None,
     codes: Codes | None = None,
 ) -> tuple[Tensor, Any]:
-    """The result, and the `codes` of x, which another layer with the same dynamic scaling may pass in.
+    """The result, and the `codes` of x, which another layer with the same scaling may pass in.
 
     There are none if it quantizes within the product's kernel.
     """
     key = x.shape, x.dtype, x.device, data.shape, data.device, bias is not None and bias.dtype, scheme
+    operands = x, data, scale, bias, input_scale, tensor_scale, codes
     if call := _known.get(key):
-        return call(x, data, scale, bias, input_scale, codes)
-    with announcing("tvm_fp8 is compiling a kernel for a layer of {} x {}".format(*data.shape)):
-        call = _plan(x, data, scale, bias, scheme_in(scheme))
-        results = call(x, data, scale, bias, input_scale, codes)
-    if len(_known) >= MOST_KEPT:
-        _known.clear()
-    _known[key] = call
+        return call(*operands)
+    w = QuantizedTensor._unchecked(scheme_in(scheme).weights, data, scale, tensor_scale)
+    with announcing("tvm_fp8 is compiling a kernel for a layer of {} x {}".format(*w.shape)):
+        results = (call := _plan(x, w, bias, scheme_in(scheme)))(*operands)
+    _remember(key, call)
     return results
 
 
-def _plan(x: Tensor, data: Tensor, scale: Tensor, bias: Tensor | None, scheme: Scheme) -> Call:
-    op, m, inputs = plan_linear(x, QuantizedTensor._unchecked(scheme.weights, data, scale), bias, x.dtype)
-    if not (scheme.activations and x.numel() and data.numel()):
-        return functools.partial(_apart, dataclasses.replace(scheme, is_static=False))
-    device, kind = inputs["x"].device, CastRows if scheme.is_static else Quantize
-    first = kind(op.k, op.out_dtype, scheme.activations)
-    if isinstance(first, CastRows) and not first.has_kernel(target_of(device)):
-        return functools.partial(_apart, scheme)
-    op = dataclasses.replace(op, x=scheme.activations)
-    if m == 1 and not scheme.limit and (kernel := compiled_lone_row(first, op, x.ndim, device)):
-        return _on_its_gpu(_lone_row(kernel, maker(x.new_empty(*x.shape[:-1], op.n))), device)
+def run_several(x: Tensor, operands: list[Any], scheme: str) -> list[Tensor]:
+    """For a single token, and layers that each have their codes, scales, bias and static scale in `operands`."""
+    key = (
+        x.shape,
+        x.dtype,
+        x.device,
+        scheme,
+        *[each is not None and (each.shape, each.dtype) for each in operands],
+    )
+    if (call := _known.get(key)) is None:
+        with announcing("tvm_fp8 is compiling a kernel for the layers that read one token"):
+            _remember(key, call := _plan_several(x, operands, scheme))
+    return call(x, *operands)
+
+
+def _remember(key: Hashable, call: Call) -> None:
+    if len(_known) >= MOST_KEPT:
+        _known.clear()
+    _known[key] = call
+
+
+def _operators(
+    x: Tensor, w: QuantizedTensor, bias: Tensor | None, scheme: Scheme
+) -> tuple[Quantize | CastRows | None, Linear, int, Device]:
+    """The first quantizes x for the second. There is none where they cannot be one call."""
+    op, m, inputs = plan_linear(x, w, bias, x.dtype)
+    device = inputs["x"].device
+    if not (scheme.activations and x.numel() and w.data.numel()):
+        return None, op, m, device
+    first = (CastRows if scheme.is_static else Quantize)(op.k, op.out_dtype, scheme.activations)
+    has_kernel = isinstance(first, Quantize) or first.has_kernel(target_of(device))
+    return first if has_kernel else None, dataclasses.replace(op, x=scheme.activations), m, device
+
+
+def _plan(x: Tensor, w: QuantizedTensor, bias: Tensor | None, scheme: Scheme) -> Call:
+    first, op, m, device = _operators(x, w, bias, scheme)
+    if first is None:
+        return functools.partial(_apart, dataclasses.replace(scheme, is_static="x" in op.encodings))
+    if m == 1 and not scheme.limit and (call := _lone_row(x, first, [op], device)):
+        return lambda x, *operands: (call(x, *operands[:_OPERANDS])[0], None)
     return _on_its_gpu(_Together(first, op, m, x, device, scheme.limit), device)
+
+
+def _plan_several(x: Tensor, operands: list[Any], text: str) -> Call:
+    scheme, starts, ops = scheme_in(text), range(0, len(operands), _OPERANDS), []
+    for start in starts:
+        w = QuantizedTensor._unchecked(scheme.weights, *operands[start : start + 2])
+        first, op, _, device = _operators(x, w, operands[start + 2], scheme)
+        ops.append(op)
+    if first and not scheme.limit and (call := _lone_row(x, first, ops, device)):
+        return call
+
+    def one_by_one(x: Tensor, *operands: Any) -> list[Tensor]:
+        results, codes = [], None
+        for start in starts:
+            data, scale, bias, input_scale = operands[start : start + _OPERANDS]
+            out, made = run(x, data, scale, bias, input_scale, text, codes=codes)
+            results.append(out)
+            codes = None if scheme.is_static else made
+        return results
+
+    return one_by_one
 
 
 def dense(tensor: Tensor) -> Tensor:
@@ -75,7 +126,7 @@ def _on_its_gpu(call: Call, device: Device) -> Call:
     if device.kind == "cpu" or torch.cuda.device_count() == 1:
         return call
 
-    def switching(*args: Any) -> tuple[Tensor, Any]:
+    def switching(*args: Any) -> Any:
         if torch.cuda.current_device() == device.number:
             return call(*args)
         with torch.cuda.device(device.number):
@@ -84,31 +135,46 @@ def _on_its_gpu(call: Call, device: Device) -> Call:
     return switching
 
 
-def _lone_row(kernel: Callable[..., None], new_out: Callable[[], Tensor]) -> Call:
+def _lone_row(x: Tensor, first: Quantize | CastRows, ops: list[Linear], device: Device) -> Call | None:
     """Decoding is bound by the host, so this does the least that it can."""
+    if (kernel := compiled_lone_row(first, tuple(ops), x.ndim, device)) is None:
+        return None
+    makers = [(_OPERANDS * nth, maker(x.new_empty(*x.shape[:-1], op.n))) for nth, op in enumerate(ops)]
 
-    def call(
-        x: Tensor, data: Tensor, scale: Tensor, bias: Any, input_scale: Any, _: object
-    ) -> tuple[Tensor, None]:
-        inputs = [dense(x), dense(data), scale.contiguous()]
-        if input_scale is not None:
-            inputs.insert(1, input_scale)
-        if bias is not None:
-            inputs.append(bias.contiguous())
-        kernel(*inputs, out := new_out())
-        return out, None
+    def call(x: Tensor, *operands: Any) -> list[Tensor]:
+        arguments, results = [dense(x)], []
+        for start, new_out in makers:
+            data, scale, bias, input_scale = operands[start : start + _OPERANDS]
+            if input_scale is not None:
+                arguments.append(input_scale)
+            arguments += dense(data), scale.contiguous()
+            if bias is not None:
+                arguments.append(bias.contiguous())
+            arguments.append(out := new_out())
+            results.append(out)
+        kernel(*arguments)
+        return results
 
-    return call
+    return _on_its_gpu(call, device)
 
 
 def _apart(
-    scheme: Scheme, x: Tensor, data: Tensor, scale: Tensor, bias: Any, input_scale: Any, _: object
+    scheme: Scheme,
+    x: Tensor,
+    data: Tensor,
+    scale: Tensor,
+    bias: Any,
+    input_scale: Any,
+    second: Any,
+    _: object,
 ) -> tuple[Tensor, None]:
     """For a weight-only layer, an empty one, or a static scale that no kernel of rows takes."""
     operand = (
         quantize_by(x, input_scale, scheme.activations) if scheme.activations and scheme.is_static else x
     )
-    return linear(operand, QuantizedTensor._unchecked(scheme.weights, data, scale), bias, x.dtype), None
+    return linear(
+        operand, QuantizedTensor._unchecked(scheme.weights, data, scale, second), bias, x.dtype
+    ), None
 
 
 class _Together:
@@ -125,7 +191,14 @@ class _Together:
         )
 
     def __call__(
-        self, x: Tensor, data: Tensor, scale: Tensor, bias: Any, input_scale: Any, codes: Codes | None
+        self,
+        x: Tensor,
+        data: Tensor,
+        scale: Tensor,
+        bias: Any,
+        input_scale: Any,
+        _: None,
+        codes: Codes | None,
     ) -> tuple[Tensor, Codes]:
         if self._is_cpu:
             use_all_cores()

@@ -41,6 +41,7 @@ class Operands(NamedTuple):
     data: Tensor
     scale: Tensor
     input_scale: Tensor | None
+    tensor_scale: Tensor | None
     scheme: Scheme
 
 
@@ -91,14 +92,16 @@ def _quantized(x: Tensor, stack: Operands) -> Sequence[Tensor]:
 
 
 def _product(stack: Operands, dtype: torch.dtype) -> GroupedLinear:
-    (groups, n, k), scheme, name = stack.data.shape, stack.scheme, dtype_name(dtype)
+    scheme, name = stack.scheme, dtype_name(dtype)
+    groups, n, k = scheme.weights.value_shape(*stack.data.shape)
     return GroupedLinear(n, k, scheme.activations or name, scheme.weights, None, name, groups=groups)
 
 
 def _multiply(op: GroupedLinear, x: Sequence[Tensor], stack: Operands, ends: Tensor) -> Tensor:
     if x[0].shape[1:] != (op.k,):
         raise ValueError(f"the experts take rows of {op.k} values, not the shape {tuple(x[0].shape)}")
-    return _call(op, (len(x[0]),), *x, stack.data, stack.scale, ends)[0]
+    w = (stack.data, stack.scale, stack.tensor_scale)[: len(stack.scheme.weights.parts)]
+    return _call(op, (len(x[0]),), *x, *w, ends)[0]
 
 
 def multiply(x: Tensor, stack: Operands, ends: Tensor) -> Tensor:

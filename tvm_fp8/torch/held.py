@@ -9,20 +9,30 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from ..numerics.scaling import Encoding
 from ..quantization.scheme import Scheme
 from ..quantization.weights import Prequantized
 from ..runtime.quantized import QuantizedTensor
 from . import calls
 
 _STATE_VERSION = 1
-STORED = "weight_data", "weight_scale", "input_scale"
+STORED = "weight_data", "weight_scale", "input_scale", "weight_tensor_scale"
 
 
-def typed(weight: QuantizedTensor) -> list[Tensor]:
-    """Its codes and scales. Autograd could not keep a tensor that was made in inference mode."""
-    pairs = (weight.data, weight._encoding.data_dtype), (weight.scale, weight._encoding.scale_dtype)
+def typed(weight: QuantizedTensor) -> dict[str, Tensor]:
+    """Its codes and scales, by their names in a layer.
+
+    Autograd could not keep a tensor that was made in inference mode.
+    """
+    names, dtypes = (
+        (*STORED[:2], STORED[3]),
+        (weight._encoding.data_dtype, weight._encoding.scale_dtype, "float32"),
+    )
     with torch.inference_mode(False):
-        return [(x.clone() if x.is_inference() else x).view(getattr(torch, name)) for x, name in pairs]
+        return {
+            name: (x.clone() if x.is_inference() else x).view(getattr(torch, dtype))
+            for name, x, dtype in zip(names, weight._parts, dtypes, strict=False)
+        }
 
 
 class Held(Module):
@@ -30,17 +40,29 @@ class Held(Module):
 
     weight_data: Tensor
     weight_scale: Tensor
+    weight_tensor_scale: Tensor | None
     _is_a_shard = False  # of a layer that tensor parallelism has split
 
     def hold(self, stored: Prequantized, dtype: torch.dtype) -> None:
         """`dtype` is that of the weight that it stands for."""
         self._scheme, self._scheme_text, self._dtype = stored.scheme, stored.scheme.to_json(), dtype
-        data, scale = typed(stored.weight)
-        with torch.inference_mode(False):
-            grid = None if stored.input_scale is None else torch.tensor([[stored.input_scale]], device="cpu")
-            tensors = data, scale, grid if grid is None else grid.to(data.device, torch.float32)
-        for name, tensor in zip(STORED, tensors, strict=True):
-            self.register_buffer(name, tensor)
+        self._encoding, tensors = stored.weight._encoding, typed(stored.weight)
+        if stored.input_scale is not None:
+            with torch.inference_mode(False):
+                grid = torch.tensor([[stored.input_scale]], device="cpu")
+                tensors["input_scale"] = grid.to(stored.weight.data.device, torch.float32)
+        for name in STORED:
+            self.register_buffer(name, tensors.get(name))
+
+    @property
+    def _shape(self) -> torch.Size:
+        """Of the weight's values."""
+        return torch.Size(self._encoding.value_shape(*self.weight_data.shape))
+
+    def quantized(self) -> QuantizedTensor:
+        return QuantizedTensor._unchecked(
+            self._encoding, self.weight_data, self.weight_scale, self.weight_tensor_scale
+        )
 
     def stored(self) -> list[Any]:
         return [getattr(self, name) for name in STORED]
@@ -70,6 +92,10 @@ class Held(Module):
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         if (state := state_dict.get(f"{prefix}_extra_state")) is not None:
             scheme = scheme_of_state(prefix[:-1], state)
+            if self._encoding.packed and not scheme.weights.packed and f"{prefix}weight_data" in state_dict:
+                scheme = dataclasses.replace(
+                    scheme, weights=_pack(state_dict, f"{prefix}weight_data", scheme.weights)
+                )
             if _apart_from_rounding(scheme) != _apart_from_rounding(self._scheme):
                 raise ValueError(f"{prefix[:-1]} was saved as {scheme}, but this model has {self._scheme}")
         data: Any = state_dict.get(f"{prefix}weight_data", self.weight_data)
@@ -85,6 +111,14 @@ def scheme_of_state(name: str, state: Tensor) -> Scheme:
     return calls.scheme_in(stored["scheme"])
 
 
+def _pack(state: dict[str, Tensor], key: str, encoding: Encoding) -> Encoding:
+    """Earlier releases gave each four-bit code a byte."""
+    if encoding.format.bits != 4 or (encoding.block[1] or 0) % 2 or state[key].shape[-1] % 2:
+        return encoding
+    state[key] = state[key][..., 0::2] | state[key][..., 1::2] << 4
+    return dataclasses.replace(encoding, packed=True)
+
+
 def _apart_from_rounding(scheme: Scheme) -> tuple:
     """No stored tensor depends on how the scales of activations are rounded."""
     x = scheme.activations
@@ -93,5 +127,5 @@ def _apart_from_rounding(scheme: Scheme) -> tuple:
 
 def let_offload(layer: Held) -> None:
     """accelerate offloads only parameters. These wait on the meta device for transformers to fill them."""
-    for name in STORED[:2]:
+    for name in typed(layer.quantized()):
         layer.register_parameter(name, Parameter(layer._buffers.pop(name).to("meta"), requires_grad=False))

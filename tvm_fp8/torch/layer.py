@@ -13,19 +13,21 @@ from transformers import pytorch_utils
 
 from ..quantization.weights import Prequantized, quantize_weight
 from . import calls, operators, shared_input
-from .held import STORED, Held, scheme_of_state, typed
+from .held import Held, scheme_of_state, typed
 from .weight import FROZEN, TracedWeight, Weight
 
 
 class Quantized(Held):
     _is_transposed = False  # whether `weight` is (K, N)
     _input_group = ""  # which it has in common with the siblings that read its input
+    _name = ""  # in its parent
+    _siblings: tuple[str, ...] = ()  # the names of all in its group, if it is the first to be called
     _hf_quantized_needs_local_tp = True  # transformers then passes plain tensors to a shard
 
     def dequantized(self, codes: Tensor | None = None) -> Tensor:
         """In float32, as (N, K). `codes` may stand for `weight_data`."""
         codes = self.weight_data if codes is None else codes
-        return operators.dequantize(codes, self.weight_scale, self._scheme_text)
+        return operators.dequantize(codes, self.weight_scale, self._scheme_text, self.weight_tensor_scale)
 
     def quantize(self, matrix: Tensor) -> None:
         """Takes new values, as (N, K). They go in place if they fit, where a CUDA graph finds them."""
@@ -33,23 +35,24 @@ class Quantized(Held):
             raise RuntimeError("an FP8 layer that is offloaded or on the meta device cannot be written to")
         if matrix.ndim != 2:
             raise ValueError(f"a layer's weight must be a matrix, not of the shape {tuple(matrix.shape)}")
-        data, scale = typed(quantize_weight("the layer", matrix.detach(), self._scheme.weights)[0])
-        if (data.shape, data.device) == (self.weight_data.shape, self.weight_data.device):
-            self.weight_data.view(torch.uint8).copy_(data.view(torch.uint8))
-            self.weight_scale.copy_(scale)
-        else:
-            self.weight_data, self.weight_scale = data, scale
-            self._note_shape()
+        tensors = typed(quantize_weight("the layer", matrix.detach(), self._scheme.weights)[0])
+        fits = (matrix.shape, matrix.device) == (self._shape, self.weight_data.device)
+        for name, tensor in tensors.items():
+            if fits:
+                getattr(self, name).view(torch.uint8).copy_(tensor.view(torch.uint8))
+            else:
+                setattr(self, name, tensor)
+        self._note_shape()
 
     def _note_shape(self) -> None:
-        self.out_features, self.in_features = self.nf, self.nx = self.weight_data.shape
+        self.out_features, self.in_features = self.nf, self.nx = self._shape
 
     @property
     def weight(self) -> Tensor:
         if torch.compiler.is_compiling():
             values = self.dequantized().to(self._dtype)
             return TracedWeight.of(self, values.T if self._is_transposed else values, self._is_transposed)
-        matrix = torch.empty(self.weight_data.shape, dtype=self._dtype, device="meta")
+        matrix = torch.empty(self._shape, dtype=self._dtype, device="meta")
         return Weight(self, matrix.T if self._is_transposed else matrix)
 
     @weight.setter
@@ -70,33 +73,69 @@ class Quantized(Held):
             warnings.warn(FROZEN, stacklevel=2)
         return super().requires_grad_(requires_grad)
 
+    def _operands(self) -> list[Any]:
+        """Its codes, scales, bias and static scale. As attributes they would cost a third of the whole call."""
+        parameters, buffers = self._parameters, self._buffers
+        held = buffers if "weight_data" in buffers else parameters
+        bias = parameters["bias"] if "bias" in parameters else self.bias
+        return [held["weight_data"], held["weight_scale"], bias, buffers["input_scale"]]
+
     def forward(self, input: Tensor) -> Tensor:
-        is_registered = "bias" in self._parameters  # `self.bias` would cost a tenth of the whole call
-        return self.multiply(input, self._parameters["bias"] if is_registered else self.bias)
+        if self._input_group and shared_input.is_open() and input.numel() == self.in_features:
+            if self._siblings:
+                self._multiply_siblings(input)
+            results = shared_input.kept_for(input, "results")
+            if results is not None and self._name in results and self._is_unwatched():
+                return results.pop(self._name)
+        return self._multiply(input, *self._operands())
+
+    def _is_unwatched(self) -> bool:
+        """A hook could change the input between two layers."""
+        return not (self._forward_hooks or self._forward_pre_hooks)
+
+    def _multiply_siblings(self, x: Tensor) -> None:
+        """For one token, the launches cost much of the time. So one launch gives all the group's results."""
+        if torch.is_grad_enabled() or torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
+            return
+        layers, operands = shared_input.layers_named(self._siblings), []
+        if layers[0] is not self:
+            return
+        for layer in layers:
+            if not (
+                isinstance(layer, Quantized)
+                and layer._input_group == self._input_group
+                and layer._is_unwatched()
+            ):
+                return
+            operands += (own := layer._operands())
+            if own[0].device != x.device:
+                return
+        is_direct = not torch.compiler.is_compiling() and _is_plain(x, None)
+        results = (calls.run_several if is_direct else operators.linears)(x, operands, self._scheme_text)
+        shared_input.keep(x, "results", dict(zip(self._siblings, results, strict=True)))
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        held = self._buffers if "weight_data" in self._buffers else self._parameters
-        data, scale, input_scale, scheme = (
-            held[STORED[0]],
-            held[STORED[1]],
-            self._buffers[STORED[2]],
-            self._scheme_text,
-        )
+        data, scale, _, input_scale = self._operands()
+        return self._multiply(x, data, scale, bias, input_scale)
+
+    def _multiply(self, x: Tensor, data: Tensor, scale: Tensor, bias: Any, input_scale: Any) -> Tensor:
+        scheme, second = self._scheme_text, self.weight_tensor_scale if scale.dtype == torch.uint8 else None
         if torch.is_autocast_enabled(kind := "cuda" if x.is_cuda else "cpu") and not x.is_meta:
             x = x.to(torch.get_autocast_dtype(kind))
         needs_gradient = torch.is_grad_enabled() and (
             x.requires_grad or scale.requires_grad or (bias is not None and bias.requires_grad)
         )
         is_direct = not torch.compiler.is_compiling() and _is_plain(x, bias) and not data.is_meta
-        # A hook could change the input between two layers.
-        group = "" if self._forward_hooks or self._forward_pre_hooks else self._input_group
-        if needs_gradient or not (group and shared_input.is_open()):
+        group = self._input_group if shared_input.is_open() and self._is_unwatched() else ""
+        if group and input_scale is not None:
+            group = self._static_group(input_scale) if is_direct else ""
+        if needs_gradient or not group:
             if is_direct and not needs_gradient:  # the operator would cost as much again as the launch
-                return calls.run(x, data, scale, bias, input_scale, scheme)[0]
-            return operators.linear(x, data, scale, bias, input_scale, scheme)
-        codes = shared_input.codes_of(x, group)
+                return calls.run(x, data, scale, bias, input_scale, scheme, second)[0]
+            return operators.linear(x, data, scale, bias, input_scale, scheme, second)
+        codes = shared_input.kept_for(x, group)
         if is_direct:
-            out, made = calls.run(x, data, scale, bias, None, scheme, codes)
+            out, made = calls.run(x, data, scale, bias, input_scale, scheme, codes=codes)
         elif codes:
             return operators.linear_of_codes(x, data, scale, bias, scheme, *codes)
         else:
@@ -104,6 +143,18 @@ class Quantized(Held):
         if made and not codes:
             shared_input.keep(x, group, made)
         return out
+
+    def _static_group(self, scale: Tensor) -> str:
+        """Only layers with equal scales share codes. Reading one waits for the GPU, so its value is kept."""
+        if scale.is_inference():  # whose changes leave no trace
+            return ""
+        source, version, group = vars(self).get("_last_static", (None, 0, ""))
+        if source is not scale or version != scale._version:
+            if scale.is_cuda and torch.cuda.is_current_stream_capturing():
+                return ""
+            group = f"{self._input_group} {float(scale)}"
+            self._last_static = scale, scale._version, group
+        return group
 
     def __repr__(self) -> str:
         return Module.__repr__(self)

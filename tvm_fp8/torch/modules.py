@@ -107,9 +107,8 @@ def layer_specs(model: Module) -> list[LayerSpec]:
         weight = layer.weight_data if isinstance(layer, Quantized) else matrix_of(layer)
         obstacle = "an adapter stays wide" if layer in adapters else obstacle_of(layer)
         is_shared = weight.data_ptr() in embeddings
-        specs.append(
-            LayerSpec(name, tuple(weight.shape), obstacle, name in heads, is_shared, layer in routers)
-        )
+        shape = tuple(layer._shape if isinstance(layer, Quantized) else weight.shape)
+        specs.append(LayerSpec(name, shape, obstacle, name in heads, is_shared, layer in routers))
     for name, place in stacks_of(model).items():
         specs.append(LayerSpec(name, as_matrix(getattr(*place).shape), stack_obstacle(name, *place)))
     return specs
@@ -150,19 +149,23 @@ def prepare_parents(model: Module) -> None:
 
 def _share_inputs(parent: Module) -> None:
     """Only transformers' own code is known not to change an input between the layers that read it."""
-    groups = collections.defaultdict(list)
+    groups: dict[str, dict[str, Quantized]] = collections.defaultdict(dict)
     for name, child in parent.named_children():
         layer = getattr(child, "base_layer", child)
-        if isinstance(layer, Quantized) and (scheme := layer._scheme).activations and not scheme.is_static:
+        if isinstance(layer, Quantized) and layer._scheme.activations:
             # With one scheme and one K, either all of them make codes or none needs any.
-            groups[group_of(name), scheme, bool(layer.weight_data.numel())].append(layer)
-    shared = {key: layers for key, layers in groups.items() if len(layers) > 1}
+            groups[f"{group_of(name)} {layer._scheme_text} {bool(layer.weight_data.numel())}"][name] = layer
+    shared = {group: layers for group, layers in groups.items() if len(layers) > 1}
     if shared and shared_input.begin not in parent._forward_pre_hooks.values():
         parent.register_forward_pre_hook(shared_input.begin)
         parent.register_forward_hook(shared_input.end, always_call=True)
-    for (group, scheme, has_values), layers in shared.items():
-        for layer in layers:
-            layer._input_group = f"{group} {scheme.to_json()} {has_values}"
+    # Cross-attention gives its layers different inputs.
+    is_alike = not getattr(getattr(parent, "config", None), "is_encoder_decoder", False)
+    for group, layers in shared.items():
+        for name, layer in layers.items():
+            leads = is_alike and group_of(name) == name and not layer._is_a_shard
+            layer._input_group, layer._name = group, name
+            layer._siblings = (name, *(each for each in layers if each != name)) if leads else ()
 
 
 def replace(model: Module, new: Mapping[Module, Module]) -> None:

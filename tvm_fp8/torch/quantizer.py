@@ -15,11 +15,12 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..quantization.plan import make_plan
 from ..quantization.recipe import Recipe, check_recipe, scheme_of
+from ..quantization.scheme import Scheme
 from ..quantization.stacks import quantize_stack
 from ..quantization.weights import Prequantized, quantize_weight
 from ..runtime.quantized import QuantizedTensor
 from .experts import install, stacks_of
-from .held import STORED, let_offload
+from .held import STORED, let_offload, typed
 from .layer import become_quantized
 from .modules import layer_specs, layers_to_quantize, prepare_parents
 from .saving import state_and_config
@@ -38,6 +39,9 @@ class FP8Config(QuantizationConfigMixin):
         if self.recipe.static:
             raise ValueError("static scales need calibration data: load the model, and then call quantize_")
 
+    def scheme_of(self, name: str, k: int) -> Scheme:
+        return scheme_of(self.recipe, k)
+
     def to_dict(self) -> dict[str, Any]:
         """For people to read. A saved model has compressed-tensors' config in its place."""
         return {"quant_method": _METHOD, "recipe": str(self.recipe)}
@@ -49,6 +53,9 @@ class StoredLayers(FP8Config):
     def __init__(self, layers: Mapping[str, Prequantized]) -> None:
         super().__init__()
         self.layers = layers
+
+    def scheme_of(self, name: str, k: int) -> Scheme:
+        return self.layers[name].scheme
 
     def __deepcopy__(self, memo: Any) -> "StoredLayers":
         return self  # transformers copies its config, and this holds the weights
@@ -84,7 +91,10 @@ class Quantizer(HfQuantizer):
         return param_name in self._chosen
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
-        return 1 if self.param_needs_quantization(model, param_name) else param.element_size()
+        if not self.param_needs_quantization(model, param_name):
+            return param.element_size()
+        weights = self.quantization_config.scheme_of(self._chosen[param_name], 0).weights
+        return 9 / 16 if weights.packed else 1  # with a scale for every 16
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
         """transformers calls this again once it has turned "auto" into a dict."""
@@ -114,7 +124,7 @@ class Quantizer(HfQuantizer):
 
     def _take(self, model: PreTrainedModel, name: str, values: Tensor) -> dict[str, Tensor]:
         layer = self._stack(name, values) if name in self._stacks else self._layer(model, name, values)
-        tensors = {f"{name}.{each}": getattr(layer, each) for each in STORED[:2]}
+        tensors = {f"{name}.{each}": getattr(layer, each) for each in typed(layer.quantized())}
         if self._is_offloaded(name):
             let_offload(layer)
         return tensors
@@ -128,7 +138,7 @@ class Quantizer(HfQuantizer):
         if isinstance(config, StoredLayers):
             stored = config.layers[name]
         else:
-            scheme = scheme_of(config.recipe)
+            scheme = config.scheme_of(name, values.shape[-1])
             stored = Prequantized(scheme, quantize_stack(name, values, scheme.weights)[0])
         install(module, own, stack := Stack(stored, values.dtype).to(values.device))
         return stack
@@ -141,13 +151,11 @@ class Quantizer(HfQuantizer):
         if isinstance(config, StoredLayers):
             stored = shard_of(name, config.layers[name], wide) if is_a_shard else config.layers[name]
         else:
-            scheme, matrix = (
-                scheme_of(config.recipe),
-                values if isinstance(layer, torch.nn.Linear) else values.T,
-            )
+            matrix = values if isinstance(layer, torch.nn.Linear) else values.T
+            scheme = config.scheme_of(name, matrix.shape[1])
             stored = Prequantized(scheme, quantize_weight(name, matrix, scheme.weights)[0])
-        data, scale = (each.to(values.device) for each in (stored.weight.data, stored.weight.scale))
-        weight = QuantizedTensor._unchecked(stored.scheme.weights, data, scale)
+        parts = (each.to(values.device) for each in stored.weight._parts)
+        weight = QuantizedTensor._unchecked(stored.scheme.weights, *parts)
         layer = become_quantized(layer, stored._replace(weight=weight))
         layer._dtype, layer._is_a_shard = values.dtype, is_a_shard
         return layer

@@ -52,7 +52,7 @@ def state_and_config(model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[st
             raise ValueError(f"{name} cannot be saved, since {reason}: exclude it")
     for name, layer in ((name, layer) for name, layer in layers.items() if name not in stacks):
         is_shared = owners.count(layer) > 1 or f"{name}.weight" in (*tied, *tied.values())
-        spec = LayerSpec(name, tuple(layer.weight_data.shape), is_shared=is_shared)
+        spec = LayerSpec(name, tuple(layer._shape), is_shared=is_shared)
         check_writable([spec], {} if isinstance(layer, Conv1D) else names.of_layers, layer._scheme)
     config = compressed_tensors_config(
         {name: each._scheme for name, each in layers.items()}, names, model.dtype
@@ -66,5 +66,5 @@ def state_and_config(model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[st
                     name, names.of_stacks[name], layer._scheme, layer.quantized(), layer.input_scale
                 )
             else:
-                state |= layer_tensors(name, layer._scheme, *layer.stored())
+                state |= layer_tensors(name, layer._scheme, *layer.stored()[:3])
     return state, config

@@ -27,6 +27,14 @@ def shard_of(name: str, stored: Prequantized, sharded: Tensor) -> Prequantized:
                 f"tensor parallelism would cut through a block of {side} {axis} in {name}: "
                 "use another number of ranks"
             )
+    if encoding.packed:
+        if len(columns) % 2 or (columns[::2] % 2).any():
+            raise ValueError(
+                f"tensor parallelism would cut through a byte of {name}: use another number of ranks"
+            )
+        columns = columns[::2] // 2
     data = stored.weight.data.view(torch.uint8)[rows][:, columns].view(stored.weight.data.dtype)
     scale = stored.weight.scale.view(getattr(torch, encoding.scale_dtype))[blocks[0]][:, blocks[1]]
-    return stored._replace(weight=QuantizedTensor._unchecked(encoding, data, scale))
+    return stored._replace(
+        weight=QuantizedTensor._unchecked(encoding, data, scale, stored.weight.tensor_scale)
+    )

@@ -9,11 +9,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..quantization.weights import Prequantized
-from ..runtime.quantized import QuantizedTensor
 from . import expert_calls, operators
 from .calls import scheme_in
 from .expert_calls import Operands, Routing
-from .held import Held
+from .held import STORED, Held
 
 
 @torch.library.custom_op("tvm_fp8::route", mutates_args=())
@@ -30,9 +29,15 @@ def _empty_routing(picks: Tensor, experts: int) -> tuple[Tensor, ...]:
 
 @torch.library.custom_op("tvm_fp8::grouped_linear", mutates_args=())
 def _grouped_linear(
-    x: Tensor, ends: Tensor, data: Tensor, scale: Tensor, input_scale: Tensor | None, scheme: str
+    x: Tensor,
+    ends: Tensor,
+    data: Tensor,
+    scale: Tensor,
+    input_scale: Tensor | None,
+    second: Tensor | None,
+    scheme: str,
 ) -> Tensor:
-    return expert_calls.multiply(x, Operands(data, scale, input_scale, scheme_in(scheme)), ends)
+    return expert_calls.multiply(x, Operands(data, scale, input_scale, second, scheme_in(scheme)), ends)
 
 
 @torch.library.custom_op("tvm_fp8::experts", mutates_args=())
@@ -47,14 +52,14 @@ def _experts(
 ) -> Tensor:
     """`held` has the tensors of both stacks, whose schemes are `first` and `second`."""
     gate_up, down = (
-        Operands._make([*held[start : start + 3], scheme_in(scheme)])
-        for start, scheme in ((0, first), (3, second))
+        Operands._make([*held[start : start + len(STORED)], scheme_in(scheme)])
+        for start, scheme in ((0, first), (len(STORED), second))
     )
     return expert_calls.whole_layer(x, picks, shares, gate_up, down, activation)
 
 
 _grouped_linear.register_fake(lambda x, ends, data, *_: x.new_empty(x.shape[0], data.shape[1]))
-_experts.register_fake(lambda x, picks, shares, held, *_: x.new_empty(x.shape[0], held[3].shape[1]))
+_experts.register_fake(lambda x, picks, shares, held, *_: x.new_empty(x.shape[0], held[len(STORED)].shape[1]))
 
 
 def wide_product(x: Tensor, ends: Tensor, stack: Tensor, transposes: bool = True) -> Tensor:
@@ -69,7 +74,7 @@ def wide_product(x: Tensor, ends: Tensor, stack: Tensor, transposes: bool = True
 
 
 def _keep_for_backward(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:4])
+    ctx.save_for_backward(*inputs[1:4], inputs[-2])
     ctx.scheme = inputs[-1]
 
 
@@ -77,9 +82,9 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     """The rounding of the activations counts as the identity."""
     if any(ctx.needs_input_grad[1:]):
         raise NotImplementedError("FP8 experts have no gradient for their codes or scales: freeze them")
-    ends, data, scale = ctx.saved_tensors
-    stack = operators.dequantize(data, scale, ctx.scheme).to(gradient.dtype)
-    return wide_product(gradient, ends, stack, transposes=False), None, None, None, None, None
+    ends, data, scale, second = ctx.saved_tensors
+    stack = operators.dequantize(data, scale, ctx.scheme, second).to(gradient.dtype)
+    return wide_product(gradient, ends, stack, transposes=False), *[None] * 6
 
 
 _grouped_linear.register_autograd(_backward, setup_context=_keep_for_backward)
@@ -97,16 +102,13 @@ class Stack(Held):
 
     @property
     def shape(self) -> torch.Size:
-        return self.weight_data.shape
-
-    def quantized(self) -> QuantizedTensor:
-        return QuantizedTensor._unchecked(scheme_in(self._stacked_text).weights, *self.stored()[:2])
+        return self._shape
 
     def dequantized(self, codes: Tensor | None = None, expert: Any = ...) -> Tensor:
         """In float32, of all experts or of one. `codes` may stand for `weight_data`."""
-        codes, grids = self.weight_data if codes is None else codes, self.weight_scale.chunk(self.shape[0])
-        scale = self.weight_scale if expert is ... else grids[expert]
-        return operators.dequantize(codes[expert], scale, self._stacked_text)
+        codes, scales = self.weight_data if codes is None else codes, self.quantized()._parts[1:]
+        scale, *second = scales if expert is ... else (each.chunk(self.shape[0])[expert] for each in scales)
+        return operators.dequantize(codes[expert], scale, self._stacked_text, *second)
 
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
         return _grouped_linear(x, routing.ends, *self.stored(), self._stacked_text)

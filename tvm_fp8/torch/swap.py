@@ -83,7 +83,7 @@ def quantize_(
             continue
         new, error = quantized_layer(layer, planned)
         before = 0 if planned.spec.is_shared else layer.weight.nbytes
-        lines.append(planned.report_line(before, new.weight_data.nbytes + new.weight_scale.nbytes, error))
+        lines.append(planned.report_line(before, new.quantized()._nbytes, error))
         if isinstance(new, Stack):
             install(*places[planned.spec.name], new)
         else:

@@ -78,7 +78,7 @@ class Weight(Tensor):
         return tensor
 
     def is_whole(self, is_transposed: bool) -> bool:
-        (n, k), order = self.layer.weight_data.shape, -1 if is_transposed else 1
+        (n, k), order = self.layer._shape, -1 if is_transposed else 1
         return (self.shape[::order], self.stride()[::order]) == ((n, k), (k, 1))
 
     def _within(self, matrix: Tensor) -> Tensor:
@@ -187,7 +187,7 @@ def _view_of(weight: Weight, op: Any, args: tuple, kwargs: dict[str, Any]) -> An
     """Composite operators such as `reshape` and `to` come here in inference mode, and may need a copy."""
     if (result := op.decompose(weight, *args, **kwargs)) is not NotImplemented:
         return result
-    matrix = torch.empty(weight.layer.weight_data.shape, dtype=weight.dtype, device="meta")
+    matrix = torch.empty(weight.layer._shape, dtype=weight.dtype, device="meta")
     with torch.inference_mode(weight.is_inference()):
         views = op(weight._within(matrix), *args, **kwargs)
         return tree_map_only(Tensor, lambda view: Weight(weight.layer, view), views)

@@ -36,7 +36,7 @@ def kernel_of(gemm: Gemm, vectors: Vectors, config: Dots, tensors: Tensors) -> t
 
     def prefetch_next_task(task: ir.Expr, step: ir.Expr) -> None:
         """A CPU's own prefetcher loses track of short rows that are read side by side."""
-        for start in () if gemm.b.transposed else range(0, rows * lanes, _LINE_BYTES // gemm.b.item_bytes):
+        for start in () if gemm.b.transposed else range(0, rows * lanes, 8 * _LINE_BYTES // gemm.b.bits):
             prefetch(
                 tensors[gemm.b.name], gemm.b.index(0, (task + 1) * rows, offset(step, rows * lanes, start))
             )

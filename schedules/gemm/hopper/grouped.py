@@ -2,16 +2,16 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
-from ...core.tensors import ceil_div
 from ...core.variant import Variant
 from ..problem import Gemm
-from . import heuristics, swapped, wide
+from . import heuristics, mixed, swapped, wide
 
 # For each tile of tokens, the average at which groups of random sizes begin to need a second tile.
 _MOST_AVERAGE = {16: 8, 32: 22, 64: 48}
-_WIDTHS = 128, 192, 256
+_AREAS = [128 * side for side in (128, 192, 256)]
 
 
 def _swapped(gemm: Gemm, tokens: int, rows: int = 64) -> swapped.Config:
@@ -24,10 +24,10 @@ def _swapped(gemm: Gemm, tokens: int, rows: int = 64) -> swapped.Config:
     return next(config for config in configs if config.is_legal(gemm))
 
 
-def _nanoseconds(gemm: Gemm, config: wide.Config, sm_count: int, m: Any) -> Any:
+def _nanoseconds(gemm: Gemm, config: wide.Config | mixed.Config, sm_count: int, m: Any) -> Any:
     """A group's last tile is half full on average."""
     assert gemm.groups
-    return heuristics.nanoseconds(gemm, config, sm_count, m + gemm.groups * ceil_div(wide.TILE_M, 2))
+    return heuristics.nanoseconds(gemm, config, sm_count, m + gemm.groups * config.tile[0] // 2)
 
 
 def variants(gemm: Gemm, sm_count: int) -> list[Variant]:
@@ -36,12 +36,13 @@ def variants(gemm: Gemm, sm_count: int) -> list[Variant]:
         swapped.variant(gemm, _swapped(gemm, tokens)).up_to(max(tokens, average * gemm.groups))
         for tokens, average in _MOST_AVERAGE.items()
     ]
-    if declined := wide.decline(gemm):
+    if declined := heuristics.decline_large_m(gemm):
         return [*few, swapped.variant(gemm, _swapped(gemm, 128, 128)).after_declining(declined)]
-    configs = list(wide.configs(gemm))
+    configs = heuristics.large_configs(gemm)
     return few + [
         dataclasses.replace(
-            wide.variant(gemm, config, sm_count), cost=functools.partial(_nanoseconds, gemm, config, sm_count)
+            heuristics.variant(gemm, config, sm_count),
+            cost=functools.partial(_nanoseconds, gemm, config, sm_count),
         )
-        for config in [each for each in configs if each.tile_n in _WIDTHS] or configs
+        for config in [each for each in configs if math.prod(each.tile) in _AREAS] or configs
     ]

@@ -3,32 +3,29 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tvm import tirx
 
 from ....intrinsics import tma
-from ....intrinsics.wgmma import ROWS, TILE_K
-from ....numerics.formats import NATIVE
-from ...core.matrix import ComputedScales, Matrix, ScaleGrid
-from ...core.tensors import FLOAT_DTYPES, ceil_div
+from ....intrinsics.wgmma import ROWS
+from ...core.matrix import ComputedScales, Matrix
+from ...core.tensors import ceil_div
 from ...core.variant import Variant
+from ...sm90.block_scales import is_promoted
 from ...sm90.loader import BatchedTmaLoader
 from ..problem import Gemm
-from . import parts, swapped, wide
+from . import mixed, parts, swapped, wide
 
-Config = swapped.Config | wide.Config
+Config = swapped.Config | wide.Config | mixed.Config
 
 # Nanoseconds for a block to do one K tile, by its tokens and its rows of the weights.
 _WIDE_NS = {
-    (128, 64): 245,
-    (128, 128): 303,
-    (128, 160): 370,
-    (128, 192): 433,
-    (128, 224): 528,
-    (128, 256): 570,
+    (128, width): each
+    for width, each in zip(wide.WIDTHS, (245, 265, 280, 303, 336, 370, 402, 433, 490, 528, 570), strict=True)
 }
+_LARGE_MIXED_NS = {(tokens, 128): 40 + 46 * tokens // 10 for tokens in mixed.TOKENS}
 _SWAPPED_NS = {(16, 64): 130, (32, 64): 140, (64, 64): 175, (128, 64): 225, (64, 128): 230, (128, 128): 380}
 _MIXED_NS = {
     (16, 64): 220,
@@ -51,16 +48,11 @@ _LIKELY_M = (*range(128, 1024, 64), *range(1024, 8193, 512))
 _LIKELY_BATCHES = 8  # where they are a free size
 
 
-def _decline_operand(matrix: Matrix, k: int) -> str:
-    if matrix.format not in NATIVE and (matrix.scales or matrix.dtype not in FLOAT_DTYPES):
-        return f"wgmma has no instruction for {matrix.dtype}"
+def _decline_operand(matrix: Matrix) -> str:
     if matrix.transposed:
         return "wgmma needs K to be the last axis of both operands"
     if isinstance(matrix.scales, ComputedScales):
         return "in a TVM program, the wgmma kernels take one scale for each row or tensor"
-    if isinstance(grid := matrix.scales, ScaleGrid):
-        if grid.encoding.scale_format or (grid.span % TILE_K and grid.span < k):
-            return f"wgmma needs a scale to span K or a multiple of {TILE_K} of it, not {grid.span}"
     if len(matrix.own_batch_axes) > BatchedTmaLoader.MOST_AXES:
         return f"TMA takes no more than {BatchedTmaLoader.MOST_AXES} axes of a batch"
     return ""
@@ -68,15 +60,26 @@ def _decline_operand(matrix: Matrix, k: int) -> str:
 
 def decline(gemm: Gemm) -> str:
     a, b = gemm.a, gemm.b
-    if reason := _decline_operand(a, gemm.k) or _decline_operand(b, gemm.k):
+    if reason := _decline_operand(a) or _decline_operand(b):
         return reason
-    if b.format not in NATIVE and not (a.format == b.format and b.item_bytes == 2):
+    if parts.is_mixed(gemm) and (reason := parts.widening(gemm).decline()):
+        return reason
+    is_16_bit = a.format == b.format and b.dtype in ("float16", "bfloat16") and not (a.scales or b.scales)
+    if b.item_bytes > 1 and not is_16_bit:
         return f"the wgmma kernels do not multiply {a.dtype} by {b.dtype}"
-    if gemm.is_gated and b.scales:
-        return "the two halves of a gated layer cannot have scales that change along K"
-    if gemm.k * b.item_bytes % tma.ROW_ALIGNMENT:
+    if gemm.is_gated and is_promoted(b.scales):
+        return "the two halves of a gated layer cannot have float32 scales that change along K"
+    if gemm.k * b.bits % (8 * tma.ROW_ALIGNMENT):
         return f"TMA needs rows of a multiple of 16 bytes, which K={gemm.k} does not give"
     return "" if gemm.n and gemm.k else "there is nothing to multiply"
+
+
+def decline_large_m(gemm: Gemm) -> str:
+    return (mixed if parts.is_mixed(gemm) else wide).decline(gemm)
+
+
+def large_configs(gemm: Gemm) -> list[wide.Config | mixed.Config]:
+    return [*wide.configs(gemm), *mixed.configs(gemm)]
 
 
 def _likely_batches(gemm: Gemm) -> int:
@@ -94,8 +97,10 @@ def nanoseconds(gemm: Gemm, config: Config, sm_count: int, m: Any, batches: Any 
     Reading the weights from memory is left out, since it costs every config the same.
     """
     if isinstance(config, wide.Config):
-        tile, split, table, scales = (wide.TILE_M, config.tile_n), 1, _WIDE_NS, _WIDE_SCALES_NS
-        finish = max(_FINISH_NS, config.tile_n * _WIDE_FINISH_NS)
+        tile, split, table, scales = config.tile, config.split, _WIDE_NS, _WIDE_SCALES_NS
+        finish = max(_FINISH_NS, config.tile_n * _WIDE_FINISH_NS) + (_SPLIT_NS if split > 1 else 0)
+    elif isinstance(config, mixed.Config):
+        tile, split, table, scales, finish = config.tile, 1, _LARGE_MIXED_NS, 0, _FINISH_NS
     else:
         tile, split = (config.tokens, config.rows), config.split
         table = _MIXED_NS if parts.is_mixed(gemm) else _SWAPPED_NS
@@ -103,7 +108,7 @@ def nanoseconds(gemm: Gemm, config: Config, sm_count: int, m: Any, batches: Any 
         finish = _FINISH_NS + (_SPLIT_NS if split > 1 else 0)
     batches = _likely_batches(gemm) if batches is None else batches
     blocks = batches * ceil_div(m, tile[0]) * (ceil_div(gemm.n, tile[1]) * split)
-    k_tile = table[tile] + (scales if gemm.a.scales else 0)
+    k_tile = table[tile] + (scales if is_promoted(gemm.a.scales) else 0)
     each = ceil_div(parts.k_tiles(gemm), split) * k_tile + finish
     return ceil_div(blocks, _sms_in_reach(split, sm_count)) * each
 
@@ -127,11 +132,11 @@ def _swapped(gemm: Gemm, tokens: int, rows: int, sm_count: int) -> Iterator[swap
 
 def _for_large_m(gemm: Gemm, kept: Config, sm_count: int) -> list[Config]:
     """Drops configs one by one, each time the one that would be missed least."""
-    tiles = [(32, ROWS), (64, ROWS), (128, ROWS), (64, 128)] + ([(128, 128)] if wide.decline(gemm) else [])
+    tiles = [(32, ROWS), (64, ROWS), (128, ROWS), (64, 128)] + ([(128, 128)] if decline_large_m(gemm) else [])
     others: list[Config] = [
         each for tile in tiles for each in _swapped(gemm, *tile, sm_count) if each != kept
     ]
-    others += wide.configs(gemm)
+    others += large_configs(gemm)
     times = {each: [nanoseconds(gemm, each, sm_count, m) for m in _LIKELY_M] for each in (kept, *others)}
 
     def slowdown_without(config: Config) -> float:
@@ -149,11 +154,13 @@ def _for_large_m(gemm: Gemm, kept: Config, sm_count: int) -> list[Config]:
 def variant(gemm: Gemm, config: Config, sm_count: int) -> Variant:
     if isinstance(config, wide.Config):
         return wide.variant(gemm, config, sm_count)
+    if isinstance(config, mixed.Config):
+        return mixed.variant(gemm, config, sm_count)
     return swapped.variant(gemm, config)
 
 
 def candidates(gemm: Gemm, sm_count: int) -> list[Variant]:
-    configs: list[Config] = [*swapped.configs(gemm), *wide.configs(gemm)]
+    configs: list[Config] = [*swapped.configs(gemm), *large_configs(gemm)]
     return [variant(gemm, config, sm_count) for config in configs]
 
 
@@ -161,11 +168,12 @@ def _for_few_tokens(gemm: Gemm, tokens: int, sm_count: int) -> swapped.Config:
     return min(_swapped(gemm, tokens, ROWS, sm_count), key=lambda each: nanoseconds(gemm, each, sm_count, 1))
 
 
-def for_a_lone_row(gemm: Gemm, sm_count: int) -> Variant | None:
-    """The kernel that quantizes A too, unless A's codes would take the room of the weights' stages."""
-    if gemm.a.scales or gemm.k > _LONGEST_LONE_ROW:
+def for_lone_rows(gemms: Sequence[Gemm], sm_count: int) -> swapped.Config | None:
+    """For one kernel that computes them all and quantizes A too, unless its codes take too much room."""
+    first = max(gemms, key=lambda gemm: len(gemm.epilogue.loads))
+    if parts.is_mixed(first) or first.a.scales or first.k > _LONGEST_LONE_ROW:
         return None
-    return variant(gemm, _for_few_tokens(gemm, _FEW_TOKENS[0], sm_count), sm_count)
+    return _for_few_tokens(dataclasses.replace(first, n=sum(x.n for x in gemms)), _FEW_TOKENS[0], sm_count)
 
 
 def variants(gemm: Gemm, sm_count: int) -> list[Variant]:
@@ -183,7 +191,7 @@ def variants(gemm: Gemm, sm_count: int) -> list[Variant]:
             dataclasses.replace(
                 variant(gemm, config, sm_count),
                 cost=functools.partial(nanoseconds, gemm, config, sm_count),
-                declined=wide.decline(gemm),
+                declined=decline_large_m(gemm),
             )
             for config in _for_large_m(gemm, small, sm_count)
         ),

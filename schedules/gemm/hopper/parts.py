@@ -1,20 +1,42 @@
-"""Which of Hopper's parts a GEMM needs, in either kernel."""
+"""Which of Hopper's parts a GEMM needs, in any of its kernels."""
 
+import dataclasses
 from typing import Any
 
 from tvm import ir
 
+from ....intrinsics import wgmma
 from ....intrinsics.layouts import SWIZZLE_BYTES
+from ....numerics.formats import NATIVE
+from ...core.matrix import Matrix
 from ...core.scheduler import WorkTile
 from ...core.tensors import Tensors, ceil_div
+from ...sm90.block_scales import is_promoted
 from ...sm90.epilogue import Output
 from ...sm90.loader import BatchedTmaLoader, Box, InsideTmaLoader, TmaLoader
+from ...sm90.widening import Widening
 from ..problem import Gemm
 
 
+def _is_plain_fp8(matrix: Matrix) -> bool:
+    return matrix.format in NATIVE and (not matrix.scales or is_promoted(matrix.scales))
+
+
 def is_mixed(gemm: Gemm) -> bool:
-    """Whether A is wider than B, as in a weight-only layer."""
-    return gemm.a.item_bytes > gemm.b.item_bytes
+    """Whether B is widened in registers, as in a weight-only layer."""
+    return gemm.b.item_bytes == 1 and not (_is_plain_fp8(gemm.a) and _is_plain_fp8(gemm.b))
+
+
+def widening(gemm: Gemm) -> Widening:
+    return Widening(gemm.b, gemm.a)
+
+
+def converts_a(gemm: Gemm) -> bool:
+    return is_mixed(gemm) and widening(gemm).copies_wide
+
+
+def mixed_instruction(gemm: Gemm, tokens: int) -> str:
+    return wgmma.instruction(tokens, *[widening(gemm).dtype] * 2)
 
 
 def tile_k(gemm: Gemm) -> int:
@@ -27,8 +49,19 @@ def k_tiles(gemm: Gemm) -> int:
 
 def promotes(gemm: Gemm) -> bool:
     """Whether each K tile's sums move to float32 registers. 16-bit products are added in float32 anyway."""
-    loses_bits = gemm.a.format is None or (gemm.a.item_bytes == 1 and gemm.accumulate == "float32")
-    return loses_bits or bool(gemm.a.scales or gemm.b.scales)
+    is_fp8 = gemm.b.item_bytes == 1 and not is_mixed(gemm)
+    loses_bits = gemm.a.item_bytes == 4 or (is_fp8 and gemm.accumulate == "float32")
+    return loses_bits or is_promoted(gemm.a.scales) or is_promoted(gemm.b.scales)
+
+
+def knobs(config: Any, original: int) -> dict[str, int]:
+    """Records name the first few always, and later ones only where they differ from their defaults."""
+    fields = enumerate(dataclasses.fields(config))
+    return {
+        x.name: value
+        for nth, x in fields
+        if (value := getattr(config, x.name)) != x.default or nth < original
+    }
 
 
 def output_tile(gemm: Gemm, tile: tuple[int, int]) -> tuple[int, int]:
@@ -41,10 +74,10 @@ def a_loader(gemm: Gemm, tensors: Tensors, tile_rows: int) -> TmaLoader:
     return kind(tensors, gemm.a, (tensors.m, gemm.k), tile_rows)
 
 
-def b_loader(gemm: Gemm, tensors: Tensors, tile_rows: int) -> TmaLoader:
+def b_loader(gemm: Gemm, tensors: Tensors, tile_rows: int, row_bytes: int = SWIZZLE_BYTES) -> TmaLoader:
     """The tiles of a gated GEMM's second half may start at any row."""
     kind = BatchedTmaLoader if gemm.is_batched or gemm.groups else TmaLoader
-    return kind(tensors, gemm.b, (gemm.n, gemm.k), tile_rows // gemm.parts_of_b, fills_edges=gemm.is_gated)
+    return kind(tensors, gemm.b, (gemm.n, gemm.k), tile_rows // gemm.parts_of_b, gemm.is_gated, row_bytes)
 
 
 def rows_of_scales(gemm: Gemm, tensors: Tensors, tile: WorkTile) -> list[tuple[Any, Any]]:
@@ -54,7 +87,7 @@ def rows_of_scales(gemm: Gemm, tensors: Tensors, tile: WorkTile) -> list[tuple[A
 
 
 def b_boxes(gemm: Gemm, loader: TmaLoader, tiles: ir.Var, stage: Any, tile: WorkTile, k: Any) -> list[Box]:
-    """They fill a stage of `tiles`, which is (stages, rows, 128 bytes)."""
+    """They fill a stage of `tiles`, which is (stages, rows, bytes)."""
     rows = int(tiles.shape[1]) // gemm.parts_of_b
     return [
         Box(loader, tiles.ptr_to([stage, part * rows, 0]), tile.column + part * gemm.out_columns, k)

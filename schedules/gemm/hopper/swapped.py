@@ -1,43 +1,48 @@
-"""Hopper, small M, where reading B, the weights, is the whole cost. Also mixed inputs, at any M.
+"""Hopper, small M, where reading B, the weights, is the whole cost. Also what no other kernel takes.
 
 The operands trade places: B fills wgmma's 64 rows, and A's tokens its columns. When B has too few rows to
 occupy the card, a cluster splits K.
 """
 
+import functools
 import itertools
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from tvm import ir
+from tvm import ir, tirx
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.script import tirx as T
 
 from ....intrinsics import ptx, tma, wgmma
-from ....intrinsics.layouts import SWIZZLE_BYTES
+from ....intrinsics.layouts import SWIZZLE_BYTES, accumulator_position
 from ....intrinsics.ptx import WARP, WARPGROUP, bind, emit, named, when
 from ...core import raster
 from ...core.scheduler import GroupedTileScheduler
 from ...core.tensors import Tensors, ceil_div
 from ...core.variant import Variant, function
-from ...sm90 import widening
-from ...sm90.accumulator import Accumulator, Steps, shared_steps
-from ...sm90.block_scales import BlockScales, scale_count
-from ...sm90.loader import Box, load_stage
+from ...sm90.accumulator import Accumulator, Batches
+from ...sm90.block_scales import BlockScales, is_promoted, scale_count
 from ...sm90.mainloop import mainloop
 from ...sm90.pipeline import Pipeline
 from ...sm90.split_k import SplitKEpilogue
 from ..problem import Gemm
 from . import lone_row, parts
+from .stages import stages_of
 
-_PREFETCHED_TILES = 4
+_PREFETCHED_BYTES = 512  # of each row of B
 _FEW_TOKENS = 32  # with tiles no wider, one tile nearly always holds all of A
 # For the barriers, the epilogue's row vectors, and what the driver keeps for each block.
 _SPARE_BYTES, _DRIVER_AND_BARRIER_BYTES = 2048, 1536
 
 
-def _panels(gemm: Gemm) -> int:
-    """Of A, in a stage."""
-    return widening.panels(gemm.a.dtype) if parts.is_mixed(gemm) else 0 if gemm.unquantized_a else 1
+def _has_block_scales(gemm: Gemm) -> bool:
+    return is_promoted(gemm.a.scales) or is_promoted(gemm.b.scales)
+
+
+def _widening_registers(gemm: Gemm) -> int:
+    plan = parts.widening(gemm)
+    return 64 + 8 * bool(plan.folded) + 32 * (plan.narrow_terms > 1) + 16 * (plan.wide_terms > 1)
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,7 @@ class Config:
     split: int  # blocks that share one tile's K
     blocks_per_sm: int  # how many must fit in an SM
     teams: int = 1  # of consumers, which take a block's K tiles in turn
+    depth: int = 1  # of a K tile, in units of 128 bytes of unpacked codes
 
     @property
     def team_threads(self) -> int:
@@ -62,12 +68,15 @@ class Config:
 
     def threads(self, gemm: Gemm) -> int:
         """The consumers, those that load the tiles, and a warp for any block scales."""
-        loaders = WARP if gemm.a.format else WARPGROUP
-        return self.consumers + loaders + (WARP if gemm.a.scales or gemm.b.scales else 0)
+        loaders = WARPGROUP if parts.converts_a(gemm) else WARP
+        return self.consumers + loaders + (WARP if _has_block_scales(gemm) else 0)
+
+    def tile_k(self, gemm: Gemm) -> int:
+        return parts.tile_k(gemm) * self.depth
 
     def k_tiles(self, gemm: Gemm) -> int:
         """The most that a block takes."""
-        return ceil_div(parts.k_tiles(gemm), self.split)
+        return ceil_div(gemm.k, self.tile_k(gemm) * self.split)
 
     def stages(self, gemm: Gemm) -> int:
         """A multiple of the teams, since only one who sees all of a barrier's phases can tell them apart."""
@@ -76,35 +85,37 @@ class Config:
         )
         taken += BlockScales.shared_bytes((gemm.a, gemm.b), self.tile) + 4 * gemm.scheduler_words
         taken += lone_row.shared_bytes(self.k_tiles(gemm)) if gemm.unquantized_a else 0
+        taken += parts.widening(gemm).table_bytes if parts.is_mixed(gemm) else 0
         free = tma.SHARED_MEMORY_BYTES // self.blocks_per_sm - taken
-        stage = (self.rows + self.tokens * _panels(gemm)) * SWIZZLE_BYTES
+        stage = stages_of(gemm).stage_bytes(gemm, self.tile, self.tile_k(gemm))
         counts = range(0, self.k_tiles(gemm) + self.teams, self.teams)[:32]
         return max(count for count in counts if not count or count * stage <= free)
 
     def is_legal(self, gemm: Gemm) -> bool:
         sums, scales = self.tokens // 2 * (1 + parts.promotes(gemm)), scale_count(gemm.a, self.tokens) // 2
-        registers = sums + scales + (72 if parts.is_mixed(gemm) else 32)
+        registers = sums + scales + (_widening_registers(gemm) if parts.is_mixed(gemm) else 32)
         # Each of an SM's four schedulers has its own 512 registers for each lane.
         warps = ceil_div(self.threads(gemm) * self.blocks_per_sm, WARPGROUP)
-        k_tiles = parts.k_tiles(gemm) // self.split
+        k_tiles = ceil_div(gemm.k, self.tile_k(gemm)) // self.split
         return (
             registers <= min(255, 512 // warps // 8 * 8)
             and self.threads(gemm) <= 1024
             and k_tiles >= self.teams
+            and (self.depth == 1 or (gemm.b.packed and not parts.promotes(gemm)))
+            and (self.teams <= 2 or (parts.is_mixed(gemm) and self.tokens <= _FEW_TOKENS))
             and self.stages(gemm) >= min(2 + self.teams, k_tiles)
         )
 
 
 def configs(gemm: Gemm) -> Iterator[Config]:
-    every = itertools.product((64, 128), (16, 32, 64, 128), (1, 2, 4, 8), (1, 2, 4), (1, 2))
+    every = itertools.product((64, 128), (16, 32, 64, 128), (1, 2, 4, 8), (1, 2, 4), (1, 2, 4), (1, 2))
     return (config for config in itertools.starmap(Config, every) if config.is_legal(gemm))
 
 
 def _instruction(gemm: Gemm, config: Config) -> str:
-    wide = widening.multiplied_dtype(gemm.a.dtype)
-    return wgmma.instruction(
-        config.tokens, *((wide, wide) if parts.is_mixed(gemm) else (gemm.b.dtype, gemm.a.dtype))
-    )
+    if parts.is_mixed(gemm):
+        return parts.mixed_instruction(gemm, config.tokens)
+    return wgmma.instruction(config.tokens, gemm.b.dtype, gemm.a.dtype)
 
 
 def variant(gemm: Gemm, config: Config) -> Variant:
@@ -112,45 +123,83 @@ def variant(gemm: Gemm, config: Config) -> Variant:
         f"hopper_swapped {config.tokens}x{config.rows}, {config.stages(gemm)} stages, "
         f"K split {config.split} x {config.teams}",
         wgmma.short_name(_instruction(gemm, config)),
-        lambda tensors: function(lambda: _Kernel(gemm, config, tensors).emit()),
+        lambda tensors: kernel(config, [(gemm, tensors)]),
         family="hopper_swapped",
-        knobs=asdict(config),
+        knobs=parts.knobs(config, original=5),
         dependent_launch=gemm.dependent_launch,
         tile_m=config.tokens,
     )
 
 
-class _Kernel:
+def kernel(config: Config, problems: Sequence[tuple[Gemm, Tensors]]) -> tirx.PrimFunc:
+    """One launch, in which each problem has its own range of the blocks. All need the same threads."""
+
+    def launch() -> None:
+        shares = [_Share(gemm, config, tensors) for gemm, tensors in problems]
+        ends = list(itertools.accumulate(each.blocks for each in shares))
+        ptx.enter_device(config.blocks_per_sm)
+        block = named("block", T.cta_id([ends[-1]]))
+        rank = named("rank", T.cta_id_in_cluster([config.split])) if config.split > 1 else 0
+        thread, pool = named("thread", T.thread_id([config.threads(problems[0][0])])), SMEMPool()
+        for share in shares:
+            share.allocate(pool)
+        pool.commit()
+
+        def run_from(nth: int) -> None:
+            own = functools.partial(shares[nth].emit, block - ends[nth - 1] if nth else block, rank, thread)
+            if nth == len(shares) - 1:
+                own()
+            else:
+                ptx.either(block < ends[nth], own, lambda: run_from(nth + 1))
+
+        run_from(0)
+
+    return function(launch)
+
+
+class _Share:
+    """The blocks of one problem."""
+
     def __init__(self, gemm: Gemm, config: Config, tensors: Tensors) -> None:
-        self.gemm, self.config, self.tensors, self.tile_k = gemm, config, tensors, parts.tile_k(gemm)
-        self.scheduler = gemm.scheduler(tensors, parts.output_tile(gemm, config.tile), raster.along_m)
-        self.b_loader = parts.b_loader(gemm, tensors, config.rows)
-        # TMA cannot split float32 into terms.
-        self._splits_a = gemm.a.format is None
-        by_tma = not (self._splits_a or gemm.unquantized_a)
-        self.a_loader = parts.a_loader(gemm, tensors, config.tokens) if by_tma else None
-        # Weights that stream past would push the other kernels' code and data out of L2.
-        self._reads_b_once = config.tokens <= _FEW_TOKENS
+        self.gemm, self.config, self.tensors, self.tile_k = gemm, config, tensors, config.tile_k(gemm)
         output, tile = parts.output(gemm, tensors), parts.output_tile(gemm, config.tile)
+        self.scheduler = gemm.scheduler(tensors, tile, raster.along_m)
+        self.blocks = self.scheduler.most_tiles * config.split
+        self.stages = stages_of(gemm)(gemm, tensors, config.tile, self.tile_k)
+        # Weights that stream past would push the other kernels' code and data out of L2.
+        self.stages.reads_b_once = config.tokens <= _FEW_TOKENS
         self.epilogue = SplitKEpilogue(output, tile, config.consumers, config.teams, config.split)
 
-    def emit(self) -> None:
-        config, split, k_tiles = self.config, self.config.split, parts.k_tiles(self.gemm)
-        ptx.enter_device(config.blocks_per_sm)
-        blocks = self.scheduler.most_tiles * split
-        block = named("block", T.cta_id([blocks]))
-        self.rank = named("rank", T.cta_id_in_cluster([split])) if split > 1 else 0
-        self.thread = named("thread", T.thread_id([config.threads(self.gemm)]))
-        self.warp = ptx.warp_uniform(self.thread // WARP)
-        self.first_k = k_tiles * self.rank // split
-        self.k_tiles = k_tiles * (self.rank + 1) // split - self.first_k
-        self._allocate()
+    def allocate(self, pool: SMEMPool) -> None:
+        gemm, config, stages = self.gemm, self.config, self.config.stages(self.gemm)
+        pool.move_base_to(0)
+        self.epilogue.allocate_partial_sums(pool)
+        end_of_sums = pool.offset
+        pool.move_base_to(0)
+        self.stages.allocate(pool, stages)
+        if gemm.unquantized_a:
+            self.row = lone_row.LoneRow(gemm, self.tensors, pool, config.k_tiles(gemm), config.consumers)
+        pool.move_base_to(max(pool.offset, end_of_sums))
+        self.stages.allocate_rest(pool)
+        self.epilogue.allocate_vectors(pool)
+        self.scales = BlockScales(self.tensors, (gemm.b, gemm.a), (config.rows, config.tokens), pool)
+        self.pipeline = Pipeline(pool, stages)
+        if gemm.groups:
+            self.table = pool.alloc((gemm.scheduler_words,), "int32", align=8)
+
+    def emit(self, block: ir.Expr, rank: Any, thread: ir.Expr) -> None:
+        config, split, k_tiles = self.config, self.config.split, ceil_div(self.gemm.k, self.tile_k)
+        self.rank, self.thread, self.warp = rank, thread, ptx.warp_uniform(thread // WARP)
+        self.first_k = k_tiles * rank // split
+        self.k_tiles = k_tiles * (rank + 1) // split - self.first_k
+        self.rows = [accumulator_position(thread % config.team_threads, index)[0] for index in (0, 2)]
         if isinstance(self.scheduler, GroupedTileScheduler):  # whose tiles the kernel before may decide
             self._initialize()
             emit("griddepcontrol.wait")
-            self.scheduler.start(self.table, block, blocks, self.thread, config.threads(self.gemm))
+            self.scheduler.start(self.table, block, self.blocks, thread, config.threads(self.gemm))
             with when(block // split < self.scheduler.tiles):
                 self.tile = self.scheduler.work_tile(block // split)
+                self._prefetch_scales()
                 ptx.either(self.warp >= config.consumers // WARP, self._produce, self._consume)
         else:
             self.tile = self.scheduler.work_tile(block // split)
@@ -161,40 +210,27 @@ class _Kernel:
             ptx.either(self.warp >= config.consumers // WARP, self._produce, self._consume)
 
     def _prefetch(self) -> None:
+        stages = self.stages
         with when(self.warp == self.config.consumers // WARP), ptx.in_one_lane():
-            if self.a_loader:
-                self.a_loader.prefetch_map(self.tile.row)
+            if stages.a_loader:
+                stages.a_loader.prefetch_map(self.tile.row)
             # The kernel before may be writing the weights, so they can go no nearer than L2.
-            with T.serial(T.min(_PREFETCHED_TILES, self.k_tiles), unroll=False) as k_tile:
-                for box in self._b_boxes((self.first_k + k_tile) * self.tile_k):
-                    self.b_loader.prefetch_to_l2(self.tile.batch, box.row, box.k)
+            count = _PREFETCHED_BYTES * 8 // (self.tile_k * self.gemm.b.bits)
+            with T.serial(T.min(count, self.k_tiles), unroll=False) as k_tile:
+                for box in stages.b_boxes(0, self.tile, (self.first_k + k_tile) * self.tile_k):
+                    stages.b_loader.prefetch_to_l2(self.tile.batch, box.row, box.k)
+        self._prefetch_scales()
+
+    def _prefetch_scales(self) -> None:
+        k, length = self.first_k * self.tile_k, self.config.k_tiles(self.gemm) * self.tile_k
+        with when(self.thread < self.config.team_threads):
+            self.stages.prefetch_scales(self.tile, self.rows, k, length, self.thread)
 
     def _initialize(self) -> None:
+        self.stages.initialize(self.thread, self.config.threads(self.gemm))
         with when(self.thread == 0):
-            self.pipeline.initialize(1 + WARPGROUP * self._splits_a, self.config.team_threads // WARP)
+            self.pipeline.initialize(self.stages.producers, self.config.team_threads // WARP)
             self.scales.initialize(self.config.consumers)
-
-    def _allocate(self) -> None:
-        pool, gemm, config, stages = SMEMPool(), self.gemm, self.config, self.config.stages(self.gemm)
-        self.epilogue.allocate_partial_sums(pool)
-        pool.move_base_to(0)
-        self.b_tiles = pool.alloc((stages, config.rows, SWIZZLE_BYTES), "uint8", align=1024)
-        if gemm.unquantized_a:
-            self.row = lone_row.LoneRow(gemm, self.tensors, pool, config.k_tiles(gemm), config.consumers)
-        else:
-            shape = stages, _panels(gemm), config.tokens, SWIZZLE_BYTES
-            self.a_tiles = pool.alloc(shape, "uint8", align=1024)
-        pool.move_base_to(pool.max_offset)
-        self.epilogue.allocate_vectors(pool)
-        self.scales = BlockScales(self.tensors, (gemm.b, gemm.a), (config.rows, config.tokens), pool)
-        self.pipeline = Pipeline(pool, stages)
-        if gemm.groups:
-            self.table = pool.alloc((gemm.scheduler_words,), "int32", align=8)
-        pool.commit()
-
-    def _b_boxes(self, k: ir.Expr) -> list[Box]:
-        boxes = parts.b_boxes(self.gemm, self.b_loader, self.b_tiles, self.pipeline.stage, self.tile, k)
-        return [box._replace(evict_first=self._reads_b_once) for box in boxes]
 
     def _produce(self) -> None:
         if self.scales.sharing:
@@ -209,46 +245,31 @@ class _Kernel:
         self.scales.produce(rows, self.first_k, self.k_tiles, self.thread % WARP)
 
     def _load_operands(self) -> None:
-        gemm, pipeline, tile, stage = self.gemm, self.pipeline, self.tile, self.pipeline.stage
+        leads = self.warp == self.config.consumers // WARP
         with T.serial(self.k_tiles, unroll=False) as k_tile:
             k = bind((self.first_k + k_tile) * self.tile_k)
-            pipeline.producer_acquire()
-            with when(self.warp == self.config.consumers // WARP), ptx.in_one_lane():
-                boxes = self._b_boxes(k)
-                if self.a_loader:
-                    for panel in range(_panels(gemm)):
-                        into = self.a_tiles.ptr_to([stage, panel, 0, 0])
-                        boxes.append(Box(self.a_loader, into, tile.row, k + panel * widening.PANEL_K))
-                load_stage(pipeline, tile.batch, boxes)
-            if self._splits_a:
-                shape, corner = (self.tensors.m, gemm.k), (tile.batch, tile.row, k)
-                widening.copy_as_terms(self.tensors, gemm.a, shape, corner, self.a_tiles, stage, self.thread)
-                pipeline.producer_commit()
-            pipeline.advance()
+            self.stages.load(self.pipeline, self.tile, k, self.thread, leads)
 
     def _consume(self) -> None:
-        gemm, config, stage = self.gemm, self.config, self.pipeline.stage
+        gemm, config, stages, stage = self.gemm, self.config, self.stages, self.pipeline.stage
         member, team = self.thread % config.team_threads, self.warp // (config.team_threads // WARP)
         accumulator = Accumulator(config.tokens, _instruction(gemm, config), parts.promotes(gemm), member)
-        b_start = wgmma.position(self.b_tiles.ptr_to([0, self.warp // 4 * wgmma.ROWS % config.rows, 0]))
+        first = team if config.teams > 1 else 0
+        stages.begin(self.rows, self.thread)
+        stages.begin_tile(self.tile, self.rows, (self.first_k + first) * self.tile_k)
         known = self.row.quantize(self.thread, self.first_k) if gemm.unquantized_a else {}
-        a_start = None if known else wgmma.position(self.a_tiles.ptr_to([0, 0, 0, 0]))
 
-        def steps(k_tile: ir.Expr) -> Steps:
+        def batches(k_tile: ir.Expr) -> Batches:
             # Once our last load is issued, the next kernel's prefetches can queue behind it.
             with when(k_tile >= self.k_tiles - config.stages(gemm)):
                 emit("griddepcontrol.launch_dependents")
-            if parts.is_mixed(gemm):
-                dtypes = gemm.b.dtype, gemm.a.dtype
-                return widening.widened_steps(dtypes, self.b_tiles, stage, a_start, config.tokens, member)
-            a_offset, b_offset = (stage * (rows * SWIZZLE_BYTES) for rows in config.tile)
             if gemm.unquantized_a:
-                return self.row.steps(b_start, b_offset, k_tile)
-            return shared_steps(b_start, b_offset, a_start, a_offset)
+                return [self.row.steps(stages.b_start, stage * (config.rows * SWIZZLE_BYTES), k_tile)]
+            return stages.batches(stage, (self.first_k + k_tile + config.teams) * self.tile_k)
 
         self.epilogue.load_vectors(self.tile, self.thread, self.rank, known)
-        first = team if config.teams > 1 else 0
         mainloop(
-            accumulator, self.pipeline, self.scales, self.k_tiles, steps, first=first, stride=config.teams
+            accumulator, self.pipeline, self.scales, self.k_tiles, batches, first=first, stride=config.teams
         )
+        stages.end_tile(accumulator.values)
         self.epilogue.store(accumulator, team)

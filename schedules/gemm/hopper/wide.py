@@ -4,9 +4,10 @@ Two consumer warpgroups multiply 64 rows each. While one promotes its partial su
 tensor cores busy. In the producer, one warp drives TMA, one serves the epilogue and one fetches block scales.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from tvm import ir
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
@@ -20,8 +21,9 @@ from ...core.matrix import ScaleGrid
 from ...core.scheduler import GroupedTileScheduler, WorkTile
 from ...core.tensors import Tensors, item_bytes
 from ...core.variant import Variant, function
-from ...sm90.accumulator import Accumulator, Steps, instruction_columns, shared_steps
+from ...sm90.accumulator import Accumulator, Batches, instruction_columns, shared_steps
 from ...sm90.block_scales import BlockScales, rows_per_scale
+from ...sm90.exchange import Exchange
 from ...sm90.loader import Box, load_stage
 from ...sm90.mainloop import mainloop
 from ...sm90.pipeline import Pipeline
@@ -30,15 +32,18 @@ from ..problem import Gemm
 from . import parts
 
 TILE_M = 2 * wgmma.ROWS
-WIDTHS = 64, 128, 160, 192, 224, 256
+WIDTHS = 64, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256
 _CONSUMERS = 2 * WARPGROUP
 _FIRST_PRODUCER_WARP = _CONSUMERS // WARP
-_BARRIER_BYTES = 256
+_BARRIER_BYTES, _LEAST_K_TILES_TO_SPLIT = 256, 16
 
 
 @dataclass(frozen=True)
 class Config:
     tile_n: int
+    split: int = 1  # with 2, a cluster shares each tile's K, and a block takes only one tile
+    group_m: int = raster.GROUP_M
+    slots: int = 2  # of the epilogue, which takes room from the stages
 
     @property
     def tile(self) -> tuple[int, int]:
@@ -46,7 +51,8 @@ class Config:
 
     def stages(self, gemm: Gemm) -> int:
         taken = (
-            TmaStoreEpilogue.shared_bytes(gemm.epilogue, parts.output_tile(gemm, self.tile)) + _BARRIER_BYTES
+            TmaStoreEpilogue.shared_bytes(gemm.epilogue, parts.output_tile(gemm, self.tile), self.slots)
+            + _BARRIER_BYTES
         )
         taken += BlockScales.shared_bytes((gemm.a, gemm.b), self.tile)
         taken += 4 * gemm.scheduler_words
@@ -55,7 +61,7 @@ class Config:
 
 def decline(gemm: Gemm) -> str:
     if parts.is_mixed(gemm):
-        return "the activations are not FP8"
+        return "the weights must be widened"
     if not gemm.epilogue.stores_floats:
         return f"the kernel for large M does not store {gemm.epilogue.dtype}"
     if gemm.out_columns * item_bytes(gemm.epilogue.dtype) % tma.ROW_ALIGNMENT:
@@ -70,9 +76,12 @@ def decline(gemm: Gemm) -> str:
 def configs(gemm: Gemm) -> Iterator[Config]:
     if not decline(gemm):
         # A gated tile's output must still fill one TMA store.
-        for narrower, tile_n in itertools.pairwise((0, *WIDTHS[gemm.is_gated :])):
+        widths = [each for each in WIDTHS if not gemm.is_gated or (each >= 128 and each % 32 == 0)]
+        for narrower, tile_n in itertools.pairwise((0, *widths)):
             if narrower < gemm.n:
                 yield Config(tile_n)
+                if tile_n >= TILE_M and not gemm.groups and parts.k_tiles(gemm) >= _LEAST_K_TILES_TO_SPLIT:
+                    yield Config(tile_n, split=2)
 
 
 def _deferred_subtiles(gemm: Gemm) -> int:
@@ -88,12 +97,13 @@ def _instruction(gemm: Gemm, config: Config) -> str:
 
 
 def variant(gemm: Gemm, config: Config, sm_count: int) -> Variant:
+    split = ", K split 2" * (config.split > 1)
     return Variant(
-        f"hopper_wide {TILE_M}x{config.tile_n}, {config.stages(gemm)} stages",
+        f"hopper_wide {TILE_M}x{config.tile_n}, {config.stages(gemm)} stages{split}",
         wgmma.short_name(_instruction(gemm, config)),
         lambda tensors: function(lambda: _Kernel(gemm, config, tensors).emit(sm_count)),
         family="hopper_wide",
-        knobs=asdict(config),
+        knobs=parts.knobs(config, original=1),
         dependent_launch=gemm.dependent_launch,
         tile_m=TILE_M,
     )
@@ -101,17 +111,26 @@ def variant(gemm: Gemm, config: Config, sm_count: int) -> Variant:
 
 class _Kernel:
     def __init__(self, gemm: Gemm, config: Config, tensors: Tensors) -> None:
-        self.gemm, self.config, self.tensors, self.k_tiles = gemm, config, tensors, parts.k_tiles(gemm)
-        self.scheduler = gemm.scheduler(tensors, parts.output_tile(gemm, config.tile), raster.grouped)
+        self.gemm, self.config, self.tensors = gemm, config, tensors
+        order = functools.partial(raster.grouped, rows=config.group_m)
+        self.scheduler = gemm.scheduler(tensors, parts.output_tile(gemm, config.tile), order)
         self.a_loader = parts.a_loader(gemm, tensors, TILE_M)
         self.b_loader = parts.b_loader(gemm, tensors, config.tile_n)
         output, tile = parts.output(gemm, tensors), parts.output_tile(gemm, config.tile)
-        self.epilogue = TmaStoreEpilogue(output, tile, _deferred_subtiles(gemm))
+        self.epilogue = TmaStoreEpilogue(
+            output, tile, _deferred_subtiles(gemm) * (config.split == 1), config.slots
+        )
+        if config.split > 1:  # the stages that would bring a residual take the other block's sums
+            self.epilogue.residual = None
 
     def emit(self, sm_count: int) -> None:
-        self.blocks = T.min(self.scheduler.most_tiles, sm_count)
+        split, tiles, k_tiles = self.config.split, self.scheduler.most_tiles, parts.k_tiles(self.gemm)
+        self.blocks = tiles if split > 1 else T.min(tiles, sm_count)
         ptx.enter_device(blocks_per_sm=1)
-        self.index = register("int32", named("block", T.cta_id([self.blocks])))
+        self.index = register("int32", named("block", T.cta_id([self.blocks * split])) // split)
+        self.rank = named("rank", T.cta_id_in_cluster([split])) if split > 1 else 0
+        self.first_k = k_tiles * self.rank // split
+        self.k_tiles = k_tiles * (self.rank + 1) // split - self.first_k
         self.thread = named("thread", T.thread_id([_CONSUMERS + WARPGROUP]))
         self.warp = ptx.warp_uniform(self.thread // WARP)
         self._allocate()
@@ -133,6 +152,9 @@ class _Kernel:
 
     def _allocate(self) -> None:
         pool, tile, stages = SMEMPool(), self.config.tile, self.config.stages(self.gemm)
+        if self.config.split > 1:
+            self.exchange = Exchange(pool, tile[1])
+            pool.move_base_to(0)
         self.a_tiles, self.b_tiles = (
             pool.alloc((stages, rows, SWIZZLE_BYTES), "uint8", align=1024) for rows in tile
         )
@@ -156,11 +178,11 @@ class _Kernel:
             if self.scales.sharing:
                 with when(self.warp == _FIRST_PRODUCER_WARP + 2):
                     rows = parts.rows_of_scales(self.gemm, self.tensors, tile)
-                    self.scales.produce(rows, 0, self.k_tiles, self.thread % WARP)
+                    self.scales.produce(rows, self.first_k, self.k_tiles, self.thread % WARP)
 
     def _load_operands(self, tile: WorkTile) -> None:
         with T.serial(self.k_tiles, unroll=False) as k_tile:
-            k, stage = k_tile * parts.tile_k(self.gemm), self.pipeline.stage
+            k, stage = (self.first_k + k_tile) * parts.tile_k(self.gemm), self.pipeline.stage
             self.pipeline.producer_acquire()
             with ptx.in_one_lane():
                 a = Box(self.a_loader, self.a_tiles.ptr_to([stage, 0, 0]), tile.row, k)
@@ -179,9 +201,9 @@ class _Kernel:
         a_start = wgmma.position(self.a_tiles.ptr_to([0, self.warp // 4 * wgmma.ROWS, 0]))
         b_start = wgmma.position(self.b_tiles.ptr_to([0, 0, 0]))
 
-        def steps(_: ir.Expr) -> Steps:
+        def batches(_: ir.Expr) -> Batches:
             a_offset, b_offset = (self.pipeline.stage * (rows * SWIZZLE_BYTES) for rows in config.tile)
-            return shared_steps(a_start, a_offset, b_start, b_offset)
+            return [shared_steps(a_start, a_offset, b_start, b_offset)]
 
         def meanwhile(k_tile: ir.Expr) -> None:
             if epilogue.deferred:
@@ -189,6 +211,12 @@ class _Kernel:
 
         epilogue.begin()
         with self.scheduler.persistent_loop(self.index, self.blocks):
-            mainloop(accumulator, self.pipeline, self.scales, self.k_tiles, steps, meanwhile=meanwhile)
-            epilogue.store(accumulator.values)
+            mainloop(accumulator, self.pipeline, self.scales, self.k_tiles, batches, meanwhile=meanwhile)
+            if config.split > 1:
+                finishes = self.warp // (WARPGROUP // WARP) == self.rank
+                self.exchange.join(accumulator.values, self.thread, self.rank, finishes)
+                with when(finishes):
+                    epilogue.store(accumulator.values)
+            else:
+                epilogue.store(accumulator.values)
         epilogue.end()

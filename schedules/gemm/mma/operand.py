@@ -53,7 +53,8 @@ class Operand:
     def unit(self, run: Run) -> int:
         """The most bytes of a run that one access can take."""
         size = self.matrix.item_bytes
-        unit = min(self.matrix.alignment, run.count * size) if run.along_k != self.matrix.transposed else size
+        whole = run.count * self.matrix.bits // 8
+        unit = min(self.matrix.alignment, whole) if run.along_k != self.matrix.transposed else size
         return unit if unit >= 4 else size
 
     def accesses(self, run: Run) -> Iterator[tuple[int, ir.Expr, ir.Expr]]:
@@ -61,18 +62,18 @@ class Operand:
         across, along = self.matrix.strides
         origin = bind(self.matrix.index(self.batch, run.row, run.k))
         rows_left, ks_left = bind(self.rows - run.row), bind(self.plan.gemm.k - run.k)
-        for byte in range(0, run.count * self.matrix.item_bytes, self.unit(run)):
-            rows, ks = run.shift(byte // self.matrix.item_bytes)
+        for byte in range(0, run.count * self.matrix.bits // 8, self.unit(run)):
+            rows, ks = run.shift(8 * byte // self.matrix.bits)
             yield (
                 byte,
-                origin + offset(rows, across, offset(ks, along)),
+                origin + offset(rows, across, offset(self.matrix.stored(ks), along)),
                 tirx.all(rows < rows_left, ks < ks_left),
             )
 
     def read(self, run: Run) -> list[ir.Expr]:
         """Its bytes as uint32 words."""
         buffer, unit = self.buffer, self.unit(run)
-        words = [register("uint32", T.uint32(0)) for _ in range(run.count * self.matrix.item_bytes // 4)]
+        words = [register("uint32", T.uint32(0)) for _ in range(run.count * self.matrix.bits // 32)]
         for byte, index, exists in self.accesses(run):
             with when(exists):
                 if unit >= 4:
@@ -108,11 +109,12 @@ class Operand:
         return [[widen.pack_pair(values[i : i + 2], self.plan.wide_dtype) for i in range(0, run.count, 2)]]
 
     def _value(self, run: Run, words: Sequence[ir.Expr], index: int) -> ir.Expr:
-        fmt, (word, byte) = self.matrix.format, divmod(index * self.matrix.item_bytes, 4)
+        fmt, (word, bit) = self.matrix.format, divmod(index * self.matrix.bits, 32)
         if fmt is None:
             value = T.reinterpret("float32", words[word])
         else:
-            value = decode((words[word] >> byte * 8).astype(fmt.storage), fmt)
+            code = words[word] >> bit & T.uint32(15) if self.matrix.packed else words[word] >> bit
+            value = decode(code.astype(fmt.storage), fmt)
         if folds_scale(self.matrix):
             value = value * self.scale(*run.position(index))
         # Code 0 is not zero in every format.

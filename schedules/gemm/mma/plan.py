@@ -4,26 +4,16 @@ import functools
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from ....intrinsics import mma
 from ....lowering.paths import FP8_CAPABILITY, Path, check_path, why_not_for
-from ....numerics.exact import finite_values, holds
-from ....numerics.formats import BUILT_IN, NATIVE, Format
+from ....numerics.exact import bfloat16_terms, holds
+from ....numerics.formats import BUILT_IN, NATIVE
 from ...core.matrix import Matrix
 from ..problem import Gemm
 
 TILE_K = 2 * mma.DEPTH
 # Here an FP8 mma becomes a cast in registers and a 16-bit mma, which the register path does better.
 _CAST_BY_THE_ASSEMBLER = range(90, 120)
-
-
-@functools.cache
-def _terms_of(fmt: Format | None, dtype: str) -> int:
-    """How many values of a 16-bit dtype add up to each of the format's. Three bfloat16 hold any float32."""
-    if holds(BUILT_IN[dtype], fmt):
-        return 1
-    return 3 if fmt is None or (finite_values(fmt).view(np.uint32) & 0xFF).any() else 2
 
 
 def folds_scale(matrix: Matrix) -> bool:
@@ -60,7 +50,10 @@ class Plan:
         return mma.instruction(self.wide_dtype, self.wide_dtype)
 
     def terms(self, matrix: Matrix) -> int:
-        return 3 if folds_scale(matrix) else _terms_of(matrix.format, self.wide_dtype)
+        """How many 16-bit values add up to each of its own."""
+        if folds_scale(matrix):
+            return matrix.scaled_terms
+        return 1 if holds(BUILT_IN[self.wide_dtype], matrix.format) else max(2, bfloat16_terms(matrix.format))
 
     def is_wide(self, matrix: Matrix) -> bool:
         """Whether it is already what the 16-bit instruction takes."""

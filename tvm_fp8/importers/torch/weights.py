@@ -53,8 +53,8 @@ def _weight(shape: torch.Size, dtype: torch.dtype, read: Callable[[], torch.Tens
 def _prequantized(layer: Quantized | Stack, source: Source) -> Prequantized:
     codes = layer.weight_data
     data = _weight(codes.shape, codes.dtype, functools.partial(source.read, codes))
-    encoding = layer.quantized()._encoding if isinstance(layer, Stack) else layer._scheme.weights
-    weight = QuantizedTensor._unchecked(encoding, data, wrap(layer.weight_scale, "scale").numpy())
+    scales = (wrap(each, "scale").numpy() for each in layer.quantized()._parts[1:])
+    weight = QuantizedTensor._unchecked(layer.quantized()._encoding, data, *scales)
     return Prequantized(
         layer._scheme, weight, None if layer.input_scale is None else float(layer.input_scale)
     )

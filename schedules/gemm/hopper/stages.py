@@ -1,0 +1,145 @@
+"""The stages of a kernel in which B fills wgmma's rows: what they hold, and how they are filled and read."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import ir
+from tvm.backend.cuda.lang.alloc_pool import SMEMPool
+from tvm.script import tirx as T
+
+from ....intrinsics import ptx, wgmma
+from ....intrinsics.layouts import SWIZZLE_BYTES
+from ....intrinsics.ptx import WARP, WARPGROUP, when
+from ...core.scheduler import WorkTile
+from ...core.tensors import Tensors
+from ...sm90.accumulator import Batches, shared_steps
+from ...sm90.converting_loader import ConvertingLoader
+from ...sm90.loader import Box, load_stage
+from ...sm90.pipeline import Pipeline
+from ...sm90.widening import PANEL_K, NarrowOperand
+from ..problem import Gemm
+from . import parts
+
+
+class Stages:
+    """For operands that wgmma takes as they are. `tile` has A's rows and B's. It is made on the host."""
+
+    def __init__(self, gemm: Gemm, tensors: Tensors, tile: tuple[int, int], tile_k: int) -> None:
+        self._gemm, self._tensors, self._tile, self._tile_k = gemm, tensors, tile, tile_k
+        self._row_bytes = tile_k * gemm.b.bits // 8
+        self.b_loader = parts.b_loader(gemm, tensors, tile[1], self._row_bytes)
+        self.converts = parts.converts_a(gemm)
+        self.a_loader = (
+            None if self.converts or gemm.unquantized_a else parts.a_loader(gemm, tensors, tile[0])
+        )
+        self.producers = 1 + WARPGROUP * self.converts
+        self.reads_b_once = False
+
+    @staticmethod
+    def panels(gemm: Gemm, tile_k: int) -> int:
+        """Of A, in a stage."""
+        return 0 if gemm.unquantized_a else 1
+
+    @classmethod
+    def stage_bytes(cls, gemm: Gemm, tile: tuple[int, int], tile_k: int) -> int:
+        return tile[0] * cls.panels(gemm, tile_k) * SWIZZLE_BYTES + tile[1] * tile_k * gemm.b.bits // 8
+
+    def allocate(self, pool: SMEMPool, stages: int) -> None:
+        self.b_tiles = pool.alloc((stages, self._tile[1], self._row_bytes), "uint8", align=1024)
+        if panels := self.panels(self._gemm, self._tile_k):
+            self.a_tiles = pool.alloc((stages, panels, self._tile[0], SWIZZLE_BYTES), "uint8", align=1024)
+
+    def allocate_rest(self, pool: SMEMPool) -> None:
+        """What nothing else may overlap."""
+
+    def initialize(self, thread: ir.Expr, threads: int) -> None:
+        """The whole block calls this, before a barrier."""
+
+    def b_boxes(self, stage: Any, tile: WorkTile, k: Any) -> list[Box]:
+        boxes = parts.b_boxes(self._gemm, self.b_loader, self.b_tiles, stage, tile, k)
+        return [box._replace(evict_first=self.reads_b_once) for box in boxes]
+
+    def load(self, pipeline: Pipeline, tile: WorkTile, k: Any, thread: ir.Expr, leads: ir.Expr) -> None:
+        """The producers fill the next stage. One warp of them `leads`."""
+        pipeline.producer_acquire()
+        with when(leads), ptx.in_one_lane():
+            boxes = self.b_boxes(pipeline.stage, tile, k)
+            for panel in range(self.panels(self._gemm, self._tile_k) if self.a_loader else 0):
+                into = self.a_tiles.ptr_to([pipeline.stage, panel, 0, 0])
+                boxes.append(Box(self.a_loader, into, tile.row, k + panel * PANEL_K))  # type: ignore[arg-type]
+            load_stage(pipeline, tile.batch, boxes)
+        if self.converts:
+            loader = ConvertingLoader(
+                self._tensors, self._gemm.a, (self._tensors.m, self._gemm.k), self._tile_k
+            )
+            loader.load(self.a_tiles, pipeline.stage, (tile.batch, tile.row, k), thread)
+            pipeline.producer_commit()
+        pipeline.advance()
+
+    def prefetch_scales(
+        self, tile: WorkTile, rows: Sequence[Any], k: Any, length: int, thread: ir.Expr
+    ) -> None:
+        """To L2, those that the consumers read themselves, for so much of K."""
+
+    def begin(self, rows: Sequence[ir.Expr], thread: ir.Expr) -> None:
+        """A consumer calls this once. `rows` are its two, in a tile of B."""
+        self.b_start = wgmma.position(self.b_tiles.ptr_to([0, rows[0] // wgmma.ROWS * wgmma.ROWS, 0]))
+        if not self._gemm.unquantized_a:
+            self._a_start = wgmma.position(self.a_tiles.ptr_to([0, 0, 0, 0]))
+
+    def begin_tile(self, tile: WorkTile, rows: Sequence[ir.Expr], k: Any) -> None:
+        """It calls this for each tile of the output, with the first k that it takes."""
+
+    def batches(self, stage: ir.Expr, next_k: Any) -> Batches:
+        a_offset, b_offset = (stage * (rows * SWIZZLE_BYTES) for rows in self._tile)
+        return [shared_steps(self.b_start, b_offset, self._a_start, a_offset)]
+
+    def end_tile(self, sums: Sequence[ir.Expr]) -> None:
+        """After the main loop."""
+
+
+class MixedStages(Stages):
+    """For a B that is widened in registers."""
+
+    @staticmethod
+    def panels(gemm: Gemm, tile_k: int) -> int:
+        return parts.widening(gemm).panels(tile_k)
+
+    def allocate_rest(self, pool: SMEMPool) -> None:
+        self._narrow = NarrowOperand(parts.widening(self._gemm), self._tensors, self.b_tiles, pool)
+
+    def initialize(self, thread: ir.Expr, threads: int) -> None:
+        self._narrow.initialize(thread, threads)
+
+    def _rows_of_b(self, tile: WorkTile, rows: Sequence[Any]) -> list[ir.Expr]:
+        """Among those of all groups. Past the edge, the last is repeated."""
+        gemm, half = self._gemm, self._tile[1] // self._gemm.parts_of_b
+        own = (T.min(tile.column + row // half * gemm.out_columns + row % half, gemm.n - 1) for row in rows)
+        return [tile.batch * gemm.n + row if gemm.groups else row for row in own]
+
+    def prefetch_scales(
+        self, tile: WorkTile, rows: Sequence[Any], k: Any, length: int, thread: ir.Expr
+    ) -> None:
+        if self._narrow.scales:
+            self._narrow.scales.prefetch(self._rows_of_b(tile, rows), k, length, thread % WARP)
+
+    def begin(self, rows: Sequence[ir.Expr], thread: ir.Expr) -> None:
+        self._lane = thread % WARP
+        self._narrow.begin(rows, self._lane)
+        self._a_start = wgmma.position(self.a_tiles.ptr_to([0, 0, 0, 0]))
+
+    def begin_tile(self, tile: WorkTile, rows: Sequence[ir.Expr], k: Any) -> None:
+        if self._narrow.scales:
+            self._narrow.scales.begin(self._rows_of_b(tile, rows), k, self._lane)
+
+    def batches(self, stage: ir.Expr, next_k: Any) -> Batches:
+        if self._narrow.scales:
+            self._narrow.scales.advance(next_k)
+        return self._narrow.batches(stage, self._a_start, self._tile[0])
+
+    def end_tile(self, sums: Sequence[ir.Expr]) -> None:
+        self._narrow.finish(sums)
+
+
+def stages_of(gemm: Gemm) -> type[Stages]:
+    return MixedStages if parts.is_mixed(gemm) else Stages
