@@ -3,6 +3,7 @@
 import copy
 import functools
 
+import ml_dtypes
 import torch
 from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
@@ -16,6 +17,38 @@ BLOCKS = {
     "mx": ((1, 32), (1, 32)),
     "weight-only": ((1, None), None),
 }
+NARROW = "mxfp8", "mxfp4", "nvfp4"
+
+
+def as_e2m1(x):
+    return torch.from_numpy(x.clamp(-6, 6).cpu().numpy().astype(ml_dtypes.float4_e2m1fn).astype("f4")).to(x)
+
+
+def narrowed(x, recipe):
+    """By one of the NARROW recipes."""
+    blocks = x.float().unflatten(-1, (-1, 16 if recipe == "nvfp4" else 32))
+    largest = blocks.abs().amax(-1, keepdim=True).clamp(min=2.0**-100)
+    if recipe == "mxfp8":
+        scale = 2 ** (largest / 448).log2().ceil()
+        return ((blocks / scale).to(torch.float8_e4m3fn).float() * scale).flatten(-2)
+    scale, second = 2 ** (largest.log2().floor() - 2), largest.max() / (6 * 448)
+    if recipe == "nvfp4":
+        scale = (largest / 6 / second).clamp(2**-9, 448).to(torch.float8_e4m3fn).float() * second
+    return (as_e2m1(blocks / scale) * scale).flatten(-2)
+
+
+@torch.no_grad()
+def emulated_narrow(model, recipe):
+    model = copy.deepcopy(model).float()
+    for name, layer in model.named_modules():
+        if name.endswith(".experts"):
+            for matrix in (*layer.gate_up_proj, *layer.down_proj):
+                matrix.copy_(narrowed(matrix, recipe))
+        elif isinstance(layer, torch.nn.Linear) and name != "lm_head":
+            layer.weight.copy_(narrowed(layer.weight, recipe))
+            if recipe == "mxfp8":
+                layer.register_forward_pre_hook(lambda _, args: narrowed(args[0], recipe))
+    return model
 
 
 def rounded(x, block, is_mx=False, largest=None):

@@ -20,7 +20,7 @@ from ...intrinsics.ptx import assign, bind, emit, register, when
 from ...lowering.casts import decode
 from ...numerics import codec
 from ...numerics.exact import bfloat16_terms, holds
-from ...numerics.formats import BUILT_IN, E4M3, NATIVE, Format
+from ...numerics.formats import BUILT_IN, E2M1, E4M3, NATIVE, Format
 from ..core.matrix import Matrix, ScaleGrid
 from ..core.tensors import Tensors, ceil_div
 from .accumulator import Steps
@@ -86,7 +86,7 @@ class Widening:
     def defers(self) -> bool:
         """Whether one product both corrects the bias and scales, by values that are `_HEADROOM` too small."""
         is_short = bool(self.folded and self.folded.encoding.scale_format == E4M3)
-        return is_short and self.format == BUILT_IN["float4_e2m1fn"] and not self.has_table
+        return is_short and self.format == E2M1 and not self.has_table
 
     @property
     def table_bytes(self) -> int:

@@ -20,6 +20,8 @@ from ..support.files import read_utf8
 
 CONFIG, INDEX, WEIGHTS = "config.json", "model.safetensors.index.json", "model.safetensors"
 TEXTS = ".json", ".jinja", ".txt"  # the suffixes of files that an editor may give a byte-order mark
+PACKED = "F4_PACKED"
+BLOCKS = "_blocks"  # ends the key of a packed stack of gpt-oss, whose model has it transposed
 _READ_BY_TRANSFORMERS = (
     *(CONFIG, "generation_config.json", "chat_template.jinja", "tokenizer_config.json", "tokenizer.json"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt"),
@@ -35,7 +37,28 @@ class MissingWeights(ValueError):
 class Entry(NamedTuple):
     path: Path
     shape: tuple[int, ...]
-    dtype: str  # as safetensors names it
+    dtype: str  # as safetensors names it, or PACKED
+    key: str  # in its file
+
+
+def _with_usual_names(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """Packed weights get the shape of their values, and the keys that an FP8 weight and its scales have."""
+    for key, entry in list(entries.items()):
+        prefix, _, part = key.rpartition(".")
+        if entry.dtype != "U8":
+            continue
+        is_free = part == "weight" or (part == "weight_packed" and f"{prefix}.weight" not in entries)
+        if is_free and len(entry.shape) > 1 and f"{prefix}.weight_scale" in entries:
+            shape = *entry.shape[:-1], 2 * entry.shape[-1]
+        elif (
+            key.endswith(BLOCKS) and len(entry.shape) == 4 and f"{key.removesuffix(BLOCKS)}_scales" in entries
+        ):
+            prefix, shape = key.removesuffix(BLOCKS), (*entry.shape[:2], 2 * entry.shape[2] * entry.shape[3])
+            entries[f"{prefix}.weight_scale"] = entries.pop(f"{prefix}_scales")
+        else:
+            continue
+        entries[f"{prefix}.weight"] = entries.pop(key)._replace(shape=shape, dtype=PACKED)
+    return entries
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -105,7 +128,7 @@ class Checkpoint:
                 with safe_open(path, "pt") as file:
                     slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
                     entries |= {
-                        key: Entry(path, tuple(each.get_shape()), each.get_dtype())
+                        key: Entry(path, tuple(each.get_shape()), each.get_dtype(), key)
                         for key, each in slices.items()
                         if places.get(key, shard) == shard
                     }
@@ -113,12 +136,13 @@ class Checkpoint:
                 raise ValueError(f"{path} is cut short or damaged: {error}") from error
         if absent := sorted(places.keys() - entries.keys()):
             raise ValueError(f"{index} lists {absent[0]}, but {places[absent[0]]} does not hold it")
-        return entries
+        return _with_usual_names(entries)
 
     def read(self, key: str) -> torch.Tensor:
         """The file is opened anew, so that its pages leave memory with the tensor."""
-        with safe_open(self.entries[key].path, "pt") as file:
-            return file.get_tensor(key)
+        with safe_open((entry := self.entries[key]).path, "pt") as file:
+            tensor = file.get_tensor(entry.key)
+        return tensor.flatten(len(entry.shape) - 1) if entry.dtype == PACKED else tensor
 
     @property
     def dtype(self) -> torch.dtype:

@@ -1,6 +1,7 @@
 """What each producer's quantization config says of a layer."""
 
 import re
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,12 +14,20 @@ from .hub import Checkpoint, read_json
 Config = Mapping[str, Any]
 
 _MODELOPT_FILE = "hf_quant_config.json"
+_WEIGHT_ONLY = "the checkpoint quantizes the activations of four-bit layers too: here they stay wide"
 # The scaling of the weights and of the activations, and whether the latter's scales are static.
 _MODELOPT: dict[str, tuple[Scaling, Any, bool]] = {
     "FP8": ("tensor", "tensor", True),
     "FP8_PER_CHANNEL_PER_TOKEN": ("row", "row", False),
     "FP8_PB_WO": ((128, 128), None, False),
     "MXFP8": ("mx", "mx-up", False),
+}
+# The scaling of four-bit weights, and whether the activations are quantized too.
+_MODELOPT_FP4 = {
+    **dict.fromkeys(("NVFP4", "W4A8_NVFP4_FP8"), ("nvfp4", True)),
+    **dict.fromkeys(("MXFP4", "W4A8_MXFP4_FP8"), ("mx", True)),
+    "W4A16_NVFP4": ("nvfp4", False),
+    "W4A16_MXFP4": ("mx", False),
 }
 _STRATEGIES: dict[str, Scaling] = {"tensor": "tensor", "channel": "row", "token": "row"}
 _POWERS_OF_TWO = {("ue8m0", (1, 128)): "ue8m0", ("ue8m0", (1, 32)): "mx-up"}
@@ -27,6 +36,8 @@ _ARGS = {
     *("dynamic", "actorder", "scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
 }
 _FP8, _MX = {"type": "float"}, {"type": "float", "group_size": 32, "scale_dtype": "uint8"}
+_MXFP4 = _MX | {"num_bits": 4}
+_NVFP4 = {"num_bits": 4, "strategy": "tensor_group", "group_size": 16}
 _PRESETS = {
     name: {"weights": _FP8 | weights, "input_activations": x and _FP8 | x}
     for name, (weights, x) in dict[str, tuple[Any, Any]](
@@ -38,6 +49,10 @@ _PRESETS = {
         ),
         MXFP8=(_MX, _MX | {"dynamic": True}),
         MXFP8A16=(_MX, None),
+        MXFP4=(_MXFP4, _MXFP4 | {"dynamic": True}),
+        MXFP4A16=(_MXFP4, None),
+        NVFP4=(_NVFP4, _NVFP4 | {"dynamic": "local"}),
+        NVFP4A16=(_NVFP4, None),
     ).items()
 }
 
@@ -52,8 +67,22 @@ class Stored(NamedTuple):
 
 
 def _scheme(layer: Stored, weights: Any, activations: Any, is_static: bool, limit: Any = None) -> Scheme:
+    if layer.format.bits != 8:
+        raise NotImplementedError(f"an 8-bit scheme for {layer.names[0]}, whose weight has four bits")
     x = None if activations is None else Encoding(layer.format, stored_scaling(activations))
     return Scheme(Encoding(layer.format, check_scaling(weights)), x, is_static, limit)
+
+
+def _four_bits(layer: Stored, weights: Any, has_activations: bool) -> Scheme:
+    if layer.format.bits != 4:
+        raise NotImplementedError(f"a four-bit scheme for {layer.names[0]}, whose weight has eight bits")
+    if has_activations:
+        warnings.warn(_WEIGHT_ONLY, stacklevel=1)
+    return Scheme(Encoding(layer.format, check_scaling(weights), packed=True), None)
+
+
+def _mxfp4(config: Config, layer: Stored) -> Scheme:
+    return _four_bits(layer, "mx", False)
 
 
 def _fp8(config: Config, layer: Stored) -> Scheme:
@@ -83,8 +112,11 @@ def _modelopt(config: Config, layer: Stored) -> Scheme:
         config["quantized_layers"][each] for each in layer.names if each in config.get("quantized_layers", ())
     ]
     algorithm = (own[0] if own else config)["quant_algo"]
+    if algorithm.upper() in _MODELOPT_FP4:
+        return _four_bits(layer, *_MODELOPT_FP4[algorithm.upper()])
     if algorithm.upper() not in _MODELOPT:
-        raise NotImplementedError(f"the quant_algo {algorithm!r}, where {', '.join(_MODELOPT)} are read")
+        known = ", ".join([*_MODELOPT, *_MODELOPT_FP4])
+        raise NotImplementedError(f"the quant_algo {algorithm!r}, where {known} are read")
     return _scheme(layer, *_MODELOPT[algorithm.upper()])
 
 
@@ -92,7 +124,7 @@ def _scaling_of(args: Config) -> Any:
     if unknown := sorted(args.keys() - _ARGS):
         raise NotImplementedError(f"the field {unknown[0]!r}")
     kind, bits, size = str(args.get("type", "int")).lower(), args.get("num_bits", 8), args.get("group_size")
-    if (kind, bits, args.get("symmetric", True)) != ("float", 8, True):
+    if kind != "float" or bits not in (4, 8) or not args.get("symmetric", True):
         raise NotImplementedError(f"{bits}-bit {kind} values, or a zero point")
     strategy = (
         args.get("strategy") or ("tensor" if size is None else "group" if size > 0 else "channel")
@@ -100,6 +132,8 @@ def _scaling_of(args: Config) -> Any:
     scale_dtype = str(args.get("scale_dtype")).removeprefix("torch.")
     if (strategy, size, scale_dtype) == ("group", 32, "uint8"):
         return "mx"
+    if (strategy, size, bits) == ("tensor_group", 16, 4) and scale_dtype in ("None", "float8_e4m3fn"):
+        return "nvfp4"
     if args.get("dynamic") and scale_dtype not in ("None", "float32"):
         raise NotImplementedError(f"dynamic scales in {scale_dtype}")
     if strategy == "block":
@@ -141,6 +175,12 @@ def _compressed_tensors(config: Config, layer: Stored) -> Scheme:
     if group.get("output_activations"):
         raise NotImplementedError("output_activations")
     weights, x = _scaling_of(group["weights"]), group.get("input_activations")
+    if weights == "mx" and (group["weights"].get("observer_kwargs") or {}).get(SCALING_NOTE) == "mx-up":
+        weights = "mx-up"
+    if group["weights"].get("num_bits") == 4:
+        return _four_bits(layer, weights, bool(x))
+    if x and x.get("num_bits", 8) != 8:
+        raise NotImplementedError(f"{x['num_bits']}-bit activations beside 8-bit weights")
     if not x:
         return _scheme(layer, weights, None, False)
     scaling, is_static = _scaling_of(x), not x.get("dynamic")
@@ -156,6 +196,7 @@ _READERS: dict[str, Callable[[Config, Stored], Scheme]] = {
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
     "fbgemm_fp8": _fbgemm,
+    "mxfp4": _mxfp4,
 }
 
 
@@ -166,7 +207,9 @@ class Layout:
         places = checkpoint.config, checkpoint.config.get("text_config") or {}
         self._config: Any = next(filter(None, (each.get("quantization_config") for each in places)), {})
         self.path = checkpoint.config_path
-        has_small_floats = any(each.dtype.startswith(("F8", "U8")) for each in checkpoint.entries.values())
+        has_small_floats = any(
+            each.dtype.startswith(("F8", "F4", "U8")) for each in checkpoint.entries.values()
+        )
         if not self._config and has_small_floats and (path := checkpoint.file(_MODELOPT_FILE)):
             self.path, self._config = path, read_json(path) | {"quant_method": "modelopt"}
         self.method = self._config.get("quant_method") if isinstance(self._config, dict) else None

@@ -16,9 +16,11 @@ from torch import Tensor
 from ..quantization.layers import LayerPlan, LayerSpec
 from ..quantization.report import Layer
 from ..quantization.scheme import Scheme
+from ..quantization.siblings import group_of
 from ..quantization.stacks import GATE_UP, matrix_rows, quantize_stack
 from ..quantization.tables import listed
 from ..quantization.weights import quantize_weight
+from ..runtime.quantize import tensor_scale_of
 from ..runtime.quantized import QuantizedTensor
 from ..support.files import check_folder, folder_written_atomically
 from .config import compressed_tensors_config
@@ -67,6 +69,8 @@ def why_unwritable(name: str, stack: StackKeys | None, scheme: Scheme) -> str:
     for rows, width in (each.block for each in (scheme.weights, scheme.activations) if each):
         if rows == 1 and width and stack.shape[2] % width:
             return f"compressed-tensors needs K to be a multiple of a group of {width}"
+    if not stack.is_split and scheme.weights.packed:
+        return "its files have no place for packed experts"
     height = scheme.weights.block[0] or 1
     if not stack.is_split and matrix_rows(name, stack.shape[1]) % height and name.endswith(GATE_UP):
         return "in its files, a block would span the gate and the up projection"
@@ -120,11 +124,15 @@ def _write_index(folder: Path, shards: _Shards) -> None:
     (folder / INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": shards.places}, indent=2))
 
 
-def layer_tensors(
-    prefix: str, scheme: Scheme, data: Tensor, scale: Tensor, input_scale: Tensor | None
-) -> dict[str, Tensor]:
-    scale = scale.view(getattr(torch, scheme.weights.scale_dtype))
-    tensors = {"weight": data, "weight_scale": scale[..., 0] if scheme.weights.scaling == "tensor" else scale}
+def layer_tensors(prefix: str, weight: QuantizedTensor, input_scale: Tensor | None) -> dict[str, Tensor]:
+    """A stack that the files hold whole has an axis for its experts in its scales too."""
+    encoding, tensors = weight._encoding, {"weight_packed" if weight.packed else "weight": weight.data}
+    scale = weight.scale.view(
+        torch.float8_e4m3fn if encoding.has_tensor_scale else getattr(torch, encoding.scale_dtype)
+    )
+    tensors["weight_scale"] = scale[..., 0] if encoding.scaling == "tensor" else scale
+    if encoding.has_tensor_scale:
+        tensors["weight_global_scale"] = 1 / weight.tensor_scale.flatten()
     if input_scale is not None:
         tensors["input_scale"] = input_scale.flatten()
     return {f"{prefix}.{name}": each.detach() for name, each in tensors.items()}
@@ -135,9 +143,12 @@ def stack_tensors(
 ) -> dict[str, Tensor]:
     """Each tensor needs memory of its own in a file, so the small ones are copies."""
     tensors: dict[str, Tensor] = {}
-    for key, data, scale in keys.parts(name, stack, scheme.weights):
-        own = None if input_scale is None else input_scale.clone()
-        tensors |= layer_tensors(key.removesuffix(".weight"), scheme, data, scale.clone(), own)
+    for nth, (key, data, scale) in enumerate(keys.parts(name, stack, scheme.weights)):
+        second = None if stack.tensor_scale is None else stack.tensor_scale[nth * keys.rows]
+        weight = QuantizedTensor._unchecked(scheme.weights, data, scale.clone(), second)
+        tensors |= layer_tensors(
+            key.removesuffix(".weight"), weight, None if input_scale is None else input_scale.clone()
+        )
     return tensors
 
 
@@ -153,12 +164,27 @@ def _write_stack(checkpoint: Checkpoint, keys: StackKeys, plan: LayerPlan, shard
     return plan.report_line(before, after, math.sqrt(statistics.fmean(squared_errors)))
 
 
-def _quantized(key: str, matrix: Tensor, plan: LayerPlan) -> tuple[dict[str, Tensor], Layer]:
+def _shared_tensor_scales(checkpoint: Checkpoint, layers: Mapping[str, LayerPlan]) -> dict[str, Tensor]:
+    """For each group of siblings, since a server multiplies by all of them at once. `layers` is by key."""
+    scales: dict[str, Tensor] = {}
+    for key, layer in layers.items():
+        if layer.scheme and layer.scheme.weights.has_tensor_scale:
+            own, group = (
+                tensor_scale_of(checkpoint.read(key), layer.scheme.weights),
+                group_of(layer.spec.name),
+            )
+            scales[group] = torch.maximum(scales.get(group, own), own)
+    return scales
+
+
+def _quantized(
+    key: str, matrix: Tensor, plan: LayerPlan, tensor_scale: Tensor | None
+) -> tuple[dict[str, Tensor], Layer]:
     assert plan.scheme
-    weight, error = quantize_weight(plan.spec.name, matrix, plan.scheme.weights)
+    weight, error = quantize_weight(plan.spec.name, matrix, plan.scheme.weights, tensor_scale)
     input_scale = None if plan.input_scale is None else torch.tensor(plan.input_scale)
-    tensors = layer_tensors(key.removesuffix(".weight"), plan.scheme, weight.data, weight.scale, input_scale)
-    return tensors, plan.report_line(matrix.nbytes, weight.data.nbytes + weight.scale.nbytes, error)
+    tensors = layer_tensors(key.removesuffix(".weight"), weight, input_scale)
+    return tensors, plan.report_line(matrix.nbytes, weight._nbytes, error)
 
 
 def write_quantized(
@@ -177,6 +203,9 @@ def write_quantized(
     config = compressed_tensors_config(
         schemes, names, checkpoint.dtype, bool(checkpoint.file("modules.json"))
     )
+    shared = _shared_tensor_scales(
+        checkpoint, {key: x for key, x in chosen.items() if x.spec.name not in stacks}
+    )
     lines = {layer.spec: layer.report_line() for layer in plan}
     elements = sum(math.prod(each.shape) for each in checkpoint.entries.values() if "F" in each.dtype)
     with folder_written_atomically(folder) as draft:
@@ -187,7 +216,9 @@ def write_quantized(
             if (layer := chosen.get(key)) is None:
                 shards.add({key: checkpoint.read(key)})
             elif (stack := stacks.get(layer.spec.name)) is None:
-                tensors, lines[layer.spec] = _quantized(key, checkpoint.read(key), layer)
+                tensors, lines[layer.spec] = _quantized(
+                    key, checkpoint.read(key), layer, shared.get(group_of(layer.spec.name))
+                )
                 shards.add(tensors)
             elif key == stack.keys[0]:
                 lines[layer.spec] = _write_stack(checkpoint, stack, layer, shards)

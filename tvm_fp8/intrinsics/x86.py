@@ -1,4 +1,4 @@
-"""x86's products of bfloat16 pairs, which add to float32 sums: AVX-512's on vectors, and AMX's on tiles.
+"""x86's byte shuffle, and its products of bfloat16 pairs: AVX-512's on vectors, and AMX's on tiles.
 
 A pair is one 32-bit word, which is handled as a float32 so that TVM never sees a bfloat16.
 """
@@ -33,6 +33,11 @@ def with_dots() -> AbstractContextManager:
 
 def dot(sums: ir.Expr, a: ir.Expr, b: ir.Expr) -> ir.Expr:
     return tirx.call_pure_extern("float32x16", "tvm_fp8_dot", sums, a, b)
+
+
+def look_up(table: ir.Expr, indices: ir.Expr) -> ir.Expr:
+    """AVX2's shuffle of 32 bytes. Each half of the indices reads its own half of the table."""
+    return tirx.call_llvm_pure_intrin("uint8x32", "llvm.x86.avx2.pshuf.b", table, indices)
 
 
 def may_use_tiles() -> ir.Expr:

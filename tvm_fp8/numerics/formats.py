@@ -139,6 +139,7 @@ def _layout(name: str, exponent_bits: int, mantissa_bits: int, bias: int, specia
 
 E4M3 = _layout("float8_e4m3fn", 4, 3, 7, "fn")
 E5M2 = _layout("float8_e5m2", 5, 2, 15, "ieee")
+E2M1 = _layout("float4_e2m1fn", 2, 1, 1, "finite")
 E8M0 = Format("float8_e8m0fnu", exponent_bits=8, bias=127, special="fn", signed=False, subnormals=False)
 
 # What NVIDIA's GPUs convert and multiply themselves.
@@ -156,7 +157,7 @@ BUILT_IN = {
         E8M0,
         _layout("float6_e2m3fn", 2, 3, 1, "finite"),
         _layout("float6_e3m2fn", 3, 2, 3, "finite"),
-        _layout("float4_e2m1fn", 2, 1, 1, "finite"),
+        E2M1,
         _layout("float16", 5, 10, 15, "ieee"),
         _layout("bfloat16", 8, 7, 127, "ieee"),
         _layout("tf32", 8, 10, 127, "ieee"),

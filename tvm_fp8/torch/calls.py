@@ -54,7 +54,7 @@ def run(
 
 
 def run_several(x: Tensor, operands: list[Any], scheme: str) -> list[Tensor]:
-    """For a single token, and layers that each have their codes, scales, bias and static scale in `operands`."""
+    """For a single token. Each layer has its codes, scales, bias and static scale in `operands`."""
     key = (
         x.shape,
         x.dtype,

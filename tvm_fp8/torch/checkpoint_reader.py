@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..checkpoints.experts import StackKeys, split_stacks
-from ..checkpoints.hub import Checkpoint, MissingWeights, stand_in
+from ..checkpoints.hub import BLOCKS, Checkpoint, MissingWeights, stand_in
 from ..checkpoints.layouts import Layout
 from ..checkpoints.names import FileNames, is_plain_linear
 from ..checkpoints.reader import fp8_weights, read_layer, read_stack
@@ -97,7 +97,9 @@ def map_model(
     layout = Layout(checkpoint)
     quantized = fp8_weights(checkpoint, layout)
     joined = {stack: key for key, stack in _split_stacks(checkpoint).items()}
-    names, stacks = _names(checkpoint, quantized) if quantized or (joined and not reads_experts) else ({}, {})
+    transposed = [key for key in quantized if checkpoint.entries[key].key.endswith(BLOCKS)]
+    usual = [key for key in quantized if key not in transposed]
+    names, stacks = _names(checkpoint, usual) if usual or (joined and not reads_experts) else ({}, {})
     prefixes = {key.removesuffix(".weight") for key in quantized}
     mapped = {
         key: checkpoint.read(key)
@@ -120,9 +122,15 @@ def map_model(
         if is_fp8 or name in unread:
             tensors = {key: tensors[key] for key in tensors.keys() - stack.keys}
             tensors[joined.get(stack, stack.keys[0])] = stand_in(stack.shape, checkpoint.dtype)
+    for key in transposed:
+        name, (experts, n, k) = key.removesuffix(".weight"), checkpoint.entries[key].shape
+        layers[name] = read_stack(checkpoint, layout, StackKeys((key,), (experts, n, k), False), name)
+        tensors[name] = stand_in((experts, k, n), checkpoint.dtype)
     model = checkpoint.model(
         tensors, quantization_config=StoredLayers(layers) if layers else None, **placement
     )
+    if strays := [key for key in transposed if key.removesuffix(".weight") not in stacks_of(model)]:
+        raise ValueError(f"{checkpoint.entries[strays[0]].key} belongs to none of the model's experts")
     if not joined.keys().isdisjoint(stacks.values()):
         model._weight_conversions = None  # or else it would save as a whole what it got as a whole
     keys = {_place(tensor): key for key, tensor in mapped.items()}

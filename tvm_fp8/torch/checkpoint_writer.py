@@ -68,7 +68,9 @@ def quantize_checkpoint(
     check_destination(destination)
     resolved = None if target is None else runnable_target(target)
     checkpoint = Checkpoint(name, revision)
-    if Layout(checkpoint).method or any(each.dtype.startswith("F8") for each in checkpoint.entries.values()):
+    if Layout(checkpoint).method or any(
+        each.dtype.startswith(("F8", "F4")) for each in checkpoint.entries.values()
+    ):
         raise ValueError(f"{checkpoint.name} is quantized already: start from the original")
 
     empty, names = empty_model(checkpoint)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from transformers.integrations.moe import ExpertsInterface
 
-from ..quantization.stacks import MATRICES
+from ..quantization.stacks import DOWN, GATE_UP, MATRICES
 from ..schedules.core.groups import MOST_GROUPS
 from .expert_calls import Routing
 from .stack import Stack, WideStack, route, whole_layer, wide_product
@@ -97,7 +97,8 @@ def _take_wide_stacks(module: Module, state: Mapping[str, Tensor], prefix: str, 
     """A state from a model whose experts were left wide makes them wide again, and so loses nothing."""
     for own in MATRICES:
         if prefix + own in state and isinstance(stack := getattr(module, own), Stack):
-            _put(module, own, Parameter(stack.weight_data.new_empty(stack.shape, dtype=stack._dtype)))
+            wide = stack.weight_data.new_empty(stack.shape, dtype=stack._dtype)
+            _put(module, own, Parameter(wide.mT.contiguous() if module.is_transposed else wide))
     if not any(isinstance(each, Stack) for each in module.children()):
         module.config = module._shared_config
 
@@ -132,14 +133,21 @@ def _forward(module: Module, hidden_states: Tensor, top_k_index: Tensor, top_k_w
     gate = vars(module).get("_apply_gate", type(module)._apply_gate)
     has_usual_gate = getattr(gate, "__name__", "") == "_default_apply_gate"
     activation = _ACTIVATIONS.get(type(getattr(module, "act_fn", None)).__name__) if has_usual_gate else None
-    if activation and _is_plain(gate_up) and _is_plain(down) and not needs_gradient:
+    if activation and not module.has_bias and _is_plain(gate_up) and _is_plain(down) and not needs_gradient:
         return whole_layer(x, top_k_index, top_k_weights, gate_up, down, activation).to(hidden_states.dtype)
 
-    def product(stack: Module | Tensor, rows: Tensor) -> Tensor:
-        return stack(rows, routing) if isinstance(stack, Module) else wide_product(rows, routing.ends, stack)
+    def product(own: str, rows: Tensor) -> Tensor:
+        if isinstance(stack := getattr(module, own), Module):
+            y = stack(rows, routing)
+        else:
+            y = wide_product(rows, routing.ends, stack, transposes=not module.is_transposed)
+        if not module.has_bias:
+            return y
+        places = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
+        return y + getattr(module, f"{own}_bias")[torch.bucketize(places, routing.ends[:-1], right=True)]
 
     routing = Routing(*route(top_k_index, down.shape[0]))
-    y = product(down, module._apply_gate(product(gate_up, x[routing.tokens])))
+    y = product(DOWN, module._apply_gate(product(GATE_UP, x[routing.tokens])))
     picked = y[routing.places].unflatten(0, top_k_index.shape).float()
     return (picked * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 

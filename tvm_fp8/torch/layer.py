@@ -74,10 +74,10 @@ class Quantized(Held):
         return super().requires_grad_(requires_grad)
 
     def _operands(self) -> list[Any]:
-        """Its codes, scales, bias and static scale. As attributes they would cost a third of the whole call."""
+        """Its codes, scales, bias and static scale. As attributes they would cost much of the call."""
         parameters, buffers = self._parameters, self._buffers
         held = buffers if "weight_data" in buffers else parameters
-        bias = parameters["bias"] if "bias" in parameters else self.bias
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         return [held["weight_data"], held["weight_scale"], bias, buffers["input_scale"]]
 
     def forward(self, input: Tensor) -> Tensor:

@@ -140,6 +140,8 @@ class Quantizer(HfQuantizer):
         else:
             scheme = config.scheme_of(name, values.shape[-1])
             stored = Prequantized(scheme, quantize_stack(name, values, scheme.weights)[0])
+        if stored.weight.shape != (values.mT if module.is_transposed else values).shape:
+            raise ValueError(f"{name} has the shape {stored.weight.shape}, which its module does not take")
         install(module, own, stack := Stack(stored, values.dtype).to(values.device))
         return stack
 

@@ -1,6 +1,8 @@
 """A quantized transformers model's tensors and config, in compressed-tensors' layout."""
 
 import contextlib
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from ..checkpoints.writer import (
     why_unwritable,
 )
 from ..quantization.layers import LayerSpec
+from ..quantization.siblings import group_of
 from .held import STORED, Held
 from .layer import Conv1D
 from .stack import Stack
@@ -43,7 +46,8 @@ def state_and_config(model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[st
     for name, layer in layers.items():
         for key in (*STORED, "_extra_state"):
             state.pop(f"{name}.{key}", None)
-        state[name if isinstance(layer, Stack) else f"{name}.weight"] = layer.weight_data
+        values = torch.empty(layer._shape, device="meta")  # whose shape tells what the files make of it
+        state[name if isinstance(layer, Stack) else f"{name}.weight"] = values
     names, owners = FileNames.on_saving(model, state), list(layers.values())
     tied = model.get_expanded_tied_weights_keys(all_submodels=True)
     stacks = {name: layer for name, layer in layers.items() if isinstance(layer, Stack)}
@@ -51,6 +55,8 @@ def state_and_config(model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[st
         if reason := why_unwritable(name, names.of_stacks.get(name), stack._scheme):
             raise ValueError(f"{name} cannot be saved, since {reason}: exclude it")
     for name, layer in ((name, layer) for name, layer in layers.items() if name not in stacks):
+        if layer._encoding.format.bits == 4 and not layer._encoding.packed:
+            raise ValueError(f"{name} cannot be saved, since its K is odd and its codes are not packed")
         is_shared = owners.count(layer) > 1 or f"{name}.weight" in (*tied, *tied.values())
         spec = LayerSpec(name, tuple(layer._shape), is_shared=is_shared)
         check_writable([spec], {} if isinstance(layer, Conv1D) else names.of_layers, layer._scheme)
@@ -66,5 +72,21 @@ def state_and_config(model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[st
                     name, names.of_stacks[name], layer._scheme, layer.quantized(), layer.input_scale
                 )
             else:
-                state |= layer_tensors(name, layer._scheme, *layer.stored()[:3])
+                del state[f"{name}.weight"]
+                state |= layer_tensors(name, layer.quantized(), layer.input_scale)
+    _warn_of_unequal_siblings(state)
     return state, config
+
+
+def _warn_of_unequal_siblings(state: Mapping[str, Tensor]) -> None:
+    scales = {
+        (group_of(key.rpartition(".")[0]), float(each))
+        for key, each in state.items()
+        if key.endswith(".weight_global_scale") and ".experts." not in key
+    }
+    if len(dict(scales)) < len(scales):
+        warnings.warn(
+            "vLLM needs Q, K and V, and gate and up, to share NVFP4's second scale: for it, write the "
+            "checkpoint with quantize_checkpoint",
+            stacklevel=1,
+        )

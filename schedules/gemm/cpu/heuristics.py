@@ -8,7 +8,7 @@ from dataclasses import asdict
 from ...core.variant import Variant
 from ...core.vectors import Vectors
 from ..problem import Gemm
-from . import dots, panels
+from . import dots, nibbles, panels
 from .dots import Dots
 from .products import ON_TILES, Panels, product_of, takes_tiles
 
@@ -19,7 +19,9 @@ _LARGE_LAYER = 2**23  # weights, for which that is worth one more kernel to comp
 def _variant(gemm: Gemm, vectors: Vectors, config: Dots | Panels) -> Variant:
     if isinstance(config, Dots):
         family, tokens, instruction = "cpu_dots", config.tokens, f"{vectors.name} float32 multiply-add"
-        build = functools.partial(dots.kernel_of, gemm, vectors, config)
+        build = functools.partial(
+            (nibbles if nibbles.takes(gemm, vectors) else dots).kernel_of, gemm, vectors, config
+        )
     else:
         product = product_of(gemm, vectors, config)
         family, tokens, instruction = "cpu_panels", product.tokens, product.instruction
