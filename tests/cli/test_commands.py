@@ -6,7 +6,7 @@ from support import python
 from tiny_models import saved_with_tokenizer
 
 import tvm_fp8 as fp8
-from tvm_fp8.bench import casts, grids
+from tvm_fp8.bench import casts, grids, narrow
 from tvm_fp8.bench.networks import NETWORKS, Network
 from tvm_fp8.cli import main
 from tvm_fp8.model import importing
@@ -71,6 +71,14 @@ def test_bench_times_a_whole_model(run, monkeypatch, where):
     assert code == 0 and result["ratio"] == pytest.approx(min(peers) / ours) and 0.5 < result["error"] < 1.3
     if where == "cuda":
         assert len(peers) == 2 and 0 < sum(each["microseconds"] for each in result["kernels"]) < 1e4
+
+
+def test_bench_times_narrow_weights(run, target, monkeypatch):
+    monkeypatch.setattr(grids, "CPU_NARROW_GRID", [(1, 64, 128)])
+    monkeypatch.setattr(grids, "NARROW_GRIDS", {"few_tokens": [(1, 64, 128)]})
+    monkeypatch.setattr(narrow, "time_decoding", lambda: {"1 x 8": 1.0})
+    code, out = run("bench", "narrow", "--target", target)
+    assert not code and "nvfp4" in out and "Geometric mean" in out
 
 
 def test_bench_prints_a_table(run):

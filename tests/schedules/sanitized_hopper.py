@@ -16,7 +16,7 @@ from tvm_fp8.runtime.tensors import Device  # noqa: E402
 from tvm_fp8.schedules.core.formula import Draft, Step  # noqa: E402
 
 mode, random = sys.argv[1], np.random.default_rng(0)
-N, K = 1096, 5264  # ragged both ways, and long enough for a cluster to split
+N, K = 1096, 5280 if mode == "packed" else 5264  # ragged both ways, and long enough for a cluster to split
 
 
 def on_gpu(values, dtype="float32"):
@@ -26,16 +26,23 @@ def on_gpu(values, dtype="float32"):
 def signs(rows):
     """With a largest value in each block that makes its scale a power of two."""
     values = random.integers(-1, 2, (rows, K)).astype(np.float32)
-    values[:, ::128] = 1.75
+    values[:, ::32] = 1.75
     return values
 
 
 w, bias = signs(N), random.integers(-3, 4, N)
-quantized = fp8.quantize(on_gpu(w), scaling=(128, 128) if mode == "block" else "row")
-for m in (5, 20, 33, 200, 2100 if mode in ("row", "fast", "block") else 300):
+quantized = fp8.quantize(
+    on_gpu(w), scaling=(128, 128) if mode == "block" else "mx" if mode == "mx" else "row"
+)
+if mode == "packed":
+    table = fp8.Format("quarters", values=np.arange(-8, 8) / 4)
+    quantized = fp8.quantize(on_gpu(w), table, "mx", packed=True)
+for m in (5, 20, 33, 200, 300 if mode == "float32" else 2100):
     values, residual = signs(m), random.integers(-3, 4, (m, N))
     if mode in ("bfloat16", "float32"):
         x = on_gpu(values, mode)
+    elif mode in ("mx", "packed"):
+        x = fp8.quantize(on_gpu(values), scaling="mx") if mode == "mx" else on_gpu(values, "bfloat16")
     else:
         x = fp8.quantize(on_gpu(values), scaling=(1, 128) if mode == "block" else "row")
     accumulate = "fast" if mode == "fast" else "float32"

@@ -39,6 +39,10 @@ def machine_code(op, arch, folder):
         (changed(x="float16", w=encoding("e5m2")), "HGMMA"),
         (changed(x="float32"), "HGMMA"),
         (changed(x="float32", w=encoding("e5m2")), "HGMMA"),
+        (changed(x="bfloat16", w=encoding("e2m1fn", "nvfp4", packed=True)), "HGMMA"),
+        (changed(x="float16", w=encoding("e2m1fn", "mx", packed=True), k=2880), "HGMMA"),
+        (changed(x=encoding("e4m3", "mx"), w=encoding("e4m3", "mx")), "HGMMA"),
+        (changed(x=encoding("e4m3fnuz"), w=encoding("e4m3fnuz")), "HGMMA"),
     ],
     ids=str,
 )
@@ -59,17 +63,30 @@ def test_quantize_compiles_for_each_architecture(arch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "held_as", [encoding("e4m3", (64, 64)), encoding("e2m1fn", "mx"), encoding(NF4, (1, 64))], ids=str
+    "held_as",
+    [
+        encoding("e4m3", (64, 64)),
+        encoding("e2m1fn", "mx"),
+        encoding(NF4, (1, 64)),
+        encoding("e2m1fn", "nvfp4", True),
+    ],
+    ids=str,
 )
 def test_other_formats_and_scalings_compile(held_as, tmp_path):
-    assert all("HMMA" in kernel for kernel in machine_code(changed(x=held_as, w=held_as), "sm_90a", tmp_path))
+    op = changed(x=held_as, w=held_as, cast="shared" if held_as.scaling == "mx" else None)
+    assert all("HMMA" in kernel for kernel in machine_code(op, "sm_90a", tmp_path))
     assert "LDG.E.128" in machine_code(Quantize(4096, "bfloat16", held_as), "sm_80", tmp_path)[0]
+
+
+def test_a_table_of_values_that_need_several_terms_runs_on_wgmma(tmp_path):
+    op = changed(x="bfloat16", w=encoding(NF4, (1, 64), packed=True))
+    assert all("HGMMA" in kernel for kernel in machine_code(op, "sm_90a", tmp_path))
 
 
 @pytest.mark.parametrize(
     ("op", "arch", "reason"),
     [
-        (changed(w=encoding("e4m3fnuz")), "sm_90a", "no instruction for float8_e4m3fnuz"),
+        (changed(x="bfloat16", w=encoding("e4m3", (1, 24))), "sm_90a", "a power of two from 16, not 24"),
         (changed(x=encoding("e4m3", (1, 64))), "sm_90a", "span K or a multiple of 128"),
         (changed(k=712), "sm_90a", "multiple of 16 bytes"),
         (changed(n=50257), "sm_90a", "N=50257"),

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..model.compile import compile_model
-from ..quantization.recipe import Recipe
+from ..quantization.recipe import Recipe, scheme_of
 from .model_sides import Emulation, profile_of, seeded
 from .networks import Network
 from .torch_decoder import Case, TorchDecoder
@@ -37,7 +37,7 @@ def _error(model: Any, original: Any, recipe: Recipe) -> float:
         return rows.gather(-1, ids[:, -32:, None])[..., 0].cpu()
 
     exact, ours = logprobs(), torch.tensor([each.logprobs for each in replies])
-    with Emulation(original, recipe.head):
+    with Emulation(original, recipe.head, None if recipe.activations else scheme_of(recipe).weights):
         ratio = float((ours - exact).norm() / (logprobs() - exact).norm())
     if not ratio <= _MOST_ERROR:
         raise RuntimeError(

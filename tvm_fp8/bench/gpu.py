@@ -106,3 +106,16 @@ def time_gpu(m: int, n: int, k: int) -> dict[str, float | None]:
     times = race(calls, sets)
     fast = [times[name] for name in peers if name.endswith("_fast") and name in times]
     return {name: times.get(name) for name in names} | {"best_fast": min(fast, default=None)}
+
+
+def time_rowwise(m: int, n: int, k: int) -> dict[str, float | None]:
+    """Two of the columns of `time_gpu`."""
+    sets, bf16, one = operand_sets(m, n, k), torch.bfloat16, torch.ones((), device="cuda")
+    torch.manual_seed(0)
+    x, w = ([quantize(matrix) for matrix in draw(rows, k, sets)] for rows in (m, n))
+    calls: dict[str, Callable[[int], torch.Tensor]] = {
+        "rowwise": lambda i: linear(x[i], w[i], out_dtype=bf16, records=UNTUNED),
+        "cublaslt_tensor": lambda i: torch._scaled_mm(x[i].data, w[i].data.T, one, one, out_dtype=bf16),
+    }
+    check(calls["rowwise"](0), x[0].dequantize(), w[0].dequantize())
+    return dict(race(calls, sets))

@@ -1,5 +1,7 @@
 """The shapes that each benchmark times, and the pairs that it compares."""
 
+import random
+
 Shape = tuple[int, int, int]
 
 LLAMA_3_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
@@ -12,6 +14,23 @@ MORE_SHAPES = [
     for m in rows
     for n, k in layers
 ]
+# Merged Q, K and V, the output, merged gate and up, and down.
+_REAL_LAYERS = [
+    *LLAMA_3_8B,
+    *QWEN_2_5_7B,
+    *((15360, 5120), (5120, 5120), (27648, 5120), (5120, 13824)),  # Llama-2-13B
+    *((10240, 8192), (8192, 8192), (57344, 8192), (8192, 28672)),  # Llama-3-70B
+    *((8192, 3584), (3584, 4096), (28672, 3584), (3584, 14336)),  # Gemma-2-9B
+    *((3072, 2048), (2048, 2048), (16384, 2048), (2048, 8192)),  # Llama-3.2-1B
+    *((9216, 3072), (3072, 3072), (16384, 3072), (3072, 8192)),  # Phi-3-mini
+]
+_seeded = random.Random(0)
+SEEDED_SHAPES = sorted((round(8192 ** _seeded.random()), *_seeded.choice(_REAL_LAYERS)) for _ in range(100))
+NARROW_GRIDS = {
+    name: [(m, n, k) for m in rows for n, k in LLAMA_3_8B]
+    for name, rows in {"few_tokens": (1, 16), "some_tokens": (128,), "many_tokens": (1024, 4096)}.items()
+}
+CPU_NARROW_GRID = [(1, n, k) for n, k in LLAMA_3_8B]
 QUANTIZE_GRID = [(m, k) for m in _GRID_M for k in (4096, 14336)]
 MLP_GRID = [(1,), (16,), (2048,)]
 DECODER_GRID = [(1,), (2048,)]

@@ -15,6 +15,8 @@ from transformers.pytorch_utils import Conv1D
 
 from ..model.compile import compile_model
 from ..numerics.formats import E4M3
+from ..numerics.scaling import Encoding
+from ..runtime.quantize import quantize_to
 from ..support.timing import median_seconds
 from .networks import Network, Shape
 
@@ -61,7 +63,9 @@ def _rounded(x: torch.Tensor, axis: int = -1) -> torch.Tensor:
 class Emulation(TorchFunctionMode):
     """The default recipe in plain PyTorch, which shows how much error FP8 itself makes."""
 
-    def __init__(self, model: Any, head: bool = False) -> None:
+    def __init__(self, model: Any, head: bool = False, weights: Encoding | None = None) -> None:
+        """With `weights`, it is that weight-only recipe instead, on the values that `quantize` gives."""
+        self._encoding = weights
         modules = (model if head else model.base_model).modules()
         layers = (each for each in modules if isinstance(each, torch.nn.Linear | Conv1D))
         self._weights = {id(layer.weight) for layer in layers}
@@ -69,6 +73,8 @@ class Emulation(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.linear and id(args[1]) in self._weights:
             x, weight, bias = args
+            if self._encoding:
+                return func(x, quantize_to(weight, self._encoding).dequantize().to(x.dtype), bias)
             return (_rounded(x) @ _rounded(weight).T + (0 if bias is None else bias)).to(x.dtype)
         if func is torch.addmm and id(args[2]) in self._weights:
             bias, x, weight = args

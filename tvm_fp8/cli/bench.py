@@ -20,7 +20,7 @@ from ..support.extras import require_extra
 from . import bench_tables as tables
 from .output import AsJson, TargetName
 
-_SUBJECTS = ("linear", "attention", "experts", "generate", "transformers", "models", *NETWORKS)
+_SUBJECTS = ("linear", "narrow", "attention", "experts", "generate", "transformers", "models", *NETWORKS)
 
 
 def _machine(target: Target) -> str:
@@ -55,6 +55,7 @@ def bench(
     ] = None,
     decoder: Annotated[bool, _flag("--decoder", "Time Llama decoder layers beside bfloat16.")] = False,
     operator: Annotated[str, typer.Argument(help=f"One of {', '.join(_SUBJECTS)}.")] = "linear",
+    seeded: Annotated[bool, _flag("--seeded-shapes", "Time linear on 100 shapes from real models.")] = False,
 ) -> None:
     """Time linear, attention, experts, models or generation beside PyTorch, cuBLASLt, cuDNN or NumPy."""
     resolved = runnable_target(target)
@@ -64,7 +65,7 @@ def bench(
     memory = tvm.cuda().total_global_memory if is_cuda(resolved) else psutil.virtual_memory().total
     shapes = [grids.parse_shape(text, memory) for text in shape or ()]
     for_gpu = {"--more-shapes": more_shapes, "--quantize": quantizing, "--mlp": mlp, "--calls": calls}
-    for_gpu["--decoder"] = decoder
+    for_gpu |= {"--decoder": decoder, "--seeded-shapes": seeded}
     chosen = [name for name, is_set in ({"--casts": casts, "--paths": paths} | for_gpu).items() if is_set]
     if len(chosen) > 1 or (shapes and chosen and not paths):
         raise ValueError(f"{' and '.join(['--shape'] * bool(shapes) + chosen)} do not go together")
@@ -82,6 +83,10 @@ def bench(
     if operator == "attention":
         require_extra("timing attention's peers", "torch", "torch")
         tables.show_attention(resolved, machine, as_json)
+    elif operator == "narrow":
+        if is_cuda(resolved):
+            require_extra("timing generation", "torch", "torch", "transformers")
+        tables.show_narrow(resolved, machine, as_json)
     elif operator == "experts":
         require_extra("timing experts", "torch", "torch", "transformers")
         tables.show_experts(machine, as_json)
@@ -115,12 +120,14 @@ def bench(
         tables.show_comparison(time_decoder, grids.DECODER_GRID, grids.DECODER_RATIOS, machine, as_json)
     elif is_cuda(resolved):
         from ..bench.fused import time_mlp, time_quantize
-        from ..bench.gpu import time_gpu
+        from ..bench.gpu import time_gpu, time_rowwise
 
         if quantizing:
             tables.show_comparison(
                 time_quantize, grids.QUANTIZE_GRID, grids.QUANTIZE_RATIOS, machine, as_json
             )
+        elif seeded:
+            tables.show_comparison(time_rowwise, grids.SEEDED_SHAPES, grids.GPU_RATIOS[1:2], machine, as_json)
         elif mlp:
             tables.show_comparison(time_mlp, grids.MLP_GRID, grids.MLP_RATIOS, machine, as_json)
         else:

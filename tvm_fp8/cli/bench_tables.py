@@ -9,7 +9,7 @@ from typing import Any
 from rich.table import Table
 from tvm.target import Target
 
-from ..bench import calls, casts, grids
+from ..bench import calls, casts, grids, narrow
 from ..bench.grids import Shape
 from ..bench.networks import NETWORKS
 from ..lowering.targets import is_cuda
@@ -145,6 +145,25 @@ def show_experts(machine: str, as_json: bool) -> None:
         "two_layers": (layers, "Tokens"),
     }
     _show_parts(parts, machine, as_json)
+
+
+def show_narrow(target: Target, machine: str, as_json: bool) -> None:
+    if not is_cuda(target):
+        show_comparison(narrow.time_cpu, grids.CPU_NARROW_GRID, narrow.CPU_RATIOS, machine, as_json)
+        return
+    parts = {
+        name: (_compared(narrow.time_gpu, grid, narrow.GPU_RATIOS), "M x N x K")
+        for name, grid in grids.NARROW_GRIDS.items()
+    }
+    with step("Timing Llama-3-8B with NVFP4 weights"):
+        steps = narrow.time_decoding()
+    if as_json:
+        compared = {name: each for name, (each, _) in parts.items()}
+        show_json({"machine": machine, **compared, "decoding_milliseconds": steps})
+        return
+    _show_parts(parts, machine, as_json)
+    rows = ([case, f"{time:.2f}"] for case, time in steps.items())
+    show("", "A decoding step of Llama-3-8B in NVFP4.", table(["Batch x tokens", "Milliseconds"], rows))
 
 
 def _show_parts(parts: dict[str, tuple[dict[str, Any], str]], machine: str, as_json: bool) -> None:

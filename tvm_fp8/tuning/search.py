@@ -1,4 +1,7 @@
-"""Proposes configs, by MetaSchedule's evolutionary search under its XGBoost cost model."""
+"""Proposes the untried configs that MetaSchedule's XGBoost cost model ranks best, and a few at random.
+
+Nothing is mutated or bred. The space is small enough to rank as a whole.
+"""
 
 import logging
 import math

@@ -12,7 +12,7 @@ from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.ops import Linear
 from tvm_fp8.runtime.linear import plan_linear
 from tvm_fp8.schedules.core.formula import Draft, Step
-from tvm_fp8.schedules.gemm.hopper import heuristics, swapped, wide
+from tvm_fp8.schedules.gemm.hopper import heuristics, mixed, swapped, wide
 
 
 def with_gate(op):
@@ -24,10 +24,32 @@ def with_gate(op):
 
 @pytest.mark.gpu
 @needs_hopper
+@pytest.mark.parametrize("config", [mixed.Config(192), swapped.Config(64, 16, 2, 2, 2, 2)], ids=str)
+def test_with_scales_that_change_along_k(config):
+    w = fp8.quantize(
+        torch.randn(656, 1312, device="cuda") * torch.rand(656, 1, device="cuda"),
+        "e2m1fn",
+        "nvfp4",
+        packed=True,
+    )
+    x, out = torch.randn(200, 1312, device="cuda").bfloat16() / 16, torch.empty(200, 328, device="cuda")
+    op, m, inputs = plan_linear(x, w)
+    op = with_gate(op)
+    kernel = build(op.function([heuristics.variant(op.gemm, config, 4)]), resolve_target("cuda"))
+    kernel(*(inputs[name].argument(*op.operands(m)[name]) for name in inputs), out)
+    gate, up = (x.double() @ as_float64(w).T).chunk(2, 1)
+    torch.testing.assert_close(out.double(), torch.nn.functional.silu(gate) * up, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+@needs_hopper
 @pytest.mark.parametrize(
     ("config", "x_dtype", "out_dtype", "accumulate"),
     [
-        *((wide.Config(tile_n), None, torch.bfloat16, "float32") for tile_n in wide.WIDTHS[1:]),
+        *((wide.Config(tile_n), None, torch.bfloat16, "float32") for tile_n in (128, 160, 192, 224, 256)),
+        (wide.Config(192, split=2), None, torch.bfloat16, "float32"),
+        (mixed.Config(256), torch.bfloat16, torch.bfloat16, "float32"),
+        (mixed.Config(128), torch.float16, torch.float32, "float32"),
         (wide.Config(160), None, torch.float32, "fast"),
         (wide.Config(256), None, torch.float16, "fast"),
         (swapped.Config(64, 16, 1, 2, 2), None, torch.bfloat16, "float32"),

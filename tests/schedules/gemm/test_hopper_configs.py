@@ -8,7 +8,7 @@ import tvm_fp8 as fp8
 from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.runtime.linear import plan_linear
-from tvm_fp8.schedules.gemm.hopper import swapped, wide
+from tvm_fp8.schedules.gemm.hopper import mixed, swapped, wide
 
 pytestmark = [pytest.mark.gpu, needs_hopper]
 
@@ -85,3 +85,30 @@ def test_wide_with_a_residual_whose_rows_tma_cannot_read():
 def test_swapped(config, x_dtype, blocks):
     config = swapped.Config(*config)
     check(lambda op: swapped.variant(op.gemm, config), 203, 2704, x_dtype, torch.float32, blocks=blocks)
+
+
+@pytest.mark.parametrize("config", [(128, 2), (208, 2, 4), (256, 2, 32, 1), (192, 1, 2, 1)], ids=str)
+@pytest.mark.parametrize(
+    ("accumulate", "blocks", "residual_dtype"),
+    [("float32", False, torch.bfloat16), ("fast", False, None), ("float32", True, None)],
+)
+def test_wide_with_a_split_another_order_or_one_slot(config, accumulate, blocks, residual_dtype):
+    config, how = wide.Config(*config), (torch.bfloat16, accumulate, blocks, residual_dtype)
+    check(lambda op: wide.variant(op.gemm, config, 4), 600, 2448, None, *how)
+
+
+@pytest.mark.parametrize("tokens", mixed.TOKENS)
+@pytest.mark.parametrize(
+    ("k", "x_dtype", "out_dtype", "residual_dtype"),
+    [(48, torch.bfloat16, torch.float32, None), (1296, torch.float16, torch.bfloat16, torch.float16)],
+)
+def test_mixed(tokens, k, x_dtype, out_dtype, residual_dtype):
+    config = mixed.Config(tokens, group_m=2)
+    check(
+        lambda op: mixed.variant(op.gemm, config, 4),
+        602,
+        k,
+        x_dtype,
+        out_dtype,
+        residual_dtype=residual_dtype,
+    )

@@ -67,6 +67,6 @@ def test_the_same_bits_on_every_run_and_on_several_streams_at_once(x_as, w_as):
 
 @needs_sanitizer
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-@pytest.mark.parametrize("mode", ["row", "fast", "block", "bfloat16", "float32"])
+@pytest.mark.parametrize("mode", ["row", "fast", "block", "bfloat16", "float32", "mx", "packed"])
 def test_clean_under_the_sanitizer(mode, tool):
     sanitize(tool, "sanitized_hopper.py", mode)
