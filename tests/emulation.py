@@ -44,8 +44,9 @@ def emulated_narrow(model, recipe):
         if name.endswith(".experts"):
             for matrix in (*layer.gate_up_proj, *layer.down_proj):
                 matrix.copy_(narrowed(matrix, recipe))
-        elif isinstance(layer, torch.nn.Linear) and name != "lm_head":
-            layer.weight.copy_(narrowed(layer.weight, recipe))
+        elif isinstance(layer, torch.nn.Linear | Conv1D) and name != "lm_head":
+            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+            weight.copy_(narrowed(weight, recipe))
             if recipe == "mxfp8":
                 layer.register_forward_pre_hook(lambda _, args: narrowed(args[0], recipe))
     return model
