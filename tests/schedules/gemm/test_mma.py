@@ -53,7 +53,7 @@ def test_each_path_has_its_instructions_and_no_spills(cast, arch, tmp_path):
         ({}, "sm_120", 1, "mma_direct", "not sm_120"),
         ({"x": "float16"}, "sm_120", 4096, "mma_register", "e5m2 on both sides"),
         ({"k": 712}, "sm_90a", 4096, "mma_register", "multiple of 16 bytes"),
-        ({"x": "float16", "w": encoding(NF4)}, "sm_90a", 4096, "mma_shared", "no instruction for nf4"),
+        ({"x": "float16", "w": encoding(NF4)}, "sm_89", 4096, "mma_shared", "not sm_89"),
         ({"cast": "shared"}, "sm_90a", 1, "mma_shared", "cast='shared' was asked for"),
     ],
 )
