@@ -70,7 +70,7 @@ def test_any_format_and_scaling_gives_what_quantize_does(fmt, weights, activatio
     values = fp8.quantize(x, fmt, activations).dequantize() if activations else x
     expected = values.astype(np.float64) @ w.dequantize().T + BIAS
     np.testing.assert_allclose(run_relax(fp8.compile(mod, target), target, x), expected, atol=1e-4)
-    assert report.layers[0].bytes_after == W.size * w.format.bits // 8 + w.scale.nbytes
+    assert report.layers[0].bytes_after == w.data.nbytes // (1 + (w.format.bits == 4)) + w.scale.nbytes
 
 
 def test_tvms_own_pipeline_refuses_a_quantized_module():
