@@ -302,7 +302,10 @@ INT4 = {"group_0": {"targets": ["Linear"], "weights": {"type": "int", "num_bits"
         (lambda folder: edit_config(folder, hidden_act="SILU"), "config.json, transformers raises KeyError"),
         (with_config(), "has no quantization_config"),
         (with_config(quant_method="awq"), "config.json has the quant_method 'awq'"),
-        (with_config(quant_method="modelopt", quant_algo="NVFP4_AWQ"), "config.json has the quant_algo 'NVFP4_AWQ'"),
+        (
+            with_config(quant_method="modelopt", quant_algo="NVFP4_AWQ"),
+            "config.json has the quant_algo 'NVFP4_AWQ'",
+        ),
         (with_config(quant_method="compressed-tensors", config_groups=INT4), "4-bit int values"),
         (with_group(output_activations={"type": "float", "dynamic": True}), "output_activations"),
         (with_group(weights={"type": "float", "rotation": 1}), "the field 'rotation'"),

@@ -46,10 +46,10 @@ def test_e5m2_activations_reach_hoppers_kernels():
 
 def test_a_checkpoint_that_would_misname_it_is_refused(tmp_path):
     recipe, source = fp8.Recipe(activation_format="e5m2"), saved_with_tokenizer("square", tmp_path / "in")
-    with pytest.raises(ValueError, match="holds e4m3, .* not e5m2"):
+    with pytest.raises(ValueError, match="NVFP4, not e5m2"):
         fp8.torch.quantize_checkpoint(source, tmp_path / "out", recipe)
     fp8.torch.quantize_(model := tiny("square"), recipe)
-    with pytest.raises(ValueError, match="holds e4m3, .* not e5m2"):
+    with pytest.raises(ValueError, match="NVFP4, not e5m2"):
         model.save_pretrained(tmp_path / "out")
     assert not list((tmp_path / "out").glob("*"))
 

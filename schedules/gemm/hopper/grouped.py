@@ -7,7 +7,7 @@ from typing import Any
 
 from ...core.variant import Variant
 from ..problem import Gemm
-from . import heuristics, mixed, swapped, wide
+from . import heuristics, swapped, transposed, wide
 
 # For each tile of tokens, the average at which groups of random sizes begin to need a second tile.
 _MOST_AVERAGE = {16: 8, 32: 22, 64: 48}
@@ -24,7 +24,7 @@ def _swapped(gemm: Gemm, tokens: int, rows: int = 64) -> swapped.Config:
     return next(config for config in configs if config.is_legal(gemm))
 
 
-def _nanoseconds(gemm: Gemm, config: wide.Config | mixed.Config, sm_count: int, m: Any) -> Any:
+def _nanoseconds(gemm: Gemm, config: wide.Config | transposed.Config, sm_count: int, m: Any) -> Any:
     """A group's last tile is half full on average."""
     assert gemm.groups
     return heuristics.nanoseconds(gemm, config, sm_count, m + gemm.groups * config.tile[0] // 2)

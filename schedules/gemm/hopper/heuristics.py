@@ -16,16 +16,16 @@ from ...core.variant import Variant
 from ...sm90.block_scales import is_promoted
 from ...sm90.loader import BatchedTmaLoader
 from ..problem import Gemm
-from . import mixed, parts, swapped, wide
+from . import parts, swapped, transposed, wide
 
-Config = swapped.Config | wide.Config | mixed.Config
+Config = swapped.Config | wide.Config | transposed.Config
 
 # Nanoseconds for a block to do one K tile, by its tokens and its rows of the weights.
 _WIDE_NS = {
     (128, width): each
     for width, each in zip(wide.WIDTHS, (245, 265, 280, 303, 336, 370, 402, 433, 490, 528, 570), strict=True)
 }
-_LARGE_MIXED_NS = {(tokens, 128): 40 + 46 * tokens // 10 for tokens in mixed.TOKENS}
+_LARGE_MIXED_NS = {(tokens, 128): 40 + 46 * tokens // 10 for tokens in transposed.TOKENS}
 _SWAPPED_NS = {(16, 64): 130, (32, 64): 140, (64, 64): 175, (128, 64): 225, (64, 128): 230, (128, 128): 380}
 _MIXED_NS = {
     (16, 64): 220,
@@ -75,11 +75,11 @@ def decline(gemm: Gemm) -> str:
 
 
 def decline_large_m(gemm: Gemm) -> str:
-    return (mixed if parts.is_mixed(gemm) else wide).decline(gemm)
+    return (transposed if parts.is_mixed(gemm) else wide).decline(gemm)
 
 
-def large_configs(gemm: Gemm) -> list[wide.Config | mixed.Config]:
-    return [*wide.configs(gemm), *mixed.configs(gemm)]
+def large_configs(gemm: Gemm) -> list[wide.Config | transposed.Config]:
+    return [*wide.configs(gemm), *transposed.configs(gemm)]
 
 
 def _likely_batches(gemm: Gemm) -> int:
@@ -99,7 +99,7 @@ def nanoseconds(gemm: Gemm, config: Config, sm_count: int, m: Any, batches: Any 
     if isinstance(config, wide.Config):
         tile, split, table, scales = config.tile, config.split, _WIDE_NS, _WIDE_SCALES_NS
         finish = max(_FINISH_NS, config.tile_n * _WIDE_FINISH_NS) + (_SPLIT_NS if split > 1 else 0)
-    elif isinstance(config, mixed.Config):
+    elif isinstance(config, transposed.Config):
         tile, split, table, scales, finish = config.tile, 1, _LARGE_MIXED_NS, 0, _FINISH_NS
     else:
         tile, split = (config.tokens, config.rows), config.split
@@ -154,8 +154,8 @@ def _for_large_m(gemm: Gemm, kept: Config, sm_count: int) -> list[Config]:
 def variant(gemm: Gemm, config: Config, sm_count: int) -> Variant:
     if isinstance(config, wide.Config):
         return wide.variant(gemm, config, sm_count)
-    if isinstance(config, mixed.Config):
-        return mixed.variant(gemm, config, sm_count)
+    if isinstance(config, transposed.Config):
+        return transposed.variant(gemm, config, sm_count)
     return swapped.variant(gemm, config)
 
 

@@ -35,8 +35,15 @@ def converts_a(gemm: Gemm) -> bool:
     return is_mixed(gemm) and widening(gemm).copies_wide
 
 
-def mixed_instruction(gemm: Gemm, tokens: int) -> str:
-    return wgmma.instruction(tokens, *[widening(gemm).dtype] * 2)
+def swapped_instruction(gemm: Gemm, tokens: int) -> str:
+    """Where B fills wgmma's rows."""
+    dtypes = [widening(gemm).dtype] * 2 if is_mixed(gemm) else [gemm.b.dtype, gemm.a.dtype]
+    return wgmma.instruction(tokens, *dtypes)
+
+
+def has_block_scales(gemm: Gemm) -> bool:
+    """That are applied to the sums of each K tile."""
+    return is_promoted(gemm.a.scales) or is_promoted(gemm.b.scales)
 
 
 def tile_k(gemm: Gemm) -> int:
@@ -51,7 +58,7 @@ def promotes(gemm: Gemm) -> bool:
     """Whether each K tile's sums move to float32 registers. 16-bit products are added in float32 anyway."""
     is_fp8 = gemm.b.item_bytes == 1 and not is_mixed(gemm)
     loses_bits = gemm.a.item_bytes == 4 or (is_fp8 and gemm.accumulate == "float32")
-    return loses_bits or is_promoted(gemm.a.scales) or is_promoted(gemm.b.scales)
+    return loses_bits or has_block_scales(gemm)
 
 
 def knobs(config: Any, original: int) -> dict[str, int]:

@@ -40,6 +40,11 @@ class Stages:
         """Of A, in a stage."""
         return 0 if gemm.unquantized_a else 1
 
+    @staticmethod
+    def other_bytes(gemm: Gemm) -> int:
+        """That `allocate_rest` takes."""
+        return 0
+
     @classmethod
     def stage_bytes(cls, gemm: Gemm, tile: tuple[int, int], tile_k: int) -> int:
         return tile[0] * cls.panels(gemm, tile_k) * SWIZZLE_BYTES + tile[1] * tile_k * gemm.b.bits // 8
@@ -104,6 +109,10 @@ class MixedStages(Stages):
     @staticmethod
     def panels(gemm: Gemm, tile_k: int) -> int:
         return parts.widening(gemm).panels(tile_k)
+
+    @staticmethod
+    def other_bytes(gemm: Gemm) -> int:
+        return parts.widening(gemm).table_bytes
 
     def allocate_rest(self, pool: SMEMPool) -> None:
         self._narrow = NarrowOperand(parts.widening(self._gemm), self._tensors, self.b_tiles, pool)

@@ -22,7 +22,7 @@ from ...core.scheduler import GroupedTileScheduler
 from ...core.tensors import Tensors, ceil_div
 from ...core.variant import Variant, function
 from ...sm90.accumulator import Accumulator, Batches
-from ...sm90.block_scales import BlockScales, is_promoted, scale_count
+from ...sm90.block_scales import BlockScales, scale_count
 from ...sm90.mainloop import mainloop
 from ...sm90.pipeline import Pipeline
 from ...sm90.split_k import SplitKEpilogue
@@ -34,10 +34,6 @@ _PREFETCHED_BYTES = 512  # of each row of B
 _FEW_TOKENS = 32  # with tiles no wider, one tile nearly always holds all of A
 # For the barriers, the epilogue's row vectors, and what the driver keeps for each block.
 _SPARE_BYTES, _DRIVER_AND_BARRIER_BYTES = 2048, 1536
-
-
-def _has_block_scales(gemm: Gemm) -> bool:
-    return is_promoted(gemm.a.scales) or is_promoted(gemm.b.scales)
 
 
 def _widening_registers(gemm: Gemm) -> int:
@@ -69,7 +65,7 @@ class Config:
     def threads(self, gemm: Gemm) -> int:
         """The consumers, those that load the tiles, and a warp for any block scales."""
         loaders = WARPGROUP if parts.converts_a(gemm) else WARP
-        return self.consumers + loaders + (WARP if _has_block_scales(gemm) else 0)
+        return self.consumers + loaders + (WARP if parts.has_block_scales(gemm) else 0)
 
     def tile_k(self, gemm: Gemm) -> int:
         return parts.tile_k(gemm) * self.depth
@@ -85,7 +81,7 @@ class Config:
         )
         taken += BlockScales.shared_bytes((gemm.a, gemm.b), self.tile) + 4 * gemm.scheduler_words
         taken += lone_row.shared_bytes(self.k_tiles(gemm)) if gemm.unquantized_a else 0
-        taken += parts.widening(gemm).table_bytes if parts.is_mixed(gemm) else 0
+        taken += stages_of(gemm).other_bytes(gemm)
         free = tma.SHARED_MEMORY_BYTES // self.blocks_per_sm - taken
         stage = stages_of(gemm).stage_bytes(gemm, self.tile, self.tile_k(gemm))
         counts = range(0, self.k_tiles(gemm) + self.teams, self.teams)[:32]
@@ -112,17 +108,11 @@ def configs(gemm: Gemm) -> Iterator[Config]:
     return (config for config in itertools.starmap(Config, every) if config.is_legal(gemm))
 
 
-def _instruction(gemm: Gemm, config: Config) -> str:
-    if parts.is_mixed(gemm):
-        return parts.mixed_instruction(gemm, config.tokens)
-    return wgmma.instruction(config.tokens, gemm.b.dtype, gemm.a.dtype)
-
-
 def variant(gemm: Gemm, config: Config) -> Variant:
     return Variant(
         f"hopper_swapped {config.tokens}x{config.rows}, {config.stages(gemm)} stages, "
         f"K split {config.split} x {config.teams}",
-        wgmma.short_name(_instruction(gemm, config)),
+        wgmma.short_name(parts.swapped_instruction(gemm, config.tokens)),
         lambda tensors: kernel(config, [(gemm, tensors)]),
         family="hopper_swapped",
         knobs=parts.knobs(config, original=5),
@@ -253,7 +243,9 @@ class _Share:
     def _consume(self) -> None:
         gemm, config, stages, stage = self.gemm, self.config, self.stages, self.pipeline.stage
         member, team = self.thread % config.team_threads, self.warp // (config.team_threads // WARP)
-        accumulator = Accumulator(config.tokens, _instruction(gemm, config), parts.promotes(gemm), member)
+        accumulator = Accumulator(
+            config.tokens, parts.swapped_instruction(gemm, config.tokens), parts.promotes(gemm), member
+        )
         first = team if config.teams > 1 else 0
         stages.begin(self.rows, self.thread)
         stages.begin_tile(self.tile, self.rows, (self.first_k + first) * self.tile_k)

@@ -12,7 +12,7 @@ from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.ops import Linear
 from tvm_fp8.runtime.linear import plan_linear
 from tvm_fp8.schedules.core.formula import Draft, Step
-from tvm_fp8.schedules.gemm.hopper import heuristics, mixed, swapped, wide
+from tvm_fp8.schedules.gemm.hopper import heuristics, swapped, transposed, wide
 
 
 def with_gate(op):
@@ -24,7 +24,7 @@ def with_gate(op):
 
 @pytest.mark.gpu
 @needs_hopper
-@pytest.mark.parametrize("config", [mixed.Config(192), swapped.Config(64, 16, 2, 2, 2, 2)], ids=str)
+@pytest.mark.parametrize("config", [transposed.Config(192), swapped.Config(64, 16, 2, 2, 2, 2)], ids=str)
 def test_with_scales_that_change_along_k(config):
     w = fp8.quantize(
         torch.randn(656, 1312, device="cuda") * torch.rand(656, 1, device="cuda"),
@@ -48,8 +48,8 @@ def test_with_scales_that_change_along_k(config):
     [
         *((wide.Config(tile_n), None, torch.bfloat16, "float32") for tile_n in (128, 160, 192, 224, 256)),
         (wide.Config(192, split=2), None, torch.bfloat16, "float32"),
-        (mixed.Config(256), torch.bfloat16, torch.bfloat16, "float32"),
-        (mixed.Config(128), torch.float16, torch.float32, "float32"),
+        (transposed.Config(256), torch.bfloat16, torch.bfloat16, "float32"),
+        (transposed.Config(128), torch.float16, torch.float32, "float32"),
         (wide.Config(160), None, torch.float32, "fast"),
         (wide.Config(256), None, torch.float16, "fast"),
         (swapped.Config(64, 16, 1, 2, 2), None, torch.bfloat16, "float32"),

@@ -8,7 +8,7 @@ import tvm_fp8 as fp8
 from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.runtime.linear import plan_linear
-from tvm_fp8.schedules.gemm.hopper import mixed, swapped, wide
+from tvm_fp8.schedules.gemm.hopper import swapped, transposed, wide
 
 pytestmark = [pytest.mark.gpu, needs_hopper]
 
@@ -97,15 +97,19 @@ def test_wide_with_a_split_another_order_or_one_slot(config, accumulate, blocks,
     check(lambda op: wide.variant(op.gemm, config, 4), 600, 2448, None, *how)
 
 
-@pytest.mark.parametrize("tokens", mixed.TOKENS)
+@pytest.mark.parametrize("tokens", transposed.TOKENS)
 @pytest.mark.parametrize(
     ("k", "x_dtype", "out_dtype", "residual_dtype"),
-    [(48, torch.bfloat16, torch.float32, None), (1296, torch.float16, torch.bfloat16, torch.float16)],
+    [
+        (48, torch.bfloat16, torch.float32, None),
+        (1296, torch.float16, torch.bfloat16, torch.float16),
+        (1296, None, torch.float16, None),
+    ],
 )
-def test_mixed(tokens, k, x_dtype, out_dtype, residual_dtype):
-    config = mixed.Config(tokens, group_m=2)
+def test_transposed(tokens, k, x_dtype, out_dtype, residual_dtype):
+    config = transposed.Config(tokens, group_m=2)
     check(
-        lambda op: mixed.variant(op.gemm, config, 4),
+        lambda op: transposed.variant(op.gemm, config, 4),
         602,
         k,
         x_dtype,

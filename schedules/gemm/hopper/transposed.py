@@ -1,7 +1,7 @@
-"""Hopper, large M, narrow weights: persistent blocks that widen B in registers while they multiply.
+"""Hopper, large M: persistent blocks in which B fills wgmma's rows, and A's tokens its columns.
 
-As in the kernel for small M, B fills wgmma's rows and A's tokens its columns. Each of the two consumer
-warpgroups widens a value once for up to 256 tokens.
+So narrow weights can be widened in registers, once for up to 256 tokens. And a tile can fit an M that is just
+past a multiple of 128, which would leave much of the wide kernel's last tiles empty.
 """
 
 import functools
@@ -18,7 +18,7 @@ from ...core import raster
 from ...core.scheduler import GroupedTileScheduler
 from ...core.tensors import Tensors, ceil_div
 from ...core.variant import Variant, function
-from ...sm90.accumulator import Accumulator, Batches
+from ...sm90.accumulator import Accumulator, Batches, instruction_columns
 from ...sm90.block_scales import BlockScales
 from ...sm90.mainloop import mainloop
 from ...sm90.pipeline import Pipeline
@@ -26,10 +26,10 @@ from ...sm90.transposed_store import TransposedEpilogue
 from ...sm90.widening import PANEL_K
 from ..problem import Gemm
 from . import parts
-from .stages import MixedStages
+from .stages import stages_of
 
 ROWS = 2 * wgmma.ROWS
-TOKENS = 128, 160, 192, 224, 256
+TOKENS = 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256
 _CONSUMERS = 2 * WARPGROUP
 _BARRIER_BYTES, _LEAST_STAGES, _MOST_STAGES = 256, 3, 8
 
@@ -38,19 +38,25 @@ _BARRIER_BYTES, _LEAST_STAGES, _MOST_STAGES = 256, 3, 8
 class Config:
     tokens: int
     group_m: int = 16  # tiles of tokens that are walked together
+    depth: int = 1  # of a K tile, in units of 128 bytes of A
 
     @property
     def tile(self) -> tuple[int, int]:
         return self.tokens, ROWS
 
+    def tile_k(self, gemm: Gemm) -> int:
+        return PANEL_K * self.depth if parts.is_mixed(gemm) else parts.tile_k(gemm)
+
     def stages(self, gemm: Gemm) -> int:
-        taken = _BARRIER_BYTES + parts.widening(gemm).table_bytes + 4 * gemm.scheduler_words
-        stage = MixedStages.stage_bytes(gemm, self.tile, PANEL_K)
+        taken = _BARRIER_BYTES + stages_of(gemm).other_bytes(gemm) + 4 * gemm.scheduler_words
+        stage = stages_of(gemm).stage_bytes(gemm, self.tile, self.tile_k(gemm))
         return min(_MOST_STAGES, (tma.SHARED_MEMORY_BYTES - taken) // stage)
 
 
 def decline(gemm: Gemm) -> str:
-    if parts.promotes(gemm):
+    if gemm.is_gated and not parts.is_mixed(gemm):
+        return "only a B in registers can give a thread both halves of a gate"
+    if gemm.a.item_bytes == 4 or parts.has_block_scales(gemm):
         return "the kernel for large M takes neither float32 activations nor float32 scales along K"
     if not gemm.epilogue.stores_floats:
         return f"the kernel for large M does not store {gemm.epilogue.dtype}"
@@ -61,18 +67,22 @@ def decline(gemm: Gemm) -> str:
 
 def configs(gemm: Gemm) -> Iterator[Config]:
     """Terms take up registers, and the room of stages."""
-    if parts.is_mixed(gemm) and not decline(gemm):
-        most = TOKENS[-1] if parts.widening(gemm).narrow_terms == 1 else 192
+    if not decline(gemm):
+        most = 192 if parts.is_mixed(gemm) and parts.widening(gemm).narrow_terms > 1 else TOKENS[-1]
         every = (Config(tokens) for tokens in TOKENS if tokens <= most)
         yield from (config for config in every if config.stages(gemm) >= _LEAST_STAGES)
 
 
+def _instruction(gemm: Gemm, config: Config) -> str:
+    return parts.swapped_instruction(gemm, instruction_columns(config.tokens, parts.promotes(gemm)))
+
+
 def variant(gemm: Gemm, config: Config, sm_count: int) -> Variant:
     return Variant(
-        f"hopper_mixed {config.tokens}x{ROWS}, {config.stages(gemm)} stages",
-        wgmma.short_name(parts.mixed_instruction(gemm, config.tokens)),
+        f"hopper_transposed {config.tokens}x{ROWS}, {config.stages(gemm)} stages",
+        wgmma.short_name(_instruction(gemm, config)),
         lambda tensors: function(lambda: _Kernel(gemm, config, tensors).emit(sm_count)),
-        family="hopper_mixed",
+        family="hopper_transposed",
         knobs=asdict(config),
         dependent_launch=gemm.dependent_launch,
         tile_m=config.tokens,
@@ -81,10 +91,11 @@ def variant(gemm: Gemm, config: Config, sm_count: int) -> Variant:
 
 class _Kernel:
     def __init__(self, gemm: Gemm, config: Config, tensors: Tensors) -> None:
-        self.gemm, self.config, self.tensors, self.k_tiles = gemm, config, tensors, ceil_div(gemm.k, PANEL_K)
+        self.gemm, self.config, self.tensors, self.tile_k = gemm, config, tensors, config.tile_k(gemm)
+        self.k_tiles = ceil_div(gemm.k, self.tile_k)
         order = functools.partial(raster.grouped, rows=config.group_m)
         self.scheduler = gemm.scheduler(tensors, parts.output_tile(gemm, config.tile), order)
-        self.stages = MixedStages(gemm, tensors, config.tile, PANEL_K)
+        self.stages = stages_of(gemm)(gemm, tensors, config.tile, self.tile_k)
 
     def emit(self, sm_count: int) -> None:
         self.blocks, threads = T.min(self.scheduler.most_tiles, sm_count), _CONSUMERS + WARPGROUP
@@ -117,18 +128,18 @@ class _Kernel:
         ):
             tile = self.scheduler.work_tile(self.index)
             with T.serial(self.k_tiles, unroll=False) as k_tile:
-                self.stages.load(self.pipeline, tile, k_tile * PANEL_K, self.thread, leads)
+                self.stages.load(self.pipeline, tile, k_tile * self.tile_k, self.thread, leads)
 
     def _consume(self) -> None:
         emit("setmaxnreg.inc.sync.aligned.u32", 216 if self.stages.converts else 232)
         gemm, stages, pipeline = self.gemm, self.stages, self.pipeline
-        instruction = parts.mixed_instruction(gemm, self.config.tokens)
-        accumulator = Accumulator(self.config.tokens, instruction, False, self.thread)
-        epilogue = TransposedEpilogue(parts.output(gemm, self.tensors), ROWS, self.thread)
+        instruction = _instruction(gemm, self.config)
+        accumulator = Accumulator(self.config.tokens, instruction, parts.promotes(gemm), self.thread)
+        epilogue = TransposedEpilogue(parts.output(gemm, self.tensors), self.config.tile, self.thread)
         stages.begin(epilogue.rows, self.thread)
 
         def batches(k_tile: ir.Expr) -> Batches:
-            return stages.batches(pipeline.stage, (k_tile + 1) * PANEL_K)
+            return stages.batches(pipeline.stage, (k_tile + 1) * self.tile_k)
 
         with self.scheduler.persistent_loop(self.index, self.blocks):
             tile = self.scheduler.work_tile(self.index)
