@@ -10,7 +10,7 @@ from tvm.script import tirx as T
 
 from ...intrinsics import floats, widen
 from ...intrinsics.layouts import swizzled
-from ...intrinsics.mma import load_item, load_words, store_words
+from ...intrinsics.mma import load_words, store_words
 from ...intrinsics.ptx import WARPGROUP, bind, emit, register, when
 from ...lowering.casts import decode
 from ...numerics.formats import NATIVE
@@ -58,7 +58,11 @@ class ConvertingLoader:
             pointer = self._tensors[matrix.name].ptr_to([index + first * 4 // matrix.item_bytes])
             load_words("global", words[first : first + 4], pointer)
         if isinstance(grid := matrix.scales, ScaleGrid):
-            load_item(scale := register("uint32"), self._tensors[grid.name].ptr_to([grid.index(row, k)]), 1)
+            emit(
+                "ld.global.u8",
+                scale := register("uint32"),
+                self._tensors[grid.name].ptr_to([grid.index(row, k)]),
+            )
         return words, scale
 
     def _terms(self, words: list[ir.Expr], code: ir.Expr | None, count: int) -> list[list[ir.Expr]]:

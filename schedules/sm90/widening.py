@@ -22,7 +22,7 @@ from ...numerics import codec
 from ...numerics.exact import bfloat16_terms, holds
 from ...numerics.formats import BUILT_IN, E2M1, E4M3, NATIVE, Format
 from ..core.matrix import Matrix, ScaleGrid
-from ..core.tensors import Tensors, ceil_div
+from ..core.tensors import ceil_div
 from .accumulator import Steps
 from .block_scales import is_promoted
 from .folded_scales import FoldedScales
@@ -30,7 +30,6 @@ from .folded_scales import FoldedScales
 PANEL_K, STEP_K = 64, 16  # of 16-bit values: in a row of shared memory, and in one instruction
 _CODES = 256
 _HEADROOM = 128  # which keeps e4m3's largest scale finite, once it includes the correction of e2m1's bias
-BATCH = 4
 
 
 @dataclass(frozen=True)
@@ -96,6 +95,9 @@ class Widening:
         """The 128-byte columns that a K tile of the wide operand takes up in shared memory."""
         return self.wide_terms * tile_k // PANEL_K
 
+    def scales(self, rows: int, tile_k: int) -> FoldedScales | None:
+        return FoldedScales(self.folded, rows, tile_k) if self.folded else None
+
     def decline(self) -> str:
         if not np.isfinite(codec.decode(0, self.format)):
             return f"TMA fills a tile's edge with code 0, which is no number in {self.format.name}"
@@ -111,11 +113,11 @@ class Widening:
 class NarrowOperand:
     """A stage of its `tiles` is (rows, the bytes of a K tile), as TMA swizzles them."""
 
-    def __init__(self, plan: Widening, tensors: Tensors, tiles: ir.Var, pool: SMEMPool) -> None:
+    def __init__(self, plan: Widening, tiles: ir.Var, scales: FoldedScales | None, pool: SMEMPool) -> None:
         self._plan, self._tiles, self._row_bytes = plan, tiles, int(tiles.shape[2])
         self._tile_k = 8 * self._row_bytes // plan.narrow.bits
         self._table = pool.alloc((_CODES,), "float32", align=16) if plan.has_table else None
-        self.scales = plan.folded and FoldedScales(tensors, plan.folded, self._tile_k)
+        self.scales = scales
 
     def initialize(self, thread: ir.Expr, threads: int) -> None:
         """The whole block calls this, before a barrier."""
@@ -131,8 +133,8 @@ class NarrowOperand:
         self._starts = [bind(first + each.astype("uint32")) for each in offsets]
         self._member = bind(member.astype("uint32"))
 
-    def batches(self, stage: ir.Expr, wide_start: ir.Expr, wide_rows: int) -> Iterator[Steps]:
-        """Of one K tile. Each is widened while the one before it is multiplied."""
+    def batches(self, stage: ir.Expr, wide_start: ir.Expr, wide_rows: int, at_once: int) -> Iterator[Steps]:
+        """Of one K tile, each of so many steps. A batch is widened while the one before it is multiplied."""
         plan, steps, per_panel = self._plan, self._tile_k // STEP_K, PANEL_K // STEP_K
         stage_start = (stage * (int(self._tiles.shape[1]) * self._row_bytes)).astype("uint32")
         starts = [bind(each + stage_start) for each in self._starts]
@@ -141,7 +143,7 @@ class NarrowOperand:
         )
         # The smallest terms go first, so that the tensor core's truncation costs the least.
         terms = sorted(itertools.product(range(plan.narrow_terms), range(plan.wide_terms)), key=sum)[::-1]
-        at_once = 2 if plan.narrow_terms > 1 else min(BATCH, steps // 2)
+        at_once = 2 if plan.narrow_terms > 1 else min(at_once, steps // 2)
         for first in range(0, steps, at_once):
             own = range(first, first + at_once)
             codes = [self._codes(start, own) for start in starts]

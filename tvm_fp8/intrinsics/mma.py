@@ -65,11 +65,6 @@ def load_words(space: str, words: Sequence[ir.Expr], pointer: ir.Expr) -> None:
     emit(_access("ld", space, len(words)), *words, pointer)
 
 
-def load_item(word: ir.Expr, pointer: ir.Expr, size: int) -> None:
-    """One, two or four bytes of global memory, into the low end of a uint32."""
-    emit(f"ld.global.u{8 * size}", word, pointer)
-
-
 def store_words(space: str, pointer: ir.Expr, words: Sequence[ir.Expr]) -> None:
     emit(_access("st", space, len(words)), pointer, *words)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...core.variant import Variant
 from ..problem import Gemm
-from . import heuristics, swapped, transposed, wide
+from . import cost, heuristics, parts, swapped, transposed, wide
 
 # For each tile of tokens, the average at which groups of random sizes begin to need a second tile.
 _MOST_AVERAGE = {16: 8, 32: 22, 64: 48}
@@ -27,7 +27,7 @@ def _swapped(gemm: Gemm, tokens: int, rows: int = 64) -> swapped.Config:
 def _nanoseconds(gemm: Gemm, config: wide.Config | transposed.Config, sm_count: int, m: Any) -> Any:
     """A group's last tile is half full on average."""
     assert gemm.groups
-    return heuristics.nanoseconds(gemm, config, sm_count, m + gemm.groups * config.tile[0] // 2)
+    return cost.nanoseconds(gemm, config, sm_count, m + gemm.groups * config.tile[0] // 2)
 
 
 def variants(gemm: Gemm, sm_count: int) -> list[Variant]:
@@ -38,7 +38,11 @@ def variants(gemm: Gemm, sm_count: int) -> list[Variant]:
     ]
     if declined := heuristics.decline_large_m(gemm):
         return [*few, swapped.variant(gemm, _swapped(gemm, 128, 128)).after_declining(declined)]
-    configs = heuristics.large_configs(gemm)
+    configs = [
+        each
+        for each in heuristics.large_configs(gemm)
+        if parts.is_mixed(gemm) or isinstance(each, wide.Config)
+    ]
     return few + [
         dataclasses.replace(
             heuristics.variant(gemm, config, sm_count),

@@ -1,5 +1,6 @@
 """The stages of a kernel in which B fills wgmma's rows: what they hold, and how they are filled and read."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ class Stages:
         )
         self.producers = 1 + WARPGROUP * self.converts
         self.reads_b_once = False
+        self.steps_at_once = 4  # that a consumer widens
 
     @staticmethod
     def panels(gemm: Gemm, tile_k: int) -> int:
@@ -73,6 +75,7 @@ class Stages:
                 into = self.a_tiles.ptr_to([pipeline.stage, panel, 0, 0])
                 boxes.append(Box(self.a_loader, into, tile.row, k + panel * PANEL_K))  # type: ignore[arg-type]
             load_stage(pipeline, tile.batch, boxes)
+        self._load_scales(pipeline, tile, k, thread, leads)
         if self.converts:
             loader = ConvertingLoader(
                 self._tensors, self._gemm.a, (self._tensors.m, self._gemm.k), self._tile_k
@@ -81,10 +84,16 @@ class Stages:
             pipeline.producer_commit()
         pipeline.advance()
 
-    def prefetch_scales(
-        self, tile: WorkTile, rows: Sequence[Any], k: Any, length: int, thread: ir.Expr
+    def _load_scales(
+        self, pipeline: Pipeline, tile: WorkTile, k: Any, thread: ir.Expr, leads: ir.Expr
     ) -> None:
-        """To L2, those that the consumers read themselves, for so much of K."""
+        """Those that a stage holds."""
+
+    def prefetch_scales(self, tile: WorkTile, k: Any, length: int, thread: ir.Expr) -> None:
+        """One warp asks L2 for them, over so much of K."""
+
+    def end_loads(self) -> None:
+        """The producers call this last."""
 
     def begin(self, rows: Sequence[ir.Expr], thread: ir.Expr) -> None:
         """A consumer calls this once. `rows` are its two, in a tile of B."""
@@ -92,10 +101,10 @@ class Stages:
         if not self._gemm.unquantized_a:
             self._a_start = wgmma.position(self.a_tiles.ptr_to([0, 0, 0, 0]))
 
-    def begin_tile(self, tile: WorkTile, rows: Sequence[ir.Expr], k: Any) -> None:
-        """It calls this for each tile of the output, with the first k that it takes."""
+    def begin_tile(self, tile: WorkTile) -> None:
+        """It calls this for each tile of the output."""
 
-    def batches(self, stage: ir.Expr, next_k: Any) -> Batches:
+    def batches(self, stage: ir.Expr, k: Any) -> Batches:
         a_offset, b_offset = (stage * (rows * SWIZZLE_BYTES) for rows in self._tile)
         return [shared_steps(self.b_start, b_offset, self._a_start, a_offset)]
 
@@ -106,6 +115,11 @@ class Stages:
 class MixedStages(Stages):
     """For a B that is widened in registers."""
 
+    def __init__(self, gemm: Gemm, tensors: Tensors, tile: tuple[int, int], tile_k: int) -> None:
+        super().__init__(gemm, tensors, tile, tile_k)
+        self._scales = parts.widening(gemm).scales(tile[1], tile_k)
+        self.producers += WARP if self._scales else 0
+
     @staticmethod
     def panels(gemm: Gemm, tile_k: int) -> int:
         return parts.widening(gemm).panels(tile_k)
@@ -114,37 +128,56 @@ class MixedStages(Stages):
     def other_bytes(gemm: Gemm) -> int:
         return parts.widening(gemm).table_bytes
 
+    @classmethod
+    def stage_bytes(cls, gemm: Gemm, tile: tuple[int, int], tile_k: int) -> int:
+        scales = parts.widening(gemm).scales(tile[1], tile_k)
+        return super().stage_bytes(gemm, tile, tile_k) + (scales.stage_bytes if scales else 0)
+
+    def allocate(self, pool: SMEMPool, stages: int) -> None:
+        super().allocate(pool, stages)
+        if self._scales:
+            self._scales.allocate(self._tensors, pool, stages)
+
     def allocate_rest(self, pool: SMEMPool) -> None:
-        self._narrow = NarrowOperand(parts.widening(self._gemm), self._tensors, self.b_tiles, pool)
+        self._narrow = NarrowOperand(parts.widening(self._gemm), self.b_tiles, self._scales, pool)
 
     def initialize(self, thread: ir.Expr, threads: int) -> None:
         self._narrow.initialize(thread, threads)
 
-    def _rows_of_b(self, tile: WorkTile, rows: Sequence[Any]) -> list[ir.Expr]:
+    def _row_of_b(self, tile: WorkTile, row: ir.Expr) -> ir.Expr:
         """Among those of all groups. Past the edge, the last is repeated."""
         gemm, half = self._gemm, self._tile[1] // self._gemm.parts_of_b
-        own = (T.min(tile.column + row // half * gemm.out_columns + row % half, gemm.n - 1) for row in rows)
-        return [tile.batch * gemm.n + row if gemm.groups else row for row in own]
+        own = row // half * gemm.out_columns + row % half if gemm.is_gated else row
+        return T.min(tile.column + own, gemm.n - 1) + (tile.batch * gemm.n if gemm.groups else 0)
 
-    def prefetch_scales(
-        self, tile: WorkTile, rows: Sequence[Any], k: Any, length: int, thread: ir.Expr
+    def _load_scales(
+        self, pipeline: Pipeline, tile: WorkTile, k: Any, thread: ir.Expr, leads: ir.Expr
     ) -> None:
-        if self._narrow.scales:
-            self._narrow.scales.prefetch(self._rows_of_b(tile, rows), k, length, thread % WARP)
+        if self._scales:
+            with when(leads):
+                self._scales.produce(pipeline, functools.partial(self._row_of_b, tile), k, thread % WARP)
+
+    def prefetch_scales(self, tile: WorkTile, k: Any, length: int, thread: ir.Expr) -> None:
+        if self._scales:
+            self._scales.prefetch(functools.partial(self._row_of_b, tile), k, length, thread % WARP)
+
+    def end_loads(self) -> None:
+        if self._scales:
+            ptx.emit("cp.async.wait_all")
 
     def begin(self, rows: Sequence[ir.Expr], thread: ir.Expr) -> None:
-        self._lane = thread % WARP
+        self._rows, self._lane = rows, thread % WARP
         self._narrow.begin(rows, self._lane)
         self._a_start = wgmma.position(self.a_tiles.ptr_to([0, 0, 0, 0]))
 
-    def begin_tile(self, tile: WorkTile, rows: Sequence[ir.Expr], k: Any) -> None:
-        if self._narrow.scales:
-            self._narrow.scales.begin(self._rows_of_b(tile, rows), k, self._lane)
+    def begin_tile(self, tile: WorkTile) -> None:
+        if self._scales:
+            self._scales.begin(self._rows, functools.partial(self._row_of_b, tile), self._lane)
 
-    def batches(self, stage: ir.Expr, next_k: Any) -> Batches:
-        if self._narrow.scales:
-            self._narrow.scales.advance(next_k)
-        return self._narrow.batches(stage, self._a_start, self._tile[0])
+    def batches(self, stage: ir.Expr, k: Any) -> Batches:
+        if self._scales:
+            self._scales.read(stage, k)
+        return self._narrow.batches(stage, self._a_start, self._tile[0], self.steps_at_once)
 
     def end_tile(self, sums: Sequence[ir.Expr]) -> None:
         self._narrow.finish(sums)

@@ -38,7 +38,7 @@ _SPARE_BYTES, _DRIVER_AND_BARRIER_BYTES = 2048, 1536
 
 def _widening_registers(gemm: Gemm) -> int:
     plan = parts.widening(gemm)
-    return 64 + 8 * bool(plan.folded) + 32 * (plan.narrow_terms > 1) + 16 * (plan.wide_terms > 1)
+    return 72 + 32 * (plan.narrow_terms > 1) + 16 * (plan.wide_terms > 1)
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,11 @@ class Config:
     @property
     def tile(self) -> tuple[int, int]:
         return self.tokens, self.rows
+
+    @property
+    def has_few_registers(self) -> bool:
+        warpgroups = self.consumers * self.blocks_per_sm // WARPGROUP
+        return warpgroups > 4 or (warpgroups == 4 and self.tokens > _FEW_TOKENS)
 
     def threads(self, gemm: Gemm) -> int:
         """The consumers, those that load the tiles, and a warp for any block scales."""
@@ -90,6 +95,7 @@ class Config:
     def is_legal(self, gemm: Gemm) -> bool:
         sums, scales = self.tokens // 2 * (1 + parts.promotes(gemm)), scale_count(gemm.a, self.tokens) // 2
         registers = sums + scales + (_widening_registers(gemm) if parts.is_mixed(gemm) else 32)
+        registers -= 16 * (parts.is_mixed(gemm) and self.has_few_registers)
         # Each of an SM's four schedulers has its own 512 registers for each lane.
         warps = ceil_div(self.threads(gemm) * self.blocks_per_sm, WARPGROUP)
         k_tiles = ceil_div(gemm.k, self.tile_k(gemm)) // self.split
@@ -104,7 +110,7 @@ class Config:
 
 
 def configs(gemm: Gemm) -> Iterator[Config]:
-    every = itertools.product((64, 128), (16, 32, 64, 128), (1, 2, 4, 8), (1, 2, 4), (1, 2, 4), (1, 2))
+    every = itertools.product((64, 128), (16, 32, 64, 128), (1, 2, 4, 8), (1, 2, 4), (1, 2, 3, 4), (1, 2))
     return (config for config in itertools.starmap(Config, every) if config.is_legal(gemm))
 
 
@@ -158,6 +164,7 @@ class _Share:
         self.stages = stages_of(gemm)(gemm, tensors, config.tile, self.tile_k)
         # Weights that stream past would push the other kernels' code and data out of L2.
         self.stages.reads_b_once = config.tokens <= _FEW_TOKENS
+        self.stages.steps_at_once = 2 if config.has_few_registers else 4
         self.epilogue = SplitKEpilogue(output, tile, config.consumers, config.teams, config.split)
 
     def allocate(self, pool: SMEMPool) -> None:
@@ -182,7 +189,6 @@ class _Share:
         self.rank, self.thread, self.warp = rank, thread, ptx.warp_uniform(thread // WARP)
         self.first_k = k_tiles * rank // split
         self.k_tiles = k_tiles * (rank + 1) // split - self.first_k
-        self.rows = [accumulator_position(thread % config.team_threads, index)[0] for index in (0, 2)]
         if isinstance(self.scheduler, GroupedTileScheduler):  # whose tiles the kernel before may decide
             self._initialize()
             emit("griddepcontrol.wait")
@@ -213,8 +219,8 @@ class _Share:
 
     def _prefetch_scales(self) -> None:
         k, length = self.first_k * self.tile_k, self.config.k_tiles(self.gemm) * self.tile_k
-        with when(self.thread < self.config.team_threads):
-            self.stages.prefetch_scales(self.tile, self.rows, k, length, self.thread)
+        with when(self.warp == 0):
+            self.stages.prefetch_scales(self.tile, k, length, self.thread)
 
     def _initialize(self) -> None:
         self.stages.initialize(self.thread, self.config.threads(self.gemm))
@@ -239,6 +245,7 @@ class _Share:
         with T.serial(self.k_tiles, unroll=False) as k_tile:
             k = bind((self.first_k + k_tile) * self.tile_k)
             self.stages.load(self.pipeline, self.tile, k, self.thread, leads)
+        self.stages.end_loads()
 
     def _consume(self) -> None:
         gemm, config, stages, stage = self.gemm, self.config, self.stages, self.pipeline.stage
@@ -247,8 +254,8 @@ class _Share:
             config.tokens, parts.swapped_instruction(gemm, config.tokens), parts.promotes(gemm), member
         )
         first = team if config.teams > 1 else 0
-        stages.begin(self.rows, self.thread)
-        stages.begin_tile(self.tile, self.rows, (self.first_k + first) * self.tile_k)
+        stages.begin([accumulator_position(member, index)[0] for index in (0, 2)], self.thread)
+        stages.begin_tile(self.tile)
         known = self.row.quantize(self.thread, self.first_k) if gemm.unquantized_a else {}
 
         def batches(k_tile: ir.Expr) -> Batches:
@@ -257,7 +264,7 @@ class _Share:
                 emit("griddepcontrol.launch_dependents")
             if gemm.unquantized_a:
                 return [self.row.steps(stages.b_start, stage * (config.rows * SWIZZLE_BYTES), k_tile)]
-            return stages.batches(stage, (self.first_k + k_tile + config.teams) * self.tile_k)
+            return stages.batches(stage, (self.first_k + k_tile) * self.tile_k)
 
         self.epilogue.load_vectors(self.tile, self.thread, self.rank, known)
         mainloop(

@@ -5,6 +5,7 @@ past a multiple of 128, which would leave much of the wide kernel's last tiles e
 """
 
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
@@ -69,8 +70,10 @@ def configs(gemm: Gemm) -> Iterator[Config]:
     """Terms take up registers, and the room of stages."""
     if not decline(gemm):
         most = 192 if parts.is_mixed(gemm) and parts.widening(gemm).narrow_terms > 1 else TOKENS[-1]
-        every = (Config(tokens) for tokens in TOKENS if tokens <= most)
-        yield from (config for config in every if config.stages(gemm) >= _LEAST_STAGES)
+        for tokens in (each for each in TOKENS if each <= most):
+            # A deeper K tile has larger batches, whose widening is hidden better.
+            deepest_first = (Config(tokens, depth=depth) for depth in (2, 1)[not parts.is_mixed(gemm) :])
+            yield from itertools.islice((x for x in deepest_first if x.stages(gemm) >= _LEAST_STAGES), 1)
 
 
 def _instruction(gemm: Gemm, config: Config) -> str:
@@ -127,8 +130,11 @@ class _Kernel:
             self.scheduler.persistent_loop(self.index, self.blocks),
         ):
             tile = self.scheduler.work_tile(self.index)
+            with when(leads):
+                self.stages.prefetch_scales(tile, 0, self.gemm.k, self.thread)
             with T.serial(self.k_tiles, unroll=False) as k_tile:
                 self.stages.load(self.pipeline, tile, k_tile * self.tile_k, self.thread, leads)
+        self.stages.end_loads()
 
     def _consume(self) -> None:
         emit("setmaxnreg.inc.sync.aligned.u32", 216 if self.stages.converts else 232)
@@ -139,12 +145,11 @@ class _Kernel:
         stages.begin(epilogue.rows, self.thread)
 
         def batches(k_tile: ir.Expr) -> Batches:
-            return stages.batches(pipeline.stage, (k_tile + 1) * self.tile_k)
+            return stages.batches(pipeline.stage, k_tile * self.tile_k)
 
         with self.scheduler.persistent_loop(self.index, self.blocks):
             tile = self.scheduler.work_tile(self.index)
-            stages.begin_tile(tile, epilogue.rows, 0)
-            stages.prefetch_scales(tile, epilogue.rows, 0, gemm.k, self.thread)
+            stages.begin_tile(tile)
             epilogue.load_vectors(tile)
             mainloop(accumulator, pipeline, self.no_scales, self.k_tiles, batches)
             stages.end_tile(accumulator.values)

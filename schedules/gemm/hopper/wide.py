@@ -7,7 +7,7 @@ tensor cores busy. In the producer, one warp drives TMA, one serves the epilogue
 import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import ir
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
@@ -75,13 +75,26 @@ def decline(gemm: Gemm) -> str:
 
 def configs(gemm: Gemm) -> Iterator[Config]:
     if not decline(gemm):
-        # A gated tile's output must still fill one TMA store.
-        widths = [each for each in WIDTHS if not gemm.is_gated or (each >= 128 and each % 32 == 0)]
+        # A gated tile's output must still fill one TMA store, and block scales need long runs of columns.
+        is_coarse = gemm.is_gated or parts.has_block_scales(gemm)
+        widths = [
+            x
+            for x in WIDTHS
+            if not is_coarse or (x % 32 == 0 and x >= 128) or (x == 64 and not gemm.is_gated)
+        ]
         for narrower, tile_n in itertools.pairwise((0, *widths)):
             if narrower < gemm.n:
                 yield Config(tile_n)
                 if tile_n >= TILE_M and not gemm.groups and parts.k_tiles(gemm) >= _LEAST_K_TILES_TO_SPLIT:
                     yield Config(tile_n, split=2)
+
+
+def other_configs(gemm: Gemm) -> Iterator[Config]:
+    """For the tuner alone: another order of the tiles, and one more stage at the epilogue's expense."""
+    for config in (each for each in configs(gemm) if each.split == 1 and each.tile_n >= TILE_M):
+        yield replace(config, group_m=8)
+        if (leaner := replace(config, slots=1)).stages(gemm) > config.stages(gemm):
+            yield leaner
 
 
 def _deferred_subtiles(gemm: Gemm) -> int:

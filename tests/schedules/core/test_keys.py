@@ -128,7 +128,8 @@ def test_configs_keep_their_names():
     tiled = "tile_m", "tile_n", "warps_m", "warps_n", "tile_k", "defers"
     assert found == {
         ("hopper_wide", "tile_n"),
-        ("hopper_wide", "tile_n", "split"),
+        *(("hopper_wide", "tile_n", later) for later in ("split", "group_m", "slots")),
+        ("hopper_transposed", "tokens", "group_m", "depth"),
         ("hopper_swapped", "rows", "tokens", "split", "blocks_per_sm", "teams"),
         ("mma_direct", "tile_n"),
         *((f"mma_{path}", *tiled) for path in ("register", "shared", "native")),
