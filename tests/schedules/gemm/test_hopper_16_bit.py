@@ -13,7 +13,7 @@ from tvm_fp8.schedules.gemm.hopper import swapped, wide
 def test_they_compile_to_wgmma_with_no_spills(tmp_path):
     op, target = Linear(4096, 4096, "bfloat16", "bfloat16", "bfloat16", "bfloat16"), resolve_target(HOPPER)
     variants = op.variants(target)
-    assert {each.family for each in variants} == {"hopper_swapped", "hopper_wide"}
+    assert {each.family for each in variants} == {"hopper_swapped", "hopper_wide", "hopper_transposed"}
     kernels = kernels_of(build(op.function([variants[0], variants[-1]]), target), "sm_90a", tmp_path)
     assert len(kernels) == 2 and all("HGMMA" in code and "UTMALDG" in code for code in kernels)
 
