@@ -1,5 +1,6 @@
 """`compile` for TE, TIR and Relax, and `explain`, which says what schedules came of it."""
 
+import functools
 import types
 import weakref
 from collections.abc import Callable
@@ -8,8 +9,10 @@ from typing import Any
 from tvm import ir, relax, te, tirx
 from tvm.runtime import Executable
 
+from .compat import te_simplifier
 from .compat.narrow_indices import check_elements, may_overflow
 from .compat.thread_pool import use_all_cores
+from .lowering.datatypes import format_of
 from .lowering.paths import Path
 from .lowering.pipeline import build, uses_small_floats
 from .lowering.targets import TargetLike, as_written, check_cast, is_cuda, resolve_target
@@ -31,8 +34,8 @@ def remember_choices(subject: object, choices: Callable[[], list[Choice]]) -> No
 
 def as_module(program: Any, takes: str = "compile takes") -> ir.IRModule:
     if isinstance(program, list | tuple) and program and all(isinstance(t, te.Tensor) for t in program):
-        func = te.create_prim_func(list(program))
-        program = te.create_prim_func(list(program), "int64") if may_overflow(func) else func
+        create = functools.partial(te_simplifier.as_written, program, format_of)
+        program = create("int64") if may_overflow(func := create()) else func
     if isinstance(program, tirx.PrimFunc | relax.Function):
         has_symbol = "global_symbol" in program.attrs
         return ir.IRModule.from_expr(program if has_symbol else program.with_attr("global_symbol", "main"))

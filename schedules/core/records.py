@@ -154,4 +154,4 @@ def variants(op: Operator, target: Target, static: Sequence[int | None]) -> list
 
 
 def choices(op: Operator, target: Target, *static: int | None) -> list[Choice]:
-    return choices_among(str(op), op, _current(target).variants(op, target), static)
+    return choices_among(str(op), op, _current(target).variants(op, target), static, target)

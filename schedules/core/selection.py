@@ -1,13 +1,16 @@
 """Says which variant runs for which sizes, as `explain` shows it."""
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass
 
 import tvm
 from tvm import tirx
+from tvm.target import Target
 
+from ...lowering.targets import is_cuda
 from .operator import Operator
+from .resources import Resources, resources_of
 from .tensors import MAX_EXTENT
 from .variant import ANY, Range, Variant, reachable
 
@@ -23,6 +26,34 @@ class Choice:
     schedule: str
     instruction: str
     declined: str = ""  # why a faster schedule was not used
+    config: str = ""  # as `tune` spells it, for a kernel of ours
+
+    @functools.cached_property
+    def _resources(self) -> Resources | None:
+        if (kernel := vars(self).get("_kernel")) is None:
+            return None
+        return resources_of(kernel[0] if isinstance(kernel[0], tirx.PrimFunc) else kernel[0](), kernel[1])
+
+    @property
+    def registers(self) -> int | None:
+        return self._resources and self._resources.registers
+
+    @property
+    def spilled_bytes(self) -> int | None:
+        return self._resources and self._resources.spilled_bytes
+
+    @property
+    def shared_bytes(self) -> int | None:
+        return self._resources and self._resources.shared_bytes
+
+    def __reduce__(self) -> tuple:
+        return Choice, astuple(self)
+
+
+def with_kernel(choice: Choice, func: tirx.PrimFunc | Callable[[], tirx.PrimFunc], target: Target) -> Choice:
+    """Tells a choice what to compile if it is asked for its resources."""
+    vars(choice)["_kernel"] = (func, target) if is_cuda(target) else None
+    return choice
 
 
 @functools.cache
@@ -41,9 +72,17 @@ def describe_ranges(names: Sequence[str], ranges: Sequence[Range]) -> list[str]:
 
 
 def choices_among(
-    kernel: str, op: Operator, variants: Sequence[Variant], static: Sequence[int | None]
+    kernel: str,
+    op: Operator,
+    variants: Sequence[Variant],
+    static: Sequence[int | None],
+    target: Target,
+    function: Callable[[Sequence[Variant]], tirx.PrimFunc] | None = None,
 ) -> list[Choice]:
-    """The variants that can run. `static` holds each free size, or None where it is symbolic."""
+    """The variants that can run. `static` holds each free size, or None where it is symbolic.
+
+    `function` makes their kernels, where the operator's own does not.
+    """
     sizes = [tirx.Var("size", "int64") if size is None else size for size in static]
     can_run = [variant for variant, _ in reachable(variants, sizes)]
     found, least, name = [], 1, op.sizes[0]
@@ -63,5 +102,8 @@ def choices_among(
             rows = f"any {name}" if least == 1 else f"{'some ' if variant.cost else ''}{name} >= {least}"
         if any(variant is each for each in can_run):
             where = ", ".join([rows, *rest])
-            found.append(Choice(kernel, where, variant.schedule, variant.instruction, variant.declined))
+            choice = Choice(
+                kernel, where, variant.schedule, variant.instruction, variant.declined, variant.config
+            )
+            found.append(with_kernel(choice, functools.partial(function or op.function, [variant]), target))
     return found

@@ -19,7 +19,7 @@ from ...lowering.paths import Path
 from ...lowering.pipeline import build, uses_small_floats
 from ...lowering.targets import is_cuda
 from ...support.search import find
-from ..core.selection import Choice
+from ..core.selection import Choice, with_kernel
 from .cpu_loops import CpuLoops
 from .cuda_elementwise import CudaElementwise
 from .cuda_extremes import CudaExtremes
@@ -44,7 +44,9 @@ def _reductions(func: tirx.PrimFunc) -> list[s_tir.SBlock]:
 
 
 def _reduces_small_floats(func: tirx.PrimFunc) -> bool:
-    return any(format_of(write.source.dtype) for block in _reductions(func) for write in block.writes)
+    return any(
+        format_of(each.value.ty) for block in _reductions(func) for each in find(block, tirx.BufferStore)
+    )
 
 
 def _writes_nothing(func: tirx.PrimFunc) -> bool:
@@ -81,12 +83,28 @@ def _on_its_device(func: tirx.PrimFunc, target: Target, name: str) -> tirx.PrimF
     return func
 
 
+def _refuse_host_routines(func: tirx.PrimFunc, target: Target, name: str) -> None:
+    """TOPI's sort, argsort and topk call C++ that reads only the CPU's memory, and only its usual dtypes."""
+    for call in find(func.body, ir.Call):
+        routine = str(getattr(call.args[0], "value", "")) if call.args else ""
+        if routine.startswith("tvm.contrib.sort."):
+            operator, dtypes = routine.rpartition(".")[2], [x.ty for x in find(call, tirx.FloatImm)]
+            if is_cuda(target):
+                raise ValueError(f"{operator} in {name} runs on the CPU alone: use topi.gpu.{operator}")
+            if fmt := next(filter(None, map(format_of, dtypes)), None):
+                raise ValueError(
+                    f"{operator} in {name} cannot read {fmt.name}: call it through tvm_fp8.apply"
+                )
+
+
 def apply_rules(
     func: tirx.PrimFunc, target: Target, name: str = "main", cast: Path | None = None
 ) -> tuple[tirx.PrimFunc, list[Choice]]:
     """Schedules `func` by the first rule that takes it. A function that has a schedule keeps it."""
     if _is_scheduled(func):
-        return _on_its_device(func, target, name), [Choice(name, "any size", "its own", "as written")]
+        own = _on_its_device(func, target, name)
+        return own, [with_kernel(Choice(name, "any size", "its own", "as written"), own, target)]
+    _refuse_host_routines(func, target, name)
     if _writes_nothing(func):
         return func.with_body(tirx.Evaluate(0)), [Choice(name, "any size", "none", "none")]
     func, declined = limit_inlining(func), []
@@ -112,12 +130,14 @@ def apply_rules(
                 declined.append(f"TVM could not lower the schedule of {rule_name}")
                 continue
             instruction = "wmma" if _uses_tensor_cores(scheduled) else "general-purpose"
-            return scheduled, [Choice(name, "any size", rule_name, instruction, "; ".join(declined))]
+            choice = Choice(name, "any size", rule_name, instruction, "; ".join(declined))
+            return scheduled, [with_kernel(choice, scheduled, target)]
     declined.append("no rule takes a function of this form")
     if is_cuda(target) and host_stores(func):
         if not host_stores(bound := bind_host_loops(func)):
             scheduled = skip_empty_grids(fold_grids(bound).with_attr("tirx.is_scheduled", True))
-            return scheduled, [Choice(name, "any size", "a thread for each element", "general-purpose")]
+            choice = Choice(name, "any size", "a thread for each element", "general-purpose")
+            return scheduled, [with_kernel(choice, scheduled, target)]
         raise ValueError(
             f"{name} has no schedule for a GPU, so bind its loops to threads: {'; '.join(declined)}"
         )

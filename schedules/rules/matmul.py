@@ -146,7 +146,7 @@ def schedule_matmul(
         raise ValueError(
             f"{name} was tuned to a config that this target or cast does not have: tune it again"
         )
-    return matmul.function(variants), choices_among(name, matmul, variants, matmul.static_sizes)
+    return matmul.function(variants), choices_among(name, matmul, variants, matmul.static_sizes, target)
 
 
 class MatmulRule(ScheduleRule):

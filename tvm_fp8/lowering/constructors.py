@@ -46,20 +46,24 @@ def _as_expr(value: Any) -> Any:
 
 
 def _element_type(value: Any) -> ir.Type:
+    if isinstance(value, te.Tensor):
+        return ir.PrimType(value.dtype) if isinstance(value.dtype, str) else value.dtype
     ty = getattr(value, "ty", None)
     return ty.dtype if isinstance(ty, relax.TensorType) else ty
 
 
-def _cast(value: ir.Expr, dtype: str) -> ir.Expr:
+def _cast(value: Any, dtype: str) -> Any:
+    if isinstance(value, te.Tensor):
+        return te.compute(value.shape, lambda *at: tirx.Cast(dtype, value(*at)), "cast", tag="elemwise")
     if isinstance(value.ty, relax.TensorType):
         return relax.op.astype(value, dtype)
     return tirx.Cast(same_lanes(dtype, value), value)
 
 
-def apply(function: Callable[..., Any], *args: Any, **kwargs: Any) -> ir.Expr:
-    """Calls a TIR or Relax operator on its small-float arguments as float32, and rounds the result once.
+def apply(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls a TIR, TOPI or Relax operator in float32, and rounds the result once to its arguments' format.
 
-    As in `apply(tirx.abs, x)`, `apply(lambda x: -2 * x, x)` or `apply(relax.op.nn.softmax, x, axis=1)`.
+    For example `apply(tirx.abs, x)`, `apply(topi.argmax, x, 1)` or `apply(relax.op.nn.softmax, x, axis=1)`.
     """
     operands = [_as_expr(arg) for arg in args]
     formats = [format_of(_element_type(operand)) for operand in operands]
@@ -68,9 +72,13 @@ def apply(function: Callable[..., Any], *args: Any, **kwargs: Any) -> ir.Expr:
     widened = (
         _cast(operand, "float32") if fmt else operand for operand, fmt in zip(operands, formats, strict=True)
     )
-    result = _as_expr(function(*widened, **kwargs))
-    is_number = str(_element_type(result).dtype).startswith("float")
-    return _cast(result, register(next(filter(None, formats)))) if is_number else result
+    results, dtype = function(*widened, **kwargs), register(next(filter(None, formats)))
+
+    def rounded(result: Any) -> Any:
+        is_number = str(_element_type(result := _as_expr(result)).dtype).startswith("float")
+        return _cast(result, dtype) if is_number else result
+
+    return [*map(rounded, results)] if isinstance(results, list | tuple) else rounded(results)
 
 
 def _reduce(name: str, combine: Callable, start: float, value: Any, axis: Any) -> ir.Expr:

@@ -3,23 +3,29 @@
 Storage becomes unsigned integers. Each operation decodes, computes in float32 and rounds once.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import tvm_ffi
 from tvm import ir, tirx
 
 from ..compat.fnuz_maximum import start_from_the_least_value
+from ..compat.te_simplifier import ARITHMETIC
 from ..numerics import codec
-from .casts import decode, encode
+from ..numerics.formats import Format
+from .casts import Cast, decode, encode
+from .casts import call as cast_call
 from .datatypes import format_of, travels_as_codes
 from .lanes import constant, convert, reinterpret, same_lanes
 
-_ARITHMETIC = (
-    *(tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, tirx.Min, tirx.Max),
-    *(tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE),
-)
-# On NaN, TVM's own give one result on llvm and another on CUDA.
+
+def _ordered(comparison: type) -> Callable[[ir.Expr, ir.Expr], ir.Expr]:
+    return lambda x, y: tirx.And(comparison(x, y), tirx.Not(tirx.Or(tirx.isnan(x), tirx.isnan(y))))
+
+
+# On NaN, TVM's own give one result on llvm and another on CUDA. It also takes `not x < y` for `y <= x`.
 _WITH_NAN = {
+    **{each: _ordered(each) for each in (tirx.EQ, tirx.LT, tirx.LE, tirx.GT, tirx.GE)},
     tirx.Max: lambda x, y: tirx.Select(tirx.Or(x > y, tirx.isnan(x)), x, y),
     tirx.Min: lambda x, y: tirx.Select(tirx.Or(x < y, tirx.isnan(x)), x, y),
     tirx.NE: lambda x, y: tirx.Or(tirx.NE(x, y), tirx.Or(tirx.isnan(x), tirx.isnan(y))),
@@ -81,10 +87,23 @@ def _erase_cast(cast: tirx.Cast, mutator: Any) -> ir.Expr:
     return mutator.default_mutate(cast)
 
 
+def _is_zero(value: ir.Expr) -> bool:
+    return isinstance(value, tirx.FloatImm) and value.value == 0
+
+
+def _disguised(operand: ir.Expr, fmt: Format, mutator: Any) -> ir.Expr:
+    return cast_call(Cast(fmt, encodes=False, vectorizes=False), mutator.mutate(operand))
+
+
 def _erase_arithmetic(op: ir.Expr, mutator: Any) -> ir.Expr:
-    if format_of(op.a.ty) is None:
+    if (fmt := format_of(op.a.ty)) is None:
         return mutator.default_mutate(op)
     a, b = _widened(op.a, mutator), _widened(op.b, mutator)
+    # The simplifier would make zero of `x * 0` and of `x - x`, so it must not recognise such an operand.
+    if isinstance(op, tirx.Mul):
+        a, b = (_disguised(own, fmt, mutator) if _is_zero(x) else x for own, x in ((op.a, a), (op.b, b)))
+    elif isinstance(op, tirx.Sub | tirx.Div) and tvm_ffi.structural_equal(a, b):
+        b = _disguised(op.b, fmt, mutator)
     if type(op) not in _WITH_NAN:
         return _narrowed(type(op)(a, b), op.ty)
     x, y = tirx.Var("x", a.ty), tirx.Var("y", a.ty)
@@ -140,7 +159,7 @@ def erase_small_floats(func: tirx.PrimFunc) -> tirx.PrimFunc:
             (tirx.FloatImm, _erase_constant),
             (tirx.Cast, _erase_cast),
             (ir.Call, _erase_call),
-            (_ARITHMETIC, _erase_arithmetic),
+            (ARITHMETIC, _erase_arithmetic),
             ((tirx.Select, tirx.Broadcast, tirx.Shuffle, tirx.Let), _erase_move),
         ],
     )

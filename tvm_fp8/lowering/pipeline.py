@@ -73,6 +73,14 @@ tirx.register_tir_pipeline(PIPELINE, functools.partial(_pipeline, marks_every_ke
 tirx.register_tir_pipeline(_ALWAYS_EXACT, functools.partial(_pipeline, marks_every_kernel=True))
 
 
+def lowered(func: tirx.PrimFunc, target: Target) -> ir.IRModule:
+    """Its kernels and the host's function, as they are just before their code is generated."""
+    with target:
+        return _pipeline(True)[0](
+            tirx.transform.BindTarget(target.with_host("llvm"))(ir.IRModule({"main": func}))
+        )
+
+
 def build(mod: tirx.PrimFunc | ir.IRModule, target: Target) -> Executable:
     """Compiles scheduled TIR, and any Relax functions that are already lowered for the VM."""
     with without_listing(PIPELINE):

@@ -45,11 +45,15 @@ def _largest(fmt: Format) -> float:
     return float(np.abs(sorted_table(fmt)[0]).max()) if fmt.values else fmt.max
 
 
-def _rounder(rounding: Rounding, seed: int | None) -> _RoundsOut:
+def check_rounding(rounding: Rounding, seed: int | None) -> None:
     if rounding not in get_args(Rounding):
         raise ValueError(f"rounding must be one of {get_args(Rounding)}, not {rounding!r}")
     if (rounding == "stochastic") != (seed is not None):
         raise ValueError("stochastic rounding needs a seed, and the other roundings take none")
+
+
+def _rounder(rounding: Rounding, seed: int | None) -> _RoundsOut:
+    check_rounding(rounding, seed)
     if rounding == "nearest_even":
         return lambda fraction, at_a_tie: (fraction > 0.5) | ((fraction == 0.5) & at_a_tie)
     if rounding == "toward_zero":

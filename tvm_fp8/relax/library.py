@@ -12,7 +12,7 @@ from ..ops import GraphOperator
 from ..schedules.core import records
 from ..schedules.core.selection import Choice, choices_among
 from ..schedules.core.tensors import parameter
-from ..schedules.core.variant import dispatch
+from ..schedules.core.variant import Variant, dispatch
 
 
 def types_of(value: ir.Expr) -> list[ir.Type]:
@@ -56,12 +56,12 @@ class Library:
         schedules = [(each.schedule, each.config, each.limits) for each in variants]
         symbol = symbol or self.symbol(op.name, repr((op, [*map(static_part, types)], places, schedules)))
 
-        def generate() -> tirx.PrimFunc:
-            func = dispatch(variants, tensors, signature, op.has_output(tensors))
+        def generate(chosen: Sequence[Variant] = variants) -> tirx.PrimFunc:
+            func = dispatch(chosen, tensors, signature, op.has_output(tensors))
             return func.with_attr("global_symbol", symbol)
 
         self.kernels[symbol] = generate
-        self.choices += choices_among(str(op), op, variants, tensors.static_sizes)
+        self.choices += choices_among(str(op), op, variants, tensors.static_sizes, self.target, generate)
         return symbol
 
     def build(self) -> list[Module]:

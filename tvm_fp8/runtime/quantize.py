@@ -1,7 +1,7 @@
 """`quantize`, with scales that it finds or that it is given."""
 
 import functools
-import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +9,11 @@ import numpy as np
 import tvm
 
 from ..compat.thread_pool import use_all_cores
+from ..numerics.codec import Rounding, check_rounding
 from ..numerics.formats import Format, get_format
 from ..numerics.scaling import Encoding, Scaling, check_scaling
 from ..ops import Quantize, rescale
+from ..ops.rounding import generator_tables, neighbours
 from ..schedules.core.tensors import FLOAT_DTYPES
 from . import repeats
 from .kernels import compiled_by_rules, matrix_shape, planners, run
@@ -20,25 +22,77 @@ from .tensors import Device, Tensor, require_same_device, wrap
 
 
 @functools.cache
-def _static_quantizer(k: int, dtype: str, encoding: Encoding, device: Device) -> Callable[..., None]:
+def _encoder(
+    k: int, dtype: str, encoding: Encoding, rounding: Rounding, device: Device
+) -> Callable[..., None]:
     return compiled_by_rules(
-        f"static {k} {dtype} {encoding!r}", lambda: rescale.quantize_by(k, dtype, encoding), device
+        f"encode {k} {dtype} {encoding!r} {rounding}",
+        lambda: rescale.quantize_by(k, dtype, encoding, rounding),
+        device,
     )
 
 
+def _encode(
+    values: Tensor, into: QuantizedTensor, rounding: Rounding = "nearest_even", seed: Any = None
+) -> QuantizedTensor:
+    """Writes its data, by its scales. What they cannot reach saturates."""
+    encoding, (m, k) = into._encoding, matrix_shape(values)
+    if m * k:
+        tables = [neighbours(encoding.format)] if rounding != "nearest_even" else []
+        tables += generator_tables(seed, m, k) if rounding == "stochastic" else []
+        data, *scales = into._operands("data").values()
+        arguments = [
+            values.argument((m, k), values.dtype),
+            *(
+                each.argument(each.shape, dtype)
+                for each, dtype in zip(scales, (encoding.scale_dtype, "float32"), strict=False)
+            ),
+            *(values.adopt(tvm.runtime.tensor(each)) for each in tables),
+            data.argument(matrix_shape(data), encoding.format.storage),
+        ]
+        use_all_cores()
+        with values.on_its_device():
+            _encoder(k, values.dtype, encoding, rounding, values.device)(*arguments)
+    return into
+
+
 def quantize_by(x: Any, scale: Any, encoding: Encoding) -> QuantizedTensor:
-    """With one scale that is given, of the shape (1, 1). What it cannot reach saturates."""
+    """For a layer's static scale, of the shape (1, 1)."""
     values = wrap(x, "x")
     values.require_dtype(FLOAT_DTYPES)
     require_same_device(values, wrap(scale, "the scale"))
-    shape, data = matrix_shape(values), values.new(values.shape, encoding.data_dtype)
-    if math.prod(shape):
-        use_all_cores()
-        with values.on_its_device():
-            _static_quantizer(shape[1], values.dtype, encoding, values.device)(
-                values.argument(shape, values.dtype), scale, data.argument(shape, data.dtype)
-            )
-    return QuantizedTensor._unchecked(encoding, data.value, scale)
+    return _encode(
+        values,
+        QuantizedTensor._unchecked(encoding, values.new(values.shape, encoding.data_dtype).value, scale),
+    )
+
+
+def _with_given_scale(values: Tensor, scale: Any, encoding: Encoding) -> QuantizedTensor:
+    """Its data is not written yet. A number stands for the scale of every block."""
+    if encoding.has_tensor_scale or (isinstance(scale, numbers.Real) and encoding.scale_format):
+        raise ValueError(
+            f"{encoding.scaling!r} scaling does not take this scale: leave it to quantize to find"
+        )
+    if isinstance(scale, numbers.Real):
+        with np.errstate(over="ignore"):
+            grid = np.full(encoding.grid(*matrix_shape(values)), scale, np.float32)
+        _check_positive(grid)
+        scale = values.adopt(tvm.runtime.tensor(grid))
+    data, how = _new_data(values, encoding).value, (encoding.format, encoding.scaling)
+    result = QuantizedTensor(data, scale, *how, packed=encoding.packed)
+    if values.device.kind == "cpu" and not encoding.scale_format:  # on a GPU, the host would have to wait
+        _check_positive(wrap(result.scale, "scale").numpy())
+    return result
+
+
+def _check_positive(scales: np.ndarray) -> None:
+    if not ((scales > 0) & np.isfinite(scales)).all():
+        raise ValueError("every scale must be positive and finite, in float32")
+
+
+def _new_data(values: Tensor, encoding: Encoding) -> Tensor:
+    dtype = "uint8" if encoding.packed else values.dtype_for(encoding.format)
+    return values.new(encoding.data_shape(*values.shape), dtype)
 
 
 @functools.cache
@@ -84,8 +138,7 @@ def quantize_to(x: Any, encoding: Encoding, tensor_scale: Any = None, key: Any =
     if encoding.has_tensor_scale:
         tensor_scale, key = tensor_scale_of(x, encoding) if tensor_scale is None else tensor_scale, None
         tensors["tensor_scale"] = wrap(tensor_scale, "tensor_scale")
-    data_dtype = "uint8" if encoding.packed else values.dtype_for(encoding.format)
-    data = values.new(encoding.data_shape(*values.shape), data_dtype)
+    data = _new_data(values, encoding)
     scale = values.new(encoding.grid(m, op.k), values.dtype_for(scale_format) if scale_format else "float32")
     tensors |= {"data": data, "data_scale": scale}
     run(op, [m], tensors)
@@ -94,13 +147,31 @@ def quantize_to(x: Any, encoding: Encoding, tensor_scale: Any = None, key: Any =
 
 
 def quantize(
-    x: Any, format: str | Format = "e4m3", scaling: Scaling = "row", *, packed: bool = False
+    x: Any,
+    format: str | Format = "e4m3",
+    scaling: Scaling = "row",
+    *,
+    packed: bool = False,
+    scale: Any = None,
+    rounding: Rounding = "nearest_even",
+    seed: int | None = None,
 ) -> QuantizedTensor:
-    """Scales each block of `x` to the format's range, and rounds to nearest even.
+    """Scales each block of `x` to the format's range, and rounds it.
 
     `x` is a float32, float16 or bfloat16 tensor of NumPy, PyTorch or TVM. The result holds
     tensors of the same kind on the same device. `packed` puts two 4-bit codes in each byte.
+    `scale` is a number or the grid of scales, to use in place of those that it would find; what they
+    cannot reach saturates. `rounding` and `seed` are those of `encode`.
     """
+    if scale is not None or seed is not None or rounding != "nearest_even":
+        check_rounding(rounding, seed)
+        op, _, inputs = plan_quantize(x, format, scaling, packed=packed)
+        scaled = (
+            quantize_to(x, op.encoding)
+            if scale is None
+            else _with_given_scale(inputs["x"], scale, op.encoding)
+        )
+        return _encode(inputs["x"], scaled, rounding, seed)
     try:
         key: Any = x.shape, x.dtype, x.device, format, scaling, packed
         if (repeat := repeats.known.get(key)) and (outputs := repeat.run([x])):
