@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import tvm
 from references import E2M5, name_of
-from support import assert_same_floats, tvm_device
+from support import HOPPER, assert_same_floats, tvm_device
 from tvm import te, tirx
 
 import tvm_fp8 as fp8
+from tvm_fp8.lowering.pipeline import cuda_sources
 
 
 def test_stock_tvm_takes_a_nan_for_a_number():
@@ -35,3 +36,9 @@ def test_ours_keeps_every_operation(fmt, target):
     fp8.compile([x, *outputs], target)(*tensors)
     for got, (_, expected) in zip(tensors[1:], cases, strict=True):
         assert_same_floats(fp8.decode(got.numpy(), fmt), expected)
+
+
+def test_a_difference_on_a_gpu_reads_its_operand():
+    x = te.placeholder((4,), fp8.register(E2M5), "x")
+    (source,) = cuda_sources(fp8.compile([x, te.compute((4,), lambda i: x[i] - x[i])], HOPPER).mod)
+    assert "x_ptr[" in source

@@ -121,3 +121,8 @@ def test_they_pass_the_cuda_compiler(name):
 def test_an_operator_that_cannot_work_is_named(target, message):
     with pytest.raises(ValueError, match=message):
         compiled(topi.sort, E4M3, target)
+
+
+def test_a_scan_between_casts_has_every_stage_in_a_kernel():
+    executable, _ = compiled(functools.partial(fp8.apply, OPERATORS["cumsum"][0]), E4M3, HOPPER)
+    assert fp8.explain(executable)[0].registers > 0

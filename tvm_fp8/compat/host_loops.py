@@ -45,8 +45,16 @@ def _in_blocks(schedule: s_tir.Schedule, loops: list[Any]) -> list[Any]:
 
 def bind_host_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """Makes a kernel of each such stage that is elementwise, with a thread for each element."""
-    if not (stores := set(host_stores(func))) or not isinstance(func.body, s_tir.SBlockRealize):
-        return func
+    stores = host_stores(func) if isinstance(func.body, s_tir.SBlockRealize) else []
+    seen = set[ir.Var]()
+    # Each new kernel brings more buffers to the device, and with them the stages that touch those.
+    while written := {store.buffer for store in stores} - seen:
+        seen |= written
+        stores = host_stores(func := _bound(func, set(stores)))
+    return func
+
+
+def _bound(func: tirx.PrimFunc, stores: set[tirx.BufferStore]) -> tirx.PrimFunc:
     schedule = s_tir.Schedule(func)
     stages = schedule.get_child_blocks(get_root_block(schedule))
 

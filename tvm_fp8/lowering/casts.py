@@ -17,6 +17,7 @@ class Cast(NamedTuple):
     format: Format
     encodes: bool
     vectorizes: bool = True
+    is_twin: bool = False  # the same cast under another name, so that no two operands look equal
 
 
 _ops: dict[Cast, str] = {}

@@ -92,7 +92,7 @@ def _is_zero(value: ir.Expr) -> bool:
 
 
 def _disguised(operand: ir.Expr, fmt: Format, mutator: Any) -> ir.Expr:
-    return cast_call(Cast(fmt, encodes=False, vectorizes=False), mutator.mutate(operand))
+    return cast_call(Cast(fmt, encodes=False, is_twin=True), mutator.mutate(operand))
 
 
 def _erase_arithmetic(op: ir.Expr, mutator: Any) -> ir.Expr:

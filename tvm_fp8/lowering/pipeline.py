@@ -10,6 +10,7 @@ from tvm.runtime import Executable
 from tvm.target import Target
 
 from ..compat.bool_vectors import without_bool_vectors
+from ..compat.cuda_doubles import with_exact_doubles
 from ..compat.cuda_without_driver import check_kernels
 from ..compat.cuda_without_driver import cuda_sources as cuda_sources
 from ..compat.mixed_dialects import lower_each_dialect
@@ -55,6 +56,10 @@ def _pipeline(marks_every_kernel: bool) -> tuple[transform.Pass, Callable, Calla
     def after(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return expand_casts(func) if has_cast(func.body) else func
 
+    def finished(func: tirx.PrimFunc) -> tirx.PrimFunc:
+        func = provide_workspaces(func)
+        return with_exact_doubles(func) if is_cuda(func.attrs["target"]) else func
+
     def mark(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return mark_for_exact_compilation(func) if is_cuda(func.attrs["target"]) else func
 
@@ -63,7 +68,7 @@ def _pipeline(marks_every_kernel: bool) -> tuple[transform.Pass, Callable, Calla
         erased = _map(before, mod := _map(mended, mod))
         is_changed = any(not erased[name].same_as(func) for name, func in mod.functions_items())
         lowered = _map(after, lower_each_dialect(erased)) if is_changed else lower_each_dialect(mod)
-        lowered = _map(provide_workspaces, lowered)
+        lowered = _map(finished, lowered)
         return _map(mark, lowered) if is_changed or marks_every_kernel else lowered
 
     return lower, finalize_host, finalize_device

@@ -30,7 +30,7 @@ from ..problem import Gemm
 from . import lone_row, parts
 from .stages import stages_of
 
-_PREFETCHED_BYTES = 512  # of each row of B
+_PREFETCHED_BYTES, _PREFETCHED_PACKED_BYTES = 512, 128  # of each row of B
 _FEW_TOKENS = 32  # with tiles no wider, one tile nearly always holds all of A
 # For the barriers, the epilogue's row vectors, and what the driver keeps for each block.
 _SPARE_BYTES, _DRIVER_AND_BARRIER_BYTES = 2048, 1536
@@ -211,7 +211,8 @@ class _Share:
             if stages.a_loader:
                 stages.a_loader.prefetch_map(self.tile.row)
             # The kernel before may be writing the weights, so they can go no nearer than L2.
-            count = _PREFETCHED_BYTES * 8 // (self.tile_k * self.gemm.b.bits)
+            ahead = _PREFETCHED_PACKED_BYTES if self.gemm.b.packed else _PREFETCHED_BYTES
+            count = ahead * 8 // (self.tile_k * self.gemm.b.bits)
             with T.serial(T.min(count, self.k_tiles), unroll=False) as k_tile:
                 for box in stages.b_boxes(0, self.tile, (self.first_k + k_tile) * self.tile_k):
                     stages.b_loader.prefetch_to_l2(self.tile.batch, box.row, box.k)
