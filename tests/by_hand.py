@@ -77,3 +77,63 @@ def tensorized(cast, a, b, target, size=(128, 192, 256), accumulate="float32", *
     for loop, name in (*pending, (fill, intrins.fill), (i, intrins.multiply)):
         schedule.tensorize(loop, name)
     return schedule.mod
+
+
+def on_wgmma(cast, a, b, target, size=(256, 384, 512), stages=1, groups=2):
+    intrins = fp8.tensor_intrins(cast, a, b, target=target, instruction="wgmma")
+    (m, n, depth), (rows, columns, step) = size, intrins.shape
+    inputs = [te.placeholder((count, depth), fp8.register(fmt)) for count, fmt in ((m, a), (n, b))]
+    x, w = (
+        te.compute(each.shape, lambda i, k: each[i, k].astype(dtype), name)  # noqa: B023
+        for each, dtype, name in zip(inputs, (intrins.a_dtype, intrins.b_dtype), "xw", strict=True)
+    )
+    k = te.reduce_axis((0, depth))
+    out = te.compute(
+        (m, n), lambda i, j: te.sum(x[i, k].astype("float32") * w[j, k].astype("float32"), k), "out"
+    )
+
+    schedule = s_tir.Schedule(te.create_prim_func([*inputs, out]))
+    product, factors = schedule.get_sblock("out"), ([None, groups, rows], [None, columns], [None, step])
+    (bi, group, i), (bj, j), (ko, k) = map(schedule.split, schedule.get_loops(product), factors)
+    schedule.reorder(bi, bj, group, ko, i, j, k)
+    for loop, axis in ((bi, "blockIdx.y"), (bj, "blockIdx.x"), (group, "threadIdx.y")):
+        schedule.bind(loop, axis)
+
+    pending = []
+    for name, load, stage in (("x", intrins.load_a, intrins.stage_a), ("w", None, intrins.stage_b)):
+        copy = schedule.get_sblock(name)
+        schedule.set_scope(copy, 0, "local" if load else "shared.dyn")
+        schedule.compute_at(copy, ko)
+        schedule.transform_layout(
+            copy, ("write", 0), intrins.operand_layout if load else intrins.shared_layout
+        )
+        if load:
+            pending.append((schedule.get_loops(copy)[-2], load))
+            if cast == "direct":
+                continue
+            schedule.compute_at(copy := schedule.cache_read(copy, 0, "shared.dyn"), ko)
+        # Eight neighbouring threads fill one core matrix.
+        down, across = schedule.get_loops(copy)[-2:]
+        (down, row), (across, vector) = (
+            schedule.split(down, [None, 8]),
+            schedule.split(across, [None, step // 8]),
+        )
+        schedule.reorder(down, across, row, vector)
+        if stage:
+            pending.append((schedule.blockize(vector), stage))
+        else:
+            schedule.vectorize(vector)
+        _, y, thread = schedule.split(schedule.fuse(down, across, row), [None, groups, 128])
+        schedule.bind(y, "threadIdx.y"), schedule.bind(thread, "threadIdx.x")
+
+    schedule.reverse_compute_at(store := schedule.cache_write(product, 0, "local"), group)
+    schedule.transform_layout(store, ("read", 0), intrins.accumulator_layout)
+    for block, name in ((store, intrins.store), (schedule.decompose_reduction(product, ko), intrins.fill)):
+        pending.append((schedule.get_loops(block)[-2], name))
+    for loop, name in (*pending, (i, intrins.multiply)):
+        schedule.tensorize(loop, name)
+    if stages > 1:
+        schedule.annotate(ko, "software_pipeline_stage", [0, 0, stages - 1])
+        schedule.annotate(ko, "software_pipeline_order", [0, 1, 2])
+        schedule.annotate(ko, "software_pipeline_async_stages", [0])
+    return schedule.mod

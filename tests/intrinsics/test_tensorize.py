@@ -70,6 +70,9 @@ def test_every_code_is_widened_exactly_in_each_byte(name, wide, arch, older_gpu)
         (["shared", "e2m1fn"], {}, "cannot multiply float4_e2m1fn"),
         (["shared", "float16", "bfloat16"], {}, "cannot multiply float16 by bfloat16"),
         (["register", "bfloat16"], {"accumulate": "float16"}, "with no bfloat16"),
+        (["native"], {"instruction": "wmma"}, "instruction must be"),
+        (["native"], {"instruction": "wgmma", "accumulate": "float16"}, "float32 alone"),
+        (["native"], {"instruction": "wgmma", "target": {"kind": "cuda", "arch": "sm_89"}}, "not sm_89"),
         (["register"], {"scope": "local"}, "scope must be"),
     ],
 )

@@ -1,4 +1,4 @@
-"""TVM's CUDA code gives a float64 constant 15 decimal places, so 1e-10 loses digits and 1e-16 becomes zero."""
+"""TVM's CUDA code gives a float64 constant 15 decimal places, so 1e-10 loses digits and 1e-16 is zero."""
 
 import math
 

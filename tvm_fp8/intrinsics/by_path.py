@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from ..lowering.paths import FP8_CAPABILITY, Path, check_path
 from ..lowering.targets import TargetLike, compute_capability, is_cuda, resolve_target
 from ..numerics.formats import NATIVE, get_format
-from . import tensorize
+from . import tensorize, tensorize_wgmma, wgmma
 from .layouts import PAIRS, QUADS, Fragment
 from .mma import DEPTH, ROWS
 
@@ -17,10 +17,10 @@ _SIXTEEN = ("float16", "bfloat16")
 
 @dataclass(frozen=True)
 class Intrinsics:
-    """The names of the intrinsics of one path, for C[16, 16] += A[16, 32] @ B[16, 32].T."""
+    """The names of the intrinsics of one path, for C[M, N] += A[M, K] @ B[N, K].T."""
 
-    load_a: str
-    load_b: str
+    load_a: str | None  # None for an operand that wgmma reads from shared memory
+    load_b: str | None
     fill: str
     multiply: str
     store: str
@@ -31,10 +31,37 @@ class Intrinsics:
     # For `transform_layout`: from a row and column to a tile's row and column, a lane and an element.
     operand_layout: Callable[[Any, Any], tuple]
     accumulator_layout: Callable[[Any, Any], tuple]
+    shape: tuple[int, int, int] = (ROWS, ROWS, DEPTH)  # M, N and K
+    shared_layout: Callable[[Any, Any], tuple] | None = None  # of what wgmma reads from shared memory
 
 
 def _tiled(fragment: Fragment, columns: int) -> Callable[[Any, Any], tuple]:
     return lambda i, j: (i // ROWS, j // columns, *fragment.owner(i % ROWS, j % columns))
+
+
+def _on_wgmma(cast: Path, names: list[str], wide: str, scope: str) -> Intrinsics:
+    """Only A can come from registers. B is always read from shared memory, in the dtype of the product."""
+    held, holds_a = names if cast == "native" else [wide, wide], cast in ("register", "direct")
+    source, depth = "global" if cast == "direct" else scope, tensorize_wgmma.depth_of(held[1])
+    stage_a, stage_b = (
+        None if name == dtype else tensorize.register_stage(name, dtype, scope, True)
+        for name, dtype in zip(names, held, strict=True)
+    )
+    return Intrinsics(
+        load_a=tensorize_wgmma.register_load(names[0], wide, source) if holds_a else None,
+        load_b=None,
+        fill=tensorize_wgmma.register_fill(),
+        multiply=tensorize_wgmma.register_multiply(held[0], held[1], scope, holds_a),
+        store=tensorize_wgmma.register_store(),
+        stage_a=None if holds_a else stage_a,
+        stage_b=stage_b,
+        a_dtype=held[0],
+        b_dtype=held[1],
+        operand_layout=tensorize_wgmma.fragment_layout(depth),
+        accumulator_layout=tensorize_wgmma.fragment_layout(tensorize_wgmma.COLUMNS),
+        shape=(wgmma.ROWS, tensorize_wgmma.COLUMNS, depth),
+        shared_layout=tensorize_wgmma.shared_layout(held[1]),
+    )
 
 
 def tensor_intrins(
@@ -46,6 +73,7 @@ def tensor_intrins(
     accumulate: str = "float32",
     scope: str = "shared.dyn",
     target: TargetLike = None,
+    instruction: Literal["mma", "wgmma"] = "mma",
 ) -> Intrinsics:
     """Registers the TensorIntrins of one path, and gives their names and layouts.
 
@@ -65,6 +93,15 @@ def tensor_intrins(
         raise ValueError(f"the {cast} path cannot multiply {names[0]} by {names[1]} in {wide}")
     if accumulate not in ("float32", "float16") or (accumulate, wide) == ("float16", "bfloat16"):
         raise ValueError(f"accumulate must be 'float32', or 'float16' with no bfloat16, not {accumulate!r}")
+
+    if instruction not in ("mma", "wgmma"):
+        raise ValueError(f"instruction must be 'mma' or 'wgmma', not {instruction!r}")
+    if instruction == "wgmma":
+        if (arch := resolved.attrs["arch"]) != "sm_90a":
+            raise ValueError(f"wgmma needs the arch sm_90a (Hopper), not {arch}")
+        if accumulate != "float32":
+            raise ValueError("the wgmma intrinsics accumulate in float32 alone")
+        return _on_wgmma(cast, names, wide, scope)
 
     has_cvt, layout = compute_capability(resolved) >= FP8_CAPABILITY, PAIRS if cast == "shared" else QUADS
     held = names if cast == "native" else [wide, wide]

@@ -21,11 +21,11 @@ from .widen import widen_quad
 _STAGED = 8  # values that one thread casts on their way to shared memory
 
 
-def _match(handle: ir.Var, shape: tuple[int, ...], dtype: str, scope: str, **options: Any) -> ir.Var:
+def matched(handle: ir.Var, shape: tuple[int, ...], dtype: str, scope: str, **options: Any) -> ir.Var:
     return T.match_buffer(handle, shape, dtype, scope=scope, offset_factor=1, **options)
 
 
-def _register(name: str, define: Callable[[bool], Any]) -> str:
+def registered(name: str, define: Callable[[bool], Any]) -> str:
     """`define(True)` gives the description, and `define(False)` the implementation."""
     name = f"tvm_fp8.{name}"
     s_tir.TensorIntrin.register(name, define(True), define(False), override=True)
@@ -37,12 +37,12 @@ def _word_index(fragment: ir.Var, word: int) -> list[Any]:
     return [0, T.Ramp(word * lanes, 1, lanes)]
 
 
-def _words(fragment: ir.Var) -> list[ir.Expr]:
+def words_of(fragment: ir.Var) -> list[ir.Expr]:
     count = int(fragment.shape[1]) * fragment.dtype.bits // 32
     return [T.reinterpret("uint32", fragment[tuple(_word_index(fragment, word))]) for word in range(count)]
 
 
-def _set_words(fragment: ir.Var, words: Sequence[ir.Expr]) -> None:
+def set_words(fragment: ir.Var, words: Sequence[ir.Expr]) -> None:
     vector = f"{fragment.dtype}x{32 // fragment.dtype.bits}"
     for index, word in enumerate(words):
         T.buffer_store(fragment, T.reinterpret(vector, word), _word_index(fragment, index))
@@ -81,14 +81,14 @@ def register_load(
     source_dtype: str, dtype: str, layout: Fragment, scope: str, has_cvt: bool, is_b: bool
 ) -> str:
     def run(tile: ir.Var, fragment: ir.Var, lane: ir.Expr) -> None:
-        _set_words(fragment, _widened(_loaded(tile, layout, lane, scope, is_b), source_dtype, dtype, has_cvt))
+        set_words(fragment, _widened(_loaded(tile, layout, lane, scope, is_b), source_dtype, dtype, has_cvt))
 
     def define(describes: bool) -> Any:
         @T.prim_func(s_tir=True)
         def load(source: T.handle, result: T.handle) -> None:
             pitch = T.int32()
-            tile = _match(source, (ROWS, DEPTH), source_dtype, scope, strides=[pitch, 1])
-            fragment = _match(result, (WARP, 16), dtype, "local")
+            tile = matched(source, (ROWS, DEPTH), source_dtype, scope, strides=[pitch, 1])
+            fragment = matched(result, (WARP, 16), dtype, "local")
             with T.sblock("root"):
                 T.reads(tile[0:ROWS, 0:DEPTH])
                 T.writes(fragment[0:WARP, 0:16])
@@ -104,7 +104,7 @@ def register_load(
 
         return load
 
-    return _register(
+    return registered(
         f"load_{'ab'[is_b]}_{scope}_run{layout.run}_{_name_of_cast(source_dtype, dtype, has_cvt)}", define
     )
 
@@ -119,8 +119,8 @@ def register_stage(source_dtype: str, dtype: str, scope: str, has_cvt: bool) -> 
     def define(describes: bool) -> Any:
         @T.prim_func(s_tir=True)
         def stage(source: T.handle, result: T.handle) -> None:
-            codes = _match(source, (_STAGED,), source_dtype, "global")
-            values = _match(result, (_STAGED,), dtype, scope)
+            codes = matched(source, (_STAGED,), source_dtype, "global")
+            values = matched(result, (_STAGED,), dtype, scope)
             with T.sblock("root"):
                 T.reads(codes[0:_STAGED])
                 T.writes(values[0:_STAGED])
@@ -134,11 +134,11 @@ def register_stage(source_dtype: str, dtype: str, scope: str, has_cvt: bool) -> 
 
         return stage
 
-    return _register(f"stage_{scope}_{_name_of_cast(source_dtype, dtype, has_cvt)}", define)
+    return registered(f"stage_{scope}_{_name_of_cast(source_dtype, dtype, has_cvt)}", define)
 
 
 def _steps(fragment: ir.Var, layout: Fragment) -> list[mma.Step]:
-    words, size = _words(fragment), layout.run * fragment.dtype.bits // 32
+    words, size = words_of(fragment), layout.run * fragment.dtype.bits // 32
     upper, lower = ([w for index, w in enumerate(words) if index // size % 2 == half] for half in range(2))
     return mma.steps_from_rows(upper, lower)
 
@@ -149,19 +149,21 @@ def register_multiply(a_dtype: str, b_dtype: str, dtype: str, layout: Fragment) 
 
     def run(a: ir.Var, b: ir.Var, c: ir.Var) -> None:
         sums = (
-            [c[0, i] for i in range(8)] if dtype == "float32" else [register("uint32", w) for w in _words(c)]
+            [c[0, i] for i in range(8)]
+            if dtype == "float32"
+            else [register("uint32", w) for w in words_of(c)]
         )
         for a_step, b_step in zip(_steps(a, layout), _steps(b, layout), strict=True):
             mma.multiply(name, sums, a_step, b_step)
         if dtype == "float16":
-            _set_words(c, sums)
+            set_words(c, sums)
 
     def define(describes: bool) -> Any:
         @T.prim_func(s_tir=True)
         def multiply(left: T.handle, right: T.handle, result: T.handle) -> None:
-            a = _match(left, (WARP, 16), a_dtype, "local")
-            b = _match(right, (WARP, 16), b_dtype, "local")
-            c = _match(result, (WARP, 8), dtype, "local")
+            a = matched(left, (WARP, 16), a_dtype, "local")
+            b = matched(right, (WARP, 16), b_dtype, "local")
+            c = matched(result, (WARP, 8), dtype, "local")
             with T.sblock("root"):
                 T.reads(c[0:WARP, 0:8], a[0:WARP, 0:16], b[0:WARP, 0:16])
                 T.writes(c[0:WARP, 0:8])
@@ -176,7 +178,7 @@ def register_multiply(a_dtype: str, b_dtype: str, dtype: str, layout: Fragment) 
 
         return multiply
 
-    return _register(f"{mma.short_name(name)}_run{layout.run}", define)
+    return registered(f"{mma.short_name(name)}_run{layout.run}", define)
 
 
 @functools.cache
@@ -184,7 +186,7 @@ def register_fill(dtype: str) -> str:
     def define(describes: bool) -> Any:
         @T.prim_func(s_tir=True)
         def fill(result: T.handle) -> None:
-            c = _match(result, (WARP, 8), dtype, "local")
+            c = matched(result, (WARP, 8), dtype, "local")
             with T.sblock("root"):
                 T.reads()
                 T.writes(c[0:WARP, 0:8])
@@ -200,7 +202,7 @@ def register_fill(dtype: str) -> str:
 
         return fill
 
-    return _register(f"fill_{dtype}", define)
+    return registered(f"fill_{dtype}", define)
 
 
 @functools.cache
@@ -209,8 +211,8 @@ def register_store(dtype: str) -> str:
         @T.prim_func(s_tir=True)
         def store(source: T.handle, result: T.handle) -> None:
             pitch = T.int32()
-            c = _match(source, (WARP, 8), dtype, "local")
-            tile = _match(result, (ROWS, ROWS), dtype, "global", strides=[pitch, 1])
+            c = matched(source, (WARP, 8), dtype, "local")
+            tile = matched(result, (ROWS, ROWS), dtype, "global", strides=[pitch, 1])
             with T.sblock("root"):
                 T.reads(c[0:WARP, 0:8])
                 T.writes(tile[0:ROWS, 0:ROWS])
@@ -228,4 +230,4 @@ def register_store(dtype: str) -> str:
 
         return store
 
-    return _register(f"store_{dtype}", define)
+    return registered(f"store_{dtype}", define)

@@ -1,0 +1,218 @@
+"""TensorIntrins with which a warpgroup computes C[64, 128] += A[64, K] @ B[128, K].T, for 128 bytes of K.
+
+Fragments are as in `tensorize.py`, with 128 lanes. A tile in shared memory is made of core matrices, 8 rows
+of 16 bytes each. They need no swizzle, which `transform_layout` could not express.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tvm import DataType, ir
+from tvm.script import tirx as T
+
+from . import wgmma
+from .layouts import PAIRS, SWIZZLE_BYTES, accumulator_position
+from .mma import CHUNK_BYTES
+from .ptx import PTX_TYPES, WARP, WARPGROUP, assign, emit, pin, register
+from .tensorize import matched, registered, set_words, words_of
+from .wgmma import ROWS
+from .widen import widen_pair
+
+COLUMNS = 128
+_SUMS, _HELD = ROWS * COLUMNS // WARPGROUP, 32  # of each thread: sums, and 16-bit values of A
+_CORE_ROWS, _CHUNKS = 8, SWIZZLE_BYTES // CHUNK_BYTES
+_CORE_BYTES = _CORE_ROWS * CHUNK_BYTES
+
+
+def depth_of(dtype: str) -> int:
+    return SWIZZLE_BYTES // DataType(dtype).itemsize
+
+
+def _owner(row: Any, column: Any) -> tuple[Any, Any]:
+    """The inverse of `accumulator_position`."""
+    lane, index = PAIRS.owner(row % 16, column)
+    return row // 16 * WARP + lane, index
+
+
+def _in_cores(row: Any, k: Any, dtype: str) -> tuple:
+    run = depth_of(dtype) // _CHUNKS
+    return row // _CORE_ROWS, k // run, row % _CORE_ROWS, k % run
+
+
+def fragment_layout(columns: int) -> Callable[[Any, Any], tuple]:
+    return lambda i, j: (i // ROWS, j // columns, *_owner(i % ROWS, j % columns))
+
+
+def shared_layout(dtype: str) -> Callable[[Any, Any], tuple]:
+    return lambda i, k: (k // depth_of(dtype), *_in_cores(i, k % depth_of(dtype), dtype))
+
+
+def _shared_tile(handle: ir.Var, rows: int, dtype: str, scope: str) -> ir.Var:
+    run = depth_of(dtype) // _CHUNKS
+    strides = [_CHUNKS * _CORE_ROWS * run, _CORE_ROWS * run, run, 1]
+    return matched(handle, (rows // _CORE_ROWS, _CHUNKS, _CORE_ROWS, run), dtype, scope, strides=strides)
+
+
+def _whole(buffer: ir.Var) -> Any:
+    return buffer[tuple(slice(0, each) for each in buffer.shape)]
+
+
+def _descriptors(tile: ir.Var) -> list[ir.Expr]:
+    """One for each step. Its fields lead to the next core matrix along K, and to the next 8 rows."""
+    start = wgmma.position(tile.access_ptr("r"))
+    fields = T.uint64((_CHUNKS * _CORE_BYTES // 16) << 32 | (_CORE_BYTES // 16) << 16)
+    offsets = (step * wgmma.STEP_BYTES * _CORE_ROWS for step in range(wgmma.STEPS))
+    return [T.Cast("uint64", wgmma.advanced(start, offset)) | fields for offset in offsets]
+
+
+def _multiply(name: str, a: ir.Var, b: ir.Var, c: ir.Var) -> None:
+    if a.scope() == "local":
+        words = [register("uint32", each) for each in words_of(a)]
+        steps = [words[start : start + 4] for start in range(0, len(words), 4)]
+    else:
+        steps = [[each] for each in _descriptors(a)]
+    sums, tiles = [c[0, index] for index in range(_SUMS)], _descriptors(b)
+    # The FP8 instruction keeps about 14 bits, so each tile's products are added to the sums in float32.
+    is_promoted = b.dtype.bits == 8
+    partial = wgmma.registers(COLUMNS) if is_promoted else sums
+    for value in [] if is_promoted else sums:
+        pin(value)
+    emit("fence.proxy.async.shared::cta")  # plain stores wrote the tiles
+    emit("wgmma.fence.sync.aligned")
+    for step, operands in enumerate(zip(steps, tiles, strict=True)):
+        wgmma.multiply(name, partial, *operands, step > 0 or not is_promoted)
+    emit("wgmma.commit_group.sync.aligned")
+    wgmma.wait(partial)
+    for total, part in zip(sums, partial, strict=True) if is_promoted else []:
+        assign(total, total + part)
+
+
+@functools.cache
+def register_multiply(a_dtype: str, b_dtype: str, scope: str, holds_a: bool) -> str:
+    name, depth = wgmma.instruction(COLUMNS, a_dtype, b_dtype), depth_of(b_dtype)
+
+    def operand_a(handle: ir.Var) -> ir.Var:
+        if holds_a:
+            return matched(handle, (WARPGROUP, _HELD), a_dtype, "local")
+        return _shared_tile(handle, ROWS, a_dtype, scope)
+
+    def product(a: ir.Var, b: ir.Var, i: ir.Expr, j: ir.Expr, k: ir.Expr) -> ir.Expr:
+        x = a[_owner(i, k) if holds_a else _in_cores(i, k, a_dtype)]
+        return x.astype("float32") * b[_in_cores(j, k, b_dtype)].astype("float32")
+
+    def define(describes: bool) -> Any:
+        @T.prim_func(s_tir=True)
+        def multiply(left: T.handle, right: T.handle, result: T.handle) -> None:
+            a = operand_a(left)
+            b = _shared_tile(right, COLUMNS, b_dtype, scope)
+            c = matched(result, (WARPGROUP, _SUMS), "float32", "local")
+            with T.sblock("root"):
+                T.reads(_whole(c), _whole(a), _whole(b))
+                T.writes(_whole(c))
+                if describes:
+                    for row, column, step in T.grid(ROWS, COLUMNS, depth):
+                        with T.sblock("multiply"):
+                            i, j, k = T.axis.remap("SSR", [row, column, step])
+                            at = T.meta_var(_owner(i, j))
+                            c[at[0], at[1]] += product(a, b, i, j, k)
+                else:
+                    for _ in T.thread_binding(WARPGROUP, "threadIdx.x"):
+                        with T.serial(1):  # or a software pipeline would take each statement for a stage
+                            _multiply(name, a, b, c)
+
+        return multiply
+
+    return registered(f"{wgmma.short_name(name)}_{'local' if holds_a else scope}_{scope}", define)
+
+
+def _load(tile: ir.Var, fragment: ir.Var, thread: ir.Expr) -> None:
+    """B keeps K in its order, so a thread takes its FP8 codes two at a time."""
+    is_wide, words = tile.dtype.bits == 16, []
+    for index in range(0, _HELD, 2):
+        row, column = accumulator_position(thread, index)
+        pair = register("uint32" if is_wide else "uint16")
+        pointer = tile.access_ptr("r", offset=row * tile.strides[0] + column)
+        emit(f"ld.{tile.scope().removesuffix('.dyn')}.b{2 * tile.dtype.bits}", pair, pointer)
+        words.append(pair if is_wide else widen_pair(pair, str(tile.dtype), str(fragment.dtype)))
+    set_words(fragment, words)
+
+
+@functools.cache
+def register_load(source_dtype: str, dtype: str, scope: str) -> str:
+    depth = depth_of(dtype)
+
+    def define(describes: bool) -> Any:
+        @T.prim_func(s_tir=True)
+        def load(source: T.handle, result: T.handle) -> None:
+            pitch = T.int32()
+            tile = matched(source, (ROWS, depth), source_dtype, scope, strides=[pitch, 1])
+            fragment = matched(result, (WARPGROUP, _HELD), dtype, "local")
+            with T.sblock("root"):
+                T.reads(_whole(tile))
+                T.writes(_whole(fragment))
+                if describes:
+                    for row, column in T.grid(ROWS, depth):
+                        with T.sblock("load"):
+                            i, k = T.axis.remap("SS", [row, column])
+                            at = T.meta_var(_owner(i, k))
+                            fragment[at[0], at[1]] = tile[i, k].astype(dtype)
+                else:
+                    for thread in T.thread_binding(WARPGROUP, "threadIdx.x"):
+                        _load(tile, fragment, thread)
+
+        return load
+
+    return registered(f"wgmma_load_{scope}_{PTX_TYPES[source_dtype]}_{PTX_TYPES[dtype]}", define)
+
+
+@functools.cache
+def register_fill() -> str:
+    def define(describes: bool) -> Any:
+        @T.prim_func(s_tir=True)
+        def fill(result: T.handle) -> None:
+            c = matched(result, (WARPGROUP, _SUMS), "float32", "local")
+            with T.sblock("root"):
+                T.reads()
+                T.writes(_whole(c))
+                if describes:
+                    for row, column in T.grid(ROWS, COLUMNS):
+                        with T.sblock("fill"):
+                            i, j = T.axis.remap("SS", [row, column])
+                            at = T.meta_var(_owner(i, j))
+                            c[at[0], at[1]] = T.float32(0)
+                else:
+                    for index in T.unroll(_SUMS):
+                        c[0, index] = T.float32(0)
+
+        return fill
+
+    return registered("wgmma_fill", define)
+
+
+@functools.cache
+def register_store() -> str:
+    def define(describes: bool) -> Any:
+        @T.prim_func(s_tir=True)
+        def store(source: T.handle, result: T.handle) -> None:
+            pitch = T.int32()
+            c = matched(source, (WARPGROUP, _SUMS), "float32", "local")
+            tile = matched(result, (ROWS, COLUMNS), "float32", "global", strides=[pitch, 1])
+            with T.sblock("root"):
+                T.reads(_whole(c))
+                T.writes(_whole(tile))
+                if describes:
+                    for row, column in T.grid(ROWS, COLUMNS):
+                        with T.sblock("store"):
+                            i, j = T.axis.remap("SS", [row, column])
+                            at = T.meta_var(_owner(i, j))
+                            tile[i, j] = c[at[0], at[1]]
+                else:
+                    for thread in T.thread_binding(WARPGROUP, "threadIdx.x"):
+                        for index in T.unroll(_SUMS):
+                            at = T.meta_var(accumulator_position(thread, index))
+                            tile[at[0], at[1]] = c[0, index]
+
+        return store
+
+    return registered("wgmma_store", define)
