@@ -1,6 +1,8 @@
+import functools
 import gc
 import hashlib
 import json
+import operator
 import os
 import shutil
 from pathlib import Path
@@ -127,6 +129,30 @@ def test_a_manifest_saved_by_an_editor_opens(model, folder, encoding):
     assert fp8.load_model(folder, "llvm").report == model.report
 
 
+def places_in(value, path=()):
+    for key in value if isinstance(value, dict) else range(len(value[:2])) if isinstance(value, list) else ():
+        yield from ((*path, key), *places_in(value[key], (*path, key)))
+
+
+def test_a_field_of_the_wrong_kind_is_named(folder):
+    text = (path := folder / "manifest.json").read_text()
+    places = list(places_in(json.loads(text)))
+    assert len(places) > 40
+    for *parents, key in places:
+        manifest = json.loads(text)
+        functools.reduce(operator.getitem, parents, manifest)[key] = [[{}]]
+        path.write_text(json.dumps(manifest))
+        with pytest.raises(ValueError, match=r"manifest\.json"):
+            fp8.load_model(folder, "llvm")
+
+
+def test_an_input_that_is_not_the_graphs_is_named(folder):
+    first, *others = json.loads((folder / "manifest.json").read_text())["inputs"]
+    edit_manifest(folder, inputs=[first | {"dtype": "int8"}, *others])
+    with pytest.raises(ValueError, match="is not that of the graph"):
+        fp8.load_model(folder, "llvm")
+
+
 def cut_short(folder, pattern):
     path = next(folder.glob(pattern))
     path.write_bytes(path.read_bytes()[:-9])
@@ -143,7 +169,17 @@ def cut_short(folder, pattern):
         (lambda folder: edit_manifest(folder, version=4), ValueError, "format version 4.*upgrade"),
         (lambda folder: edit_manifest(folder, format="onnx"), ValueError, "not the manifest of a tvm_fp8"),
         (lambda folder: edit_manifest(folder, bounds={}), ValueError, "manifest.json is damaged"),
-        (lambda folder: edit_manifest(folder, graph={"file": "../x"}), ValueError, "no saved model has"),
+        (
+            lambda folder: edit_manifest(folder, graph={"file": "../x", "sha256": ""}),
+            ValueError,
+            "no saved model has",
+        ),
+        (
+            lambda folder: edit_manifest(folder, graph={"file": "x"}),
+            ValueError,
+            "graph.sha256: Field required",
+        ),
+        (lambda folder: (folder / "manifest.json").write_text("[" * 10**6), ValueError, "not valid JSON"),
     ],
 )
 def test_a_damaged_folder_is_named(folder, damage, error, message):

@@ -11,7 +11,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import tvm
 import tvm_ffi
@@ -19,13 +19,15 @@ from tvm import ir, relax
 from tvm.runtime import Device
 
 from ..importers import guards
-from ..importers.decoder import Decoder
-from ..importers.signature import Check, Input, Signature
+from ..importers.signature import Input, Signature
 from ..quantization.precision import check_dtype
-from ..quantization.report import Layer, Report
+from ..quantization.report import Report
 from ..support.files import check_folder, locked, read_utf8, write_atomically, written_on_exit
 from . import weights_file
 from .program import Program
+
+if TYPE_CHECKING:
+    from .manifest import Manifest, Part
 
 FORMAT, VERSION = "tvm_fp8.model", 3
 
@@ -137,7 +139,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         )
     try:
         manifest = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError(f"{path} is not the manifest of a tvm_fp8 model")
@@ -150,59 +152,59 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _opened_part(folder: Path, entry: dict[str, str]) -> Iterator[BinaryIO]:
-    if not _OUR_FILE.fullmatch(entry["file"]):
-        raise ValueError(f"{folder / _MANIFEST} names the file {entry['file']!r}, which no saved model has")
-    with (folder / entry["file"]).open("rb") as file:
-        if hashlib.file_digest(file, "sha256").hexdigest() != entry["sha256"]:
+def _opened_part(folder: Path, part: "Part") -> Iterator[BinaryIO]:
+    if not _OUR_FILE.fullmatch(part.file):
+        raise ValueError(f"{folder / _MANIFEST} names the file {part.file!r}, which no saved model has")
+    with (folder / part.file).open("rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != part.sha256:
             raise ValueError(f"{file.name} is cut short or changed: its checksum is not the manifest's")
         file.seek(0)
         yield file
 
 
-def _read_signature(manifest: dict[str, Any], main: relax.Function) -> Signature:
-    inputs = tuple(Input(**spec | {"shape": tuple(spec["shape"])}) for spec in manifest["inputs"])
+def _check_inputs(inputs: tuple[Input, ...], main: relax.Function) -> None:
+    """The manifest has no checksum, so it is held against the graph, which has one."""
+    for spec, param in zip(inputs, main.params, strict=False):
+        if (spec.dtype, len(spec.shape)) != (str(param.ty.dtype), param.ty.ndim):
+            raise TypeError(f"its input {spec.name} is not that of the graph")
+
+
+def _read_signature(manifest: "Manifest", main: relax.Function) -> Signature:
+    from .manifest import Manifest3
+
+    _check_inputs(inputs := manifest.inputs, main)
     sizes = {size for spec in inputs for size in spec.shape if isinstance(size, str)}
-    bounds = {size: (manifest["bounds"][size][0], manifest["bounds"][size][1]) for size in sorted(sizes)}
-    if manifest["version"] < 3:
+    bounds = {size: manifest.bounds[size] for size in sorted(sizes)}
+    if not isinstance(manifest, Manifest3):
         return Signature(inputs, bounds)
-    signature = Signature(
-        inputs,
-        bounds,
-        outputs=tuple(manifest["outputs"]),
-        guards=tuple(map(guards.from_json, manifest["guards"])),
-        checks=tuple(Check(**each) for each in manifest["checks"]),
-        ignored=tuple(manifest["ignored"]),
-    )
-    if not all(guards.sizes_in(guard) <= sizes for guard in signature.guards):
+    conditions = tuple(map(guards.from_json, manifest.guards))
+    if not all(guards.sizes_in(guard) <= sizes for guard in conditions):
         raise TypeError("a guard names a size that no input has")
     results = len(main.ret_ty.fields) if isinstance(main.ret_ty, ir.TupleType) else 1
-    if results != len(signature.outputs) + bool(signature.checks):
+    if results != len(manifest.outputs) + bool(manifest.checks):
         raise TypeError("its outputs and checks are not those of the graph")
-    return signature
+    return Signature(inputs, bounds, manifest.outputs, conditions, manifest.checks, manifest.ignored)
 
 
 def load(folder: Path, device: Device | None = None) -> Program:
     """The weights go to `device`, or else to the host."""
-    manifest = _read_manifest(folder)
+    from .manifest import validated  # pydantic is slow to import, and only loading needs it
+
+    fields = _read_manifest(folder)
     try:
-        with _opened_part(folder, manifest["graph"]) as file:
+        manifest = validated(fields, folder / _MANIFEST)
+        check_dtype(manifest.dtype)
+        with _opened_part(folder, manifest.graph) as file:
             graph = tvm.ir.load_json(file.read().decode())
         _check_graph(graph)
         signature = _read_signature(manifest, graph["main"])
         names = [str(param.name) for param in list(graph["main"].params)[len(signature.inputs) :]]
-        with _opened_part(folder, manifest["weights"]) as file:
+        with _opened_part(folder, manifest.weights) as file:
             weights = weights_file.read(file, names, device or tvm.cpu())
-        layers = (
-            Layer(**each | {"shape": each["shape"] and tuple(each["shape"])}) for each in manifest["report"]
-        )
-        more = {name: manifest[name] for name in _MORE_OF_A_REPORT if name in manifest}
-        report = Report(tuple(layers), dict(manifest.get("quality", {})), **more)
-        check_dtype(report.dtype)
-        if not all(isinstance(size, int) for size in dict(report.other_weights).values()):
-            raise TypeError("the sizes of its other weights are not numbers")
-        decoder = Decoder.from_json(manifest["decoder"]) if manifest.get("decoder") else None
     except (KeyError, IndexError, TypeError) as error:
         raise ValueError(f"{folder / _MANIFEST} is damaged: {type(error).__name__}: {error}") from error
+    report = Report(
+        manifest.report, manifest.quality, **{name: getattr(manifest, name) for name in _MORE_OF_A_REPORT}
+    )
     tokenizer = read_utf8(folder / _TOKENIZER) if (folder / _TOKENIZER).is_file() else None
-    return Program(graph, weights, signature, report, tokenizer, manifest.get("arch"), decoder)
+    return Program(graph, weights, signature, report, tokenizer, manifest.arch, manifest.decoder)

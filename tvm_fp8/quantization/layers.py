@@ -12,9 +12,7 @@ class LayerSpec:
     """Names may repeat: in a graph, each matmul that reads one weight has that weight's name."""
 
     name: str
-    shape: tuple[int, int] | None = (
-        None  # (N, K) of the weight, with the rows of all experts if it is a stack
-    )
+    shape: tuple[int, int] | None = None  # (N, K) of the weight; a stack has the rows of all experts
     obstacle: str = ""  # why this front end cannot quantize it, under any recipe
     is_head: bool = False
     is_shared: bool = False  # another operator reads the weight, so the wide one would stay too

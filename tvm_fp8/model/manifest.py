@@ -1,0 +1,48 @@
+"""The schema of a saved model's manifest, in every version. A field with a default came after version 1."""
+
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from ..importers.decoder import Decoder
+from ..importers.signature import Check, Input
+from ..quantization.report import Layer
+
+
+class Part(pydantic.BaseModel):
+    file: str
+    sha256: str
+
+
+class Manifest(pydantic.BaseModel):
+    version: int
+    graph: Part
+    weights: Part
+    inputs: tuple[Input, ...]
+    bounds: dict[str, tuple[int, int | None]]
+    report: tuple[Layer, ...]
+    quality: dict[str, float] = {}
+    arch: str | None = None
+    attention: dict[str, str] = {}
+    dtype: str | None = None
+    dtype_reason: str = ""
+    other_weights: dict[str, int] = {}
+    decoder: Decoder | None = None
+
+
+class Manifest3(Manifest):
+    """Without one of these, a model would silently skip a check."""
+
+    outputs: tuple[str, ...]
+    guards: list[Any]
+    checks: tuple[Check, ...]
+    ignored: tuple[str, ...]
+
+
+def validated(fields: dict[str, Any], path: Path) -> Manifest:
+    try:
+        return (Manifest if fields["version"] < 3 else Manifest3).model_validate(fields)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise ValueError(f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from error
