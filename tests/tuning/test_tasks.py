@@ -57,7 +57,11 @@ def test_equal_layers_are_tuned_once_and_a_symbolic_m_in_ranges(m, count):
 @pytest.mark.parametrize(
     ("arch", "cast", "families"),
     [
-        ("sm_90a", None, "hopper_swapped hopper_wide mma_direct mma_native mma_register mma_shared"),
+        (
+            "sm_90a",
+            None,
+            "hopper_swapped hopper_transposed hopper_wide mma_direct mma_native mma_register mma_shared",
+        ),
         ("sm_80", None, "mma_direct mma_register mma_shared"),
         ("sm_89", "shared", "mma_shared"),
     ],
