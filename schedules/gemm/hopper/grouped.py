@@ -12,6 +12,8 @@ from . import cost, heuristics, parts, swapped, transposed, wide
 # For each tile of tokens, the average at which groups of random sizes begin to need a second tile.
 _MOST_AVERAGE = {16: 8, 32: 22, 64: 48}
 _AREAS = [128 * side for side in (128, 192, 256)]
+# Beside the search for a group, a tile of 192 tokens with narrow weights spills registers.
+_MIXED_AREAS = _AREAS[::2]
 
 
 def _swapped(gemm: Gemm, tokens: int, rows: int = 64) -> swapped.Config:
@@ -43,10 +45,11 @@ def variants(gemm: Gemm, sm_count: int) -> list[Variant]:
         for each in heuristics.large_configs(gemm)
         if parts.is_mixed(gemm) or isinstance(each, wide.Config)
     ]
+    areas = _MIXED_AREAS if parts.is_mixed(gemm) else _AREAS
     return few + [
         dataclasses.replace(
             heuristics.variant(gemm, config, sm_count),
             cost=functools.partial(_nanoseconds, gemm, config, sm_count),
         )
-        for config in [each for each in configs if math.prod(each.tile) in _AREAS] or configs
+        for config in [each for each in configs if math.prod(each.tile) in areas] or configs
     ]
