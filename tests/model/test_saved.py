@@ -153,6 +153,9 @@ def test_an_input_that_is_not_the_graphs_is_named(folder):
         fp8.load_model(folder, "llvm")
 
 
+MISSPELT = {"name": "input_ids", "dtype": "int64", "shape": [1, 1], "row": 9}
+
+
 def cut_short(folder, pattern):
     path = next(folder.glob(pattern))
     path.write_bytes(path.read_bytes()[:-9])
@@ -168,6 +171,14 @@ def cut_short(folder, pattern):
         (lambda folder: cut_short(folder, "weights*"), ValueError, r"safetensors is cut short"),
         (lambda folder: edit_manifest(folder, version=4), ValueError, "format version 4.*upgrade"),
         (lambda folder: edit_manifest(folder, format="onnx"), ValueError, "not the manifest of a tvm_fp8"),
+        (
+            lambda folder: edit_manifest(folder, decoder={"chat_template": ""}),
+            ValueError,
+            "end_tokens: Field",
+        ),
+        (lambda folder: edit_manifest(folder, decoder={"end_tokens": [True]}), ValueError, "end_tokens.0"),
+        (lambda folder: edit_manifest(folder, other_weights={"w": "1"}), ValueError, "other_weights.w"),
+        (lambda folder: edit_manifest(folder, inputs=[MISSPELT]), ValueError, "inputs.0.row:"),
         (lambda folder: edit_manifest(folder, bounds={}), ValueError, "manifest.json is damaged"),
         (
             lambda folder: edit_manifest(folder, graph={"file": "../x", "sha256": ""}),

@@ -5,7 +5,6 @@ from typing import Any
 
 import pydantic
 
-from ..importers.decoder import Decoder
 from ..importers.signature import Check, Input
 from ..quantization.report import Layer
 
@@ -13,6 +12,13 @@ from ..quantization.report import Layer
 class Part(pydantic.BaseModel):
     file: str
     sha256: str
+
+
+class DecoderFields(pydantic.BaseModel):
+    end_tokens: tuple[pydantic.StrictInt, ...]
+    chat_template: str | None = None
+    special_tokens: dict[str, str] = {}
+    rotary_switch: pydantic.StrictInt | None = None
 
 
 class Manifest(pydantic.BaseModel):
@@ -27,8 +33,8 @@ class Manifest(pydantic.BaseModel):
     attention: dict[str, str] = {}
     dtype: str | None = None
     dtype_reason: str = ""
-    other_weights: dict[str, int] = {}
-    decoder: Decoder | None = None
+    other_weights: dict[str, pydantic.StrictInt] = {}
+    decoder: DecoderFields | None = None
 
 
 class Manifest3(Manifest):
@@ -41,8 +47,11 @@ class Manifest3(Manifest):
 
 
 def validated(fields: dict[str, Any], path: Path) -> Manifest:
+    schema = Manifest if fields["version"] < 3 else Manifest3
+    known = {name: fields[name] for name in schema.model_fields if name in fields}
     try:
-        return (Manifest if fields["version"] < 3 else Manifest3).model_validate(fields)
+        # Within a field, a misspelt key would otherwise lose its value to a default.
+        return schema.model_validate(known, extra="forbid")
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise ValueError(f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from error

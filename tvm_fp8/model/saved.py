@@ -19,6 +19,7 @@ from tvm import ir, relax
 from tvm.runtime import Device
 
 from ..importers import guards
+from ..importers.decoder import Decoder
 from ..importers.signature import Input, Signature
 from ..quantization.precision import check_dtype
 from ..quantization.report import Report
@@ -207,4 +208,5 @@ def load(folder: Path, device: Device | None = None) -> Program:
         manifest.report, manifest.quality, **{name: getattr(manifest, name) for name in _MORE_OF_A_REPORT}
     )
     tokenizer = read_utf8(folder / _TOKENIZER) if (folder / _TOKENIZER).is_file() else None
-    return Program(graph, weights, signature, report, tokenizer, manifest.arch, manifest.decoder)
+    decoder = Decoder(**dict(manifest.decoder)) if manifest.decoder else None
+    return Program(graph, weights, signature, report, tokenizer, manifest.arch, decoder)
