@@ -5,9 +5,8 @@ from tvm import s_tir, te
 import tvm_fp8 as fp8
 
 
-def tensorized(cast, a, b, target, size=(128, 192, 256), accumulate="float32", **options):
-    intrins = fp8.tensor_intrins(cast, a, b, accumulate=accumulate, target=target, **options)
-    (m, n, depth), scope = size, options.get("scope", "shared.dyn")
+def matmul(intrins, a, b, size, accumulate):
+    m, n, depth = size
     inputs = [te.placeholder((rows, depth), fp8.register(fmt)) for rows, fmt in ((m, a), (n, b))]
     x, w = (
         te.compute(each.shape, lambda i, k: each[i, k].astype(dtype), name)  # noqa: B023
@@ -17,8 +16,13 @@ def tensorized(cast, a, b, target, size=(128, 192, 256), accumulate="float32", *
     out = te.compute(
         (m, n), lambda i, j: te.sum(x[i, k].astype(accumulate) * w[j, k].astype(accumulate), k), "out"
     )
+    return te.create_prim_func([*inputs, out])
 
-    schedule = s_tir.Schedule(te.create_prim_func([*inputs, out]))
+
+def tensorized(cast, a, b, target, size=(128, 192, 256), accumulate="float32", **options):
+    intrins = fp8.tensor_intrins(cast, a, b, accumulate=accumulate, target=target, **options)
+    scope = options.get("scope", "shared.dyn")
+    schedule = s_tir.Schedule(matmul(intrins, a, b, size, accumulate))
     product = schedule.get_sblock("out")
     (bi, wi, ti, i), (bj, wj, tj, j), (ko, ki, k) = (
         schedule.split(loop, factors)
@@ -81,18 +85,8 @@ def tensorized(cast, a, b, target, size=(128, 192, 256), accumulate="float32", *
 
 def on_wgmma(cast, a, b, target, size=(256, 384, 512), stages=1, groups=2):
     intrins = fp8.tensor_intrins(cast, a, b, target=target, instruction="wgmma")
-    (m, n, depth), (rows, columns, step) = size, intrins.shape
-    inputs = [te.placeholder((count, depth), fp8.register(fmt)) for count, fmt in ((m, a), (n, b))]
-    x, w = (
-        te.compute(each.shape, lambda i, k: each[i, k].astype(dtype), name)  # noqa: B023
-        for each, dtype, name in zip(inputs, (intrins.a_dtype, intrins.b_dtype), "xw", strict=True)
-    )
-    k = te.reduce_axis((0, depth))
-    out = te.compute(
-        (m, n), lambda i, j: te.sum(x[i, k].astype("float32") * w[j, k].astype("float32"), k), "out"
-    )
-
-    schedule = s_tir.Schedule(te.create_prim_func([*inputs, out]))
+    rows, columns, step = intrins.shape
+    schedule = s_tir.Schedule(matmul(intrins, a, b, size, "float32"))
     product, factors = schedule.get_sblock("out"), ([None, groups, rows], [None, columns], [None, step])
     (bi, group, i), (bj, j), (ko, k) = map(schedule.split, schedule.get_loops(product), factors)
     schedule.reorder(bi, bj, group, ko, i, j, k)
