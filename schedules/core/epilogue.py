@@ -6,7 +6,9 @@ from typing import Any, Literal, NamedTuple
 
 from tvm import ir, tirx
 
+from ...lowering.casts import encode
 from ...lowering.lanes import reinterpret
+from ...numerics.formats import BUILT_IN
 from .formula import OPERATIONS, Operations
 from .tensors import FLOAT_DTYPES, Tensors
 
@@ -50,6 +52,7 @@ class Epilogue:
     loads: tuple[Load, ...]
     compute: Callable[[Element], ir.Expr]  # gives float32, which the store rounds, or else `dtype`
     is_affine: bool = False  # it only scales and shifts, and so needs few registers
+    stores_codes: bool = False  # `dtype` is e4m3 or e5m2, and the store encodes float32 to it
 
     def of_kind(self, kind: str) -> list[Load]:
         return [each for each in self.loads if each.kind == kind]
@@ -64,6 +67,8 @@ class Epilogue:
             each: tensors[each.name][each.index(batch, row, column)].astype("float32") for each in self.loads
         }
         value = self.compute(Element(tensors, batch, row, column, total, loaded, OPERATIONS))
+        if self.stores_codes:
+            return encode(value, BUILT_IN[self.dtype])
         return rounded(value, self.dtype) if str(value.ty.dtype) == "float32" else value
 
 

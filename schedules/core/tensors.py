@@ -23,6 +23,7 @@ class Tensors:
         # The host checks each size in 64 bits, as an extent, before a kernel gets it in 32.
         self.extents = [offset(0, 0, extent) for extent in extents]
         self.sizes = [tirx.Var(f"size{nth}", "int32") for nth in range(len(extents))]
+        self.shapes = {name: list(param.shape) for name, param in params.items()}
         self.buffers: dict[str, ir.Var] = {}
         self.declarations: list[tirx.Stmt] = []
         for name, param in params.items():

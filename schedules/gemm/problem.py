@@ -49,6 +49,8 @@ class Gemm:
     unquantized_a: Unquantized | None = None  # where M is 1, for the one kernel that quantizes it too
     # The tensor "ends" divides A's rows among so many groups. B and the epilogue take a group as their batch.
     groups: int | None = None
+    # In a convolution, the rows that one image is likely to give. A is `Patches`, unless it is pointwise.
+    image_rows: int | None = None
     origin: tuple[Any, Any] = 0, 0  # the batch and the row that `store` counts from
 
     @property

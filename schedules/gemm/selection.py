@@ -10,9 +10,11 @@ from ..core.matrix import ComputedScales
 from ..core.selection import sm_count
 from ..core.variant import Variant
 from ..core.vectors import vectors_of
+from .cpu import convolution as cpu_convolution
 from .cpu import grouped as cpu_grouped
 from .cpu import heuristics as cpu
 from .cpu import strips
+from .hopper import convolution as hopper_convolution
 from .hopper import grouped as hopper_grouped
 from .hopper import heuristics as hopper
 from .hopper import swapped
@@ -32,16 +34,22 @@ def decline(gemm: Gemm, target: Target) -> str:
 
 
 def _cpu_family(gemm: Gemm, target: Target) -> ModuleType:
-    if gemm.groups:
-        return cpu_grouped
+    if gemm.groups or gemm.image_rows:
+        return cpu_grouped if gemm.groups else cpu_convolution
     return strips if gemm.b.transposed and gemm.n >= vectors_of(target).lanes else cpu
+
+
+def _hopper_family(gemm: Gemm) -> ModuleType:
+    return hopper_convolution if gemm.image_rows else hopper
 
 
 def without_wgmma(gemm: Gemm, target: Target) -> str:
     if gemm.cast:
         return f"cast={gemm.cast!r} was asked for"
     arch = target.attrs["arch"]
-    return hopper.decline(gemm) if arch == "sm_90a" else f"wgmma needs a Hopper GPU (sm_90), not {arch}"
+    if arch != "sm_90a":
+        return f"wgmma needs a Hopper GPU (sm_90), not {arch}"
+    return _hopper_family(gemm).decline(gemm)
 
 
 def variants(gemm: Gemm, target: Target) -> list[Variant]:
@@ -50,7 +58,7 @@ def variants(gemm: Gemm, target: Target) -> list[Variant]:
     if declined := without_wgmma(gemm, target):
         chosen = mma.variants(gemm, compute_capability(target), sm_count())
         return [variant.after_declining(declined) for variant in chosen]
-    return (hopper_grouped if gemm.groups else hopper).variants(gemm, sm_count())
+    return (hopper_grouped if gemm.groups else _hopper_family(gemm)).variants(gemm, sm_count())
 
 
 def for_lone_rows(gemms: Sequence[Gemm], target: Target) -> swapped.Config | None:
@@ -62,7 +70,7 @@ def for_lone_rows(gemms: Sequence[Gemm], target: Target) -> swapped.Config | Non
 def candidates(gemm: Gemm, target: Target) -> list[Variant]:
     if not is_cuda(target):
         return _cpu_family(gemm, target).candidates(gemm, vectors_of(target))
-    wgmma = [] if without_wgmma(gemm, target) else hopper.candidates(gemm, sm_count())
+    wgmma = [] if without_wgmma(gemm, target) else _hopper_family(gemm).candidates(gemm, sm_count())
     if wgmma and gemm.dependent_launch:  # one mma kernel in the function would cost the others that launch
         return wgmma
     return wgmma + mma.candidates(gemm, compute_capability(target))

@@ -24,7 +24,7 @@ from .cpu_loops import CpuLoops
 from .cuda_elementwise import CudaElementwise
 from .cuda_extremes import CudaExtremes
 from .matmul import schedule_matmul
-from .matmul_pattern import NotAMatmul
+from .sums import NotAMatmul
 
 
 def _is_scheduled(func: tirx.PrimFunc) -> bool:
@@ -41,6 +41,15 @@ def _is_scheduled(func: tirx.PrimFunc) -> bool:
 
 def _reductions(func: tirx.PrimFunc) -> list[s_tir.SBlock]:
     return [block for block in find(func.body, s_tir.SBlock) if block.init]
+
+
+def _may_be_a_convolution(func: tirx.PrimFunc) -> bool:
+    """Whether it sums products over several axes."""
+    return any(
+        sum(axis.iter_type == tirx.IterVar.CommReduce for axis in block.iter_vars) > 1
+        and len(block.reads) > 1
+        for block in _reductions(func)
+    )
 
 
 def _reduces_small_floats(func: tirx.PrimFunc) -> bool:
@@ -108,11 +117,12 @@ def apply_rules(
     if _writes_nothing(func):
         return func.with_body(tirx.Evaluate(0)), [Choice(name, "any size", "none", "none")]
     func, declined = limit_inlining(func), []
-    if uses_small_floats(func) and _reductions(func):
+    if _reductions(func) and (uses_small_floats(func) or (is_cuda(target) and _may_be_a_convolution(func))):
         try:
             return schedule_matmul(func, target, cast, name)
         except NotAMatmul as reason:
-            declined.append(f"no FP8 matmul kernel fits: {reason}")
+            kind = "convolution" if _may_be_a_convolution(func) else "FP8 matmul"
+            declined.append(f"no {kind} kernel fits: {reason}")
     func = without_unit_reductions(func)
     for rule_name, rule in _rules(func, target).items():
         try:

@@ -3,29 +3,19 @@
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import tvm_ffi
-from tvm import ir, tirx
+from tvm import ir
 
 from ...intrinsics.mma import CHUNK_BYTES
 from ...lowering.paths import Path
-from ...support.search import find
-from ..core.epilogue import Element, Epilogue, Load
 from ..core.matrix import BatchAxis, ComputedScales, Matrix
-from ..core.tensors import FLOAT_DTYPES, MAX_EXTENT, Tensors, item_bytes, offset, unravel
+from ..core.tensors import Tensors, item_bytes
 from ..gemm.problem import Gemm
-from .matmul_pattern import Factor, Matmul, NotAMatmul, has, same, span_of, substitute
-
-# The loads of each kind that an epilogue lists. Each takes registers and shared memory.
-_MOST_LISTED = {"row": 2, "column": 3, "auxiliary": 4}
-
-
-def _size(extents: Sequence[ir.Expr]) -> Any:
-    """An int where it is known, and otherwise an int64 expression."""
-    sizes = [size.value if isinstance(size, tirx.IntImm) else size.astype("int64") for size in extents]
-    return functools.reduce(operator.mul, sizes or [1])
+from .matmul_pattern import Factor, matrices_in, span_of
+from .sum_layout import SumLayout, size_of
+from .sums import Sum, has
 
 
 def _is_one(size: Any) -> bool:
@@ -37,85 +27,26 @@ def _place(factor: Factor, axis: ir.Var) -> int:
 
 
 def _stride(factor: Factor, axis: ir.Var) -> Any:
-    return _size(list(factor.load.source.shape)[_place(factor, axis) + 1 :]) if has(factor.axes, axis) else 0
+    return (
+        size_of(list(factor.load.source.shape)[_place(factor, axis) + 1 :]) if has(factor.axes, axis) else 0
+    )
 
 
-def _flat_index(load: ir.TensorLoad) -> ir.Expr:
-    at = offset(0, 0)
-    for size, index in zip(load.source.shape, load.indices, strict=True):
-        at = offset(at, size, index)
-    return at
-
-
-def _plain_indices(load: ir.TensorLoad) -> list[ir.Expr]:
-    """Less the cast that `substitute` puts around an axis."""
-    return [each.value if isinstance(each, tirx.Cast) else each for each in load.indices]
-
-
-def _as_float32(node: ir.Expr) -> ir.TensorLoad | None:
-    """The load of a float whose value `node` is, in float32."""
-    load = node.value if isinstance(node, tirx.Cast) else node
-    is_float = isinstance(load, ir.TensorLoad) and str(load.ty.dtype) in FLOAT_DTYPES
-    return load if is_float and str(node.ty.dtype) == "float32" else None
-
-
-class Layout:
-    """Groups the output's axes into a batch, M and N, and names the tensors."""
-
-    def __init__(self, matmul: Matmul) -> None:
-        self.matmul, (*self.batch, self.column) = matmul, matmul.axes
-        a, b = matmul.a, matmul.b
-        self.rows: list[ir.Var] = []
+class MatmulLayout(SumLayout):
+    def __init__(self, found: Sum) -> None:
+        (a, b), (*batch, column), rows = matrices_in(found), found.axes, list[ir.Var]()
         # Axes that are next to each other in a, and that b lacks, count as one.
-        while self.batch and has(a.axes, self.batch[-1]) and not has(b.axes, self.batch[-1]):
-            if self.rows and _place(a, self.batch[-1]) + 1 != _place(a, self.rows[0]):
+        while batch and has(a.axes, batch[-1]) and not has(b.axes, batch[-1]):
+            if rows and _place(a, batch[-1]) + 1 != _place(a, rows[0]):
                 break
-            self.rows.insert(0, self.batch.pop())
-        self.batches, self.m, self.n, self.k = map(
-            self._size, (self.batch, self.rows, [self.column], [matmul.k])
+            rows.insert(0, batch.pop())
+        super().__init__(
+            found, (batch, rows, column), {"x": a.load.source, "w": b.load.source}, a.scales + b.scales
         )
-        if not (isinstance(self.n, int) and isinstance(self.k, int)):
-            raise NotAMatmul("N or K is symbolic")
-        if any(
-            isinstance(size, int) and size > MAX_EXTENT for size in (self.batches, self.m, self.n, self.k)
-        ):
-            raise ValueError(f"a matmul's batch, M, N and K may each be up to {MAX_EXTENT}")
-        loads = find([matmul.result, *a.scales, *b.scales], ir.TensorLoad)
-        self._others = {
-            buffer: f"other{nth}" for nth, buffer in enumerate(dict.fromkeys(load.source for load in loads))
-        }
-        self.params = {"x": a.load.source, "w": b.load.source, "out": matmul.out}
-        self.params |= {name: buffer for buffer, name in self._others.items()}
-        for buffer in self.params.values():
-            is_dense = (
-                not buffer.strides
-                and isinstance(start := buffer.elem_offset, tirx.IntImm)
-                and not start.value
-            )
-            if not is_dense or buffer.data_alignment % CHUNK_BYTES:
-                raise NotAMatmul(f"{buffer.name} is declared as strided, offset or unaligned")
-
-    def _size(self, axes: Sequence[ir.Var]) -> Any:
-        return _size([self.matmul.extents[axis] for axis in axes])
-
-    def _values(self, axes: Sequence[ir.Var], index: Any) -> dict[ir.Var, ir.Expr]:
-        return dict(zip(axes, unravel(index, [self._size([axis]) for axis in axes]), strict=True))
-
-    def _position(self, batch: Any, row: Any, column: Any) -> dict[ir.Var, ir.Expr]:
-        return (
-            self._values(self.batch, batch)
-            | self._values(self.rows, row)
-            | self._values([self.column], column)
-        )
-
-    def _evaluate(self, expr: ir.Expr, tensors: Tensors, values: Mapping[ir.Var, Any]) -> ir.Expr:
-        def flat(load: ir.TensorLoad) -> ir.Expr:
-            return tensors[self._others[load.source]][_flat_index(load)]
-
-        return substitute(tvm_ffi.structural_map(expr, (ir.TensorLoad, flat)), values)
+        self._a, self._b, (self._k,) = a, b, found.reduced
 
     def _matrix(self, name: str, factor: Factor, own: Sequence[ir.Var]) -> Matrix:
-        along, rows = _stride(factor, self.matmul.k), self._size(own)
+        along, rows = _stride(factor, self._k), self._size(own)
         across = _stride(factor, own[-1]) if own else 0
         if _is_one(rows) and _is_one(along):  # a single row may have any stride, but TMA needs a whole line
             across = self.k
@@ -126,80 +57,16 @@ class Layout:
         batch = tuple(BatchAxis(self._size([axis]), _stride(factor, axis)) for axis in axes)
 
         def scale(tensors: Tensors, batch: Any, row: Any, k: Any) -> ir.Expr:
-            values = self._values(self.batch, batch) | self._values(own, row) | {self.matmul.k: k}
+            values = self._values(self.batch, batch) | self._values(own, row) | {self._k: k}
             return functools.reduce(
                 operator.mul, (self._evaluate(each, tensors, values) for each in factor.scales)
             )
 
-        span = math.gcd(*(span_of(each, self.matmul.k) for each in factor.scales))
+        span = math.gcd(*(span_of(each, self._k) for each in factor.scales))
         scales = ComputedScales(span, scale) if span else None
         return Matrix(name, factor.format, (across, along), alignment, scales, batch)
 
-    def _listed(self, load: ir.TensorLoad) -> Load | None:
-        """How a kernel may fetch it, if it is within its bounds for every element of the output."""
-        indices, extents = _plain_indices(load), self.matmul.extents
-        for index, size in zip(indices, load.source.shape, strict=True):
-            if index in extents:
-                is_inside = same([extents[index]], [size])
-            else:
-                is_inside = (
-                    all(isinstance(each, tirx.IntImm) for each in (index, size))
-                    and 0 <= index.value < size.value
-                )
-            if not is_inside:
-                return None
-
-        def index_of(batch: Any, row: Any, column: Any) -> ir.Expr:
-            return substitute(_flat_index(load), self._position(batch, row, column))
-
-        name = self._others[load.source]
-        if not has(indices, self.column):
-            return Load(name, "row", index_of)
-        if not any(has(indices, axis) for axis in self.rows):
-            return Load(name, "column", index_of)
-        return None if has(indices[:-1], self.column) else Load(name, "auxiliary", index_of)
-
-    def _epilogue(self) -> Epilogue:
-        """Loads that it cannot list, such as those from a table, stay in the expression."""
-        result, listed = self.matmul.result, dict[Load, ir.Var]()
-        dtype = str(self.matmul.out.dtype)
-        if (
-            isinstance(result, tirx.Cast)
-            and dtype in FLOAT_DTYPES
-            and str(result.value.ty.dtype) == "float32"
-        ):
-            result = result.value  # the store rounds it
-        stand_ins: dict[str, ir.Var] = {}
-
-        def hoist(node: ir.Expr) -> ir.Expr:
-            load = _as_float32(node)
-            if load is None or (found := self._listed(load)) is None:
-                return node
-            place = f"{found.name} {[self._index_name(index) for index in _plain_indices(load)]}"
-            if (
-                place not in stand_ins
-                and sum(each.kind == found.kind for each in listed) < _MOST_LISTED[found.kind]
-            ):
-                stand_ins[place] = listed[found] = tirx.Var("loaded", "float32")
-            return stand_ins.get(place, node)
-
-        result = tvm_ffi.structural_map(result, [(tirx.Cast, hoist), (ir.TensorLoad, hoist)])
-
-        def compute(element: Element) -> ir.Expr:
-            values = self._position(element.batch, element.row, element.column) | {
-                self.matmul.total: element.total
-            }
-            loaded = {var: element.loaded[each] for each, var in listed.items()}
-            return self._evaluate(result, element.tensors, values | loaded)
-
-        return Epilogue(dtype, tuple(listed), compute)
-
-    def _index_name(self, index: ir.Expr) -> str:
-        if isinstance(index, tirx.IntImm):
-            return str(index.value)
-        return next(f"axis {nth}" for nth, axis in enumerate(self.matmul.axes) if axis.same_as(index))
-
     def gemm(self, cast: Path | None) -> Gemm:
-        a, b = self._matrix("x", self.matmul.a, self.rows), self._matrix("w", self.matmul.b, [self.column])
+        a, b = self._matrix("x", self._a, self.rows), self._matrix("w", self._b, [self.column])
         batches = self.batches if isinstance(self.batches, int) else None
         return Gemm(a, b, self.n, self.k, self._epilogue(), batches, cast=cast)

@@ -8,10 +8,13 @@ from tvm import ir
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.script import tirx as T
 
+from ...intrinsics.mma import copy_async
 from ...intrinsics.ptx import WARP, assign, bind, emit, register, when
 from ...intrinsics.wgmma import TILE_K
 from ..core.matrix import Matrix, ScaleGrid
-from ..core.tensors import Tensors, ceil_div, offset
+from ..core.tensors import Tensors, ceil_div, offset, unravel
+from ..core.windows import Corner, Patches, PixelScales
+from .im2col_loader import tap_depth
 from .pipeline import Pipeline
 
 _RUN = 8  # K tiles whose scales are copied together, since they are neighbours in memory
@@ -29,7 +32,7 @@ def is_promoted(scales: object) -> TypeGuard[ScaleGrid]:
 def rows_per_scale(grid: ScaleGrid, rows: int) -> int:
     """The neighbours that are sure to share a scale, in a tile of this many rows."""
     shared = math.gcd(grid.encoding.block[0] or rows, rows, grid.row_alignment)
-    return shared if shared % 8 == 0 else 1
+    return shared if shared % 8 == 0 and not isinstance(grid, PixelScales) else 1
 
 
 def scale_count(matrix: Matrix, rows: int) -> int:
@@ -46,7 +49,7 @@ class BlockScales:
     def __init__(
         self, tensors: Tensors, matrices: Sequence[Matrix], tile: Sequence[int], pool: SMEMPool
     ) -> None:
-        self._tensors = tensors
+        self._tensors, self._matrices = tensors, matrices
         self._grids = {axis: each.scales for axis, each in enumerate(matrices) if is_promoted(each.scales)}
         self.sharing = {axis: rows_per_scale(grid, tile[axis]) for axis, grid in self._grids.items()}
         self._counts = {axis: tile[axis] // shared for axis, shared in self.sharing.items()}
@@ -74,7 +77,11 @@ class BlockScales:
             self._pipeline.producer_acquire()
             k_tile = first_k_tile + T.min(run * _RUN + lane % _RUN, k_tiles - 1)
             for axis in self.sharing:
-                self._copy_run(axis, *rows[axis], k_tile * TILE_K, lane)
+                if isinstance(self._matrices[axis], Patches):
+                    own = first_k_tile + run * _RUN, T.min(k_tiles - run * _RUN, _RUN)
+                    self._copy_taps(axis, *rows[axis], *own, lane)
+                else:
+                    self._copy_run(axis, *rows[axis], k_tile * TILE_K, lane)
             emit("cp.async.mbarrier.arrive.noinc.shared.b64", self._pipeline.barrier)
             self._pipeline.advance()
         emit("cp.async.wait_all")
@@ -88,6 +95,22 @@ class BlockScales:
             down = grid.encoding.block_of(first_row + T.min(entry * self.sharing[axis], left), 0)[0]
             source = self._tensors[grid.name].ptr_to([offset(down, grid.encoding.grid(1, grid.k)[1], across)])
             emit("cp.async.ca.shared.global", self._buffers[axis].ptr_to([slot, entry]), source, 4)
+
+    def _copy_taps(
+        self, axis: int, first_row: ir.Expr, rows: Any, first: ir.Expr, count: ir.Expr, lane: ir.Expr
+    ) -> None:
+        """A lane finds a row's window once, and follows it through so many K tiles. Padding gets a zero."""
+        patches, grid = self._matrices[axis], self._grids[axis]
+        assert isinstance(patches, Patches)
+        with T.serial(self._counts[axis] // WARP, unroll=False) as step:
+            entry = step * WARP + lane
+            image, at = patches.corner(self._tensors, bind(T.min(first_row + entry, rows - 1)))
+            corner = Corner(bind(image), [bind(each) for each in at])
+            with T.serial(count, unroll=False) as nth:
+                tap, channel = unravel((first + nth) * TILE_K, [1, tap_depth(patches)])
+                pixel, is_inside = patches.pixel(self._tensors, corner, tap)
+                into = self._buffers[axis].ptr_to([self._pipeline.stage * _RUN + nth, entry])
+                copy_async(into, self._tensors[grid.name].ptr_to([grid.index(pixel, channel)]), 4, is_inside)
 
     def wait_for(self, k_tile: ir.Expr, stride: int) -> None:
         """Each consumer calls this for every `stride`-th K tile."""

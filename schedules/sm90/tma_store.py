@@ -139,7 +139,8 @@ class TmaStoreEpilogue:
         outputs, packed = self._outputs([tuple(sums[nth::count]) for nth in range(count)]), list[ir.Expr]()
         for before, column in itertools.pairwise([-self._width, *self._columns]):
             values = list(itertools.islice(outputs, (column - before) // 2))
-            packed += floats.pack(values, self._output.epilogue.dtype)
+            pack = floats.pack_fp8 if self._output.epilogue.stores_codes else floats.pack
+            packed += pack(values, self._output.epilogue.dtype)
             if column in self._held:
                 for kept, word in zip(self._held[column], packed[-_SUBTILE_WORDS:], strict=True):
                     assign(kept, word)
@@ -209,6 +210,11 @@ class TmaStoreEpilogue:
                 row, column = accumulator_position(lane, index)
                 pointer = self._staging.ptr_to([slot, row, swizzled(row, column * 4)])
                 store_words("shared", pointer, words[index : index + 2])
+        elif self._output.epilogue.stores_codes:  # each half of a word has two codes of one row
+            for half in range(2 * len(words)):
+                row, column = accumulator_position(lane, 2 * half)
+                pointer = self._staging.ptr_to([slot, row, swizzled(row, column)])
+                emit("st.shared.u16", pointer, T.Cast("uint16", words[half // 2] >> half % 2 * 16))
         else:
             for index in range(0, len(words), 4):
                 row, byte = ldmatrix_source(lane, is_b=False)

@@ -20,7 +20,7 @@ from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.ops import Linear, Quantize
 from tvm_fp8.runtime.linear import plan_linear
-from tvm_fp8.schedules.rules.matmul import UserMatmul
+from tvm_fp8.schedules.rules.matmul import recognised
 from tvm_fp8.tuning.harness import build_library
 from tvm_fp8.tuning.operands import Pools
 from tvm_fp8.tuning.search import propose
@@ -67,7 +67,7 @@ def test_equal_layers_are_tuned_once_and_a_symbolic_m_in_ranges(m, count):
     ],
 )
 def test_the_place_of_the_cast_is_a_choice(arch, cast, families):
-    found = UserMatmul(matmul(64, 256, 256), cast).candidates(resolve_target({"kind": "cuda", "arch": arch}))
+    found = recognised(matmul(64, 256, 256), cast).candidates(resolve_target({"kind": "cuda", "arch": arch}))
     assert sorted({each.family for each in found}) == families.split()
     assert len({each.config for each in found}) == len(found)
 

@@ -24,7 +24,7 @@ from tvm_fp8.cli import app
 from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.ops import Linear
 from tvm_fp8.schedules.core.trials import RECORDS, architecture, read_trials
-from tvm_fp8.schedules.rules.matmul import UserMatmul
+from tvm_fp8.schedules.rules.matmul import recognised
 from tvm_fp8.tuning.tasks import Task
 from tvm_fp8.tuning.tuner import tune_tasks
 
@@ -171,4 +171,4 @@ def test_the_rule_works_in_a_users_own_tune_tir(tmp_path, target="cuda"):
         run_tir(best, target, [x, w], (8, 64), "float32"), x.astype(float) @ w.astype(float).T
     )
     (choice,) = fp8.explain(best)
-    assert choice.schedule in {each.schedule for each in UserMatmul(func, None).candidates(resolved)}
+    assert choice.schedule in {each.schedule for each in recognised(func, None).candidates(resolved)}

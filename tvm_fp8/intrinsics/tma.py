@@ -3,12 +3,15 @@
 Extents and coordinates come innermost first, as PTX has them.
 """
 
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 from tvm import ir
 from tvm.script import tirx as T
 
+from ..compat.im2col_maps import encode_im2col
 from .layouts import SWIZZLE_BYTES
 from .ptx import emit
 
@@ -23,6 +26,7 @@ __device__ __forceinline__ void wait_for_phase(unsigned barrier, unsigned phase)
 }
 """
 _SWIZZLES, _L2_PROMOTION_256B = {32: 1, 64: 2, 128: 3}, 3
+_UNSIGNED_TYPES = {1: 0, 2: 1}  # the driver's numbers, by their bytes
 _EVICT_FIRST = 0x12F0000000000000  # the L2 policy, as CUTLASS's CacheHintSm90 has it
 
 
@@ -48,6 +52,32 @@ def tensor_map(
     return T.address_of(handle)
 
 
+def im2col_map(
+    buffer: ir.Var,
+    extents: Sequence[Any],
+    corners: Sequence[Sequence[int]],
+    steps: Sequence[int],
+    pixels: int,
+) -> ir.Expr:
+    """The same for dense images, in boxes of 128 bytes of so many pixels.
+
+    A box's pixels lie `steps` apart, between `corners` that count from an image's first pixel and its last.
+    """
+    item_bytes = buffer.dtype.bits // 8
+    handle = T.Bind(T.tvm_stack_alloca("tensormap", 1), T.handle("tensormap").ty)
+    sizes = (T.Cast("int64", each) for each in extents[:-1])
+    strides = list(itertools.accumulate(sizes, operator.mul, initial=T.int64(item_bytes)))[1:]
+    tensor = _UNSIGNED_TYPES[item_bytes], len(extents), buffer.data, ("int64", extents), ("int64", strides)
+    box = (
+        *(("int32", each) for each in corners),
+        SWIZZLE_BYTES // item_bytes,
+        pixels,
+        ("int32", [1, *steps, 1]),
+    )
+    encode_im2col([handle, *tensor, *box, 0, _SWIZZLES[SWIZZLE_BYTES], _L2_PROMOTION_256B, 0])
+    return T.address_of(handle)
+
+
 def prefetch_map(address: ir.Expr) -> None:
     emit("prefetch.tensormap", address)
 
@@ -64,6 +94,14 @@ def load(
         emit(f"{name}.L2::cache_hint", into, address, *at, barrier, T.uint64(_EVICT_FIRST))
     else:
         emit(name, into, address, *at, barrier)
+
+
+def load_im2col(
+    into: ir.Expr, address: ir.Expr, at: Sequence[Any], shifts: Sequence[ir.Expr], barrier: ir.Expr
+) -> None:
+    """`at` is the first pixel's corner, and each pixel is read `shifts` past its own."""
+    name = f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+    emit(name, into, address, *at, barrier, *shifts)
 
 
 def load_bytes(into: ir.Expr, source: ir.Expr, size: int, barrier: ir.Expr) -> None:

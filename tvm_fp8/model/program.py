@@ -12,6 +12,7 @@ from ..importers.decoder import Decoder
 from ..importers.signature import Signature
 from ..lowering.targets import is_cuda
 from ..quantization.report import Report
+from ..relax.channels_last import channels_last
 from ..relax.embeddings import simplify_embeddings
 from ..relax.graph import dtype_of
 from ..relax.narrow import narrow_activations
@@ -38,7 +39,8 @@ class Program:
 
     def for_target(self, target: Target) -> tuple[ir.IRModule, list[tuple[str, str]]]:
         """The graph that runs on a target, and for each of its weights, the stored one and a dtype."""
-        main, names = simplify_embeddings(self.graph["main"]), list(self.weights)
+        # Models that were saved before version 3 have their channels first.
+        main, names = simplify_embeddings(channels_last(self.graph)["main"]), list(self.weights)
         if is_cuda(target) and self.report.dtype not in (None, "float32"):
             main, names = narrow_activations(main, len(self.signature.inputs), str(self.report.dtype))
         dtypes = map(dtype_of, list(main.params)[len(self.signature.inputs) :])

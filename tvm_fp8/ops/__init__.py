@@ -3,6 +3,7 @@
 from .append_heads import AppendHeads
 from .attention import Attention
 from .cast_rows import CastRows
+from .convolution import Convolution
 from .graph_operator import GraphOperator
 from .grouped_linear import GroupedLinear
 from .linear import Linear
@@ -14,6 +15,7 @@ from .store_heads import StoreHeads
 OPERATORS: tuple[type[GraphOperator], ...] = (
     Quantize,
     Linear,
+    Convolution,
     Attention,
     StoreHeads,
     AppendHeads,

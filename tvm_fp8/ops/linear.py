@@ -20,6 +20,7 @@ from ..schedules.core.matrix import Matrix, ScaleGrid
 from ..schedules.core.operator import Operand, make_key
 from ..schedules.core.tensors import FLOAT_DTYPES, Tensors, item_bytes
 from ..schedules.core.variant import Variant
+from ..schedules.core.windows import PixelScales
 from ..schedules.gemm import selection
 from ..schedules.gemm.problem import Accumulate, Gemm
 from .graph_operator import GraphOperator
@@ -105,8 +106,12 @@ class Linear(GraphOperator):
         return super().has_output(tensors) if self.n else tirx.const(False)
 
     @property
+    def a(self) -> Matrix:
+        return matrix_of("x", self.x, self.k)
+
+    @property
     def gemm(self) -> Gemm:
-        a, b = _matrix("x", self.x, self.k), _matrix("w", self.w, self.k)
+        a, b = self.a, matrix_of("w", self.w, self.k)
         options: dict[str, Any] = {"accumulate": self.accumulate, "cast": self.cast, "dependent_launch": True}
         return Gemm(a, b, self.n, self.k, _epilogue(self), is_gated=self.is_gated, **options)
 
@@ -143,12 +148,12 @@ class Linear(GraphOperator):
     def with_epilogue(self, formula: Formula, target: Target) -> Self | None:
         """A CPU's kernels finish one element at a time, which is slower than a loop of its own."""
         fused = dataclasses.replace(self, epilogue=formula, out_dtype=formula.steps[-1].dtype)
-        if not is_cuda(target) or (fused.is_gated and selection.without_wgmma(fused.gemm, target)):
+        if not is_cuda(target) or fused.out_dtype not in FLOAT_DTYPES:
             return None
-        return fused
+        return None if fused.is_gated and selection.without_wgmma(fused.gemm, target) else fused
 
 
-def _matrix(name: str, held_as: HeldAs, k: int) -> Matrix:
+def matrix_of(name: str, held_as: HeldAs, k: int) -> Matrix:
     if isinstance(held_as, str):
         return Matrix(name, BUILT_IN.get(held_as), (k, 1), math.gcd(CHUNK_BYTES, k * item_bytes(held_as)))
     scales = None if held_as.scales_the_sum else ScaleGrid(f"{name}_scale", held_as, k)
@@ -175,12 +180,16 @@ def _auxiliary(source: Source) -> Load:
         return source.index(row, column)
 
     by_row, by_column = not source.is_shared, source.width > 1
+    if not (by_row or by_column):  # a scale, which is fetched once for a tile
+        return Load(source.name, "row", index)
     return Load(source.name, "auxiliary", index, by_row, by_column, is_dense=by_row and by_column)
 
 
 def _epilogue(op: Linear) -> Epilogue:
     starts = (0, op.n // 2) if op.is_gated else (0,)
     of_x = _scales(op.x, Load("x", "row", lambda _, row, column: row))
+    if isinstance(op.a.scales, PixelScales):  # which the sum has applied
+        of_x = [each for each in of_x if each.name != op.a.scales.name]
     of_w = {start: _scales(op.w, _by_column(op, "w", start)) for start in starts}
     biases = {start: [_by_column(op, "bias", start)] if op.bias_dtype else [] for start in starts}
     sources = {source: _auxiliary(source) for source in (op.epilogue.sources if op.epilogue else ())}
@@ -199,4 +208,6 @@ def _epilogue(op: Linear) -> Epilogue:
         return op.epilogue.evaluate(product, lambda each: element.loaded[sources[each]], element.operations)
 
     loads = itertools.chain(of_x, *of_w.values(), *biases.values(), sources.values())
-    return Epilogue(op.out_dtype, tuple(loads), compute, is_affine=not op.epilogue)
+    return Epilogue(
+        op.out_dtype, tuple(loads), compute, is_affine=not op.epilogue, stores_codes="out" in op.formats
+    )

@@ -12,6 +12,9 @@ from .recipe import Recipe, scheme_of
 from .study import Study
 from .tables import listed
 
+# A scale that is found at run time costs a pass over the input, which this many products of each value repay.
+LEAST_REUSE = 1024
+
 
 def make_plan(
     recipe: Recipe, specs: Sequence[LayerSpec], study: Study | None = None, budget: float | None = None
@@ -43,6 +46,8 @@ def by_recipe(recipe: Recipe, spec: LayerSpec) -> LayerPlan:
         return LayerPlan(spec, reason="the output head is left alone")
     if spec.is_shared and not recipe.head:
         return LayerPlan(spec, reason="another operator, such as an embedding, shares the weight")
+    if spec.reuse is not None and spec.reuse < LEAST_REUSE and recipe.activations and not recipe.static:
+        return LayerPlan(spec, reason="quantizing its input would take longer than FP8 saves")
     return LayerPlan(spec, scheme_of(recipe, spec.shape[1] if spec.shape else 0))
 
 

@@ -18,6 +18,7 @@ from ..quantization.layers import LayerSpec
 from ..quantization.study import Study
 from ..runtime.tensors import wrap
 from . import graph
+from .convolutions import AXES
 from .lower import lower
 from .weights import Weight
 
@@ -55,8 +56,11 @@ class _Measurer(PyExprMutator):
             x, builder = R.astype(self.visit_expr(binding.value.args[0]), "float32"), self.builder_
             emit = builder.emit_output if builder.current_block_is_dataflow() else builder.emit
             x = builder.normalize(x)
-            if self.mask is not None and tvm_ffi.structural_equal(
-                list(x.ty.shape)[:-1], list(self.mask.ty.shape)
+            reads_neighbours = graph.op_name(binding.value) in AXES  # so the padding counts too
+            if (
+                self.mask is not None
+                and not reads_neighbours
+                and tvm_ffi.structural_equal(list(x.ty.shape)[:-1], list(self.mask.ty.shape))
             ):
                 x = R.where(R.expand_dims(R.astype(self.mask, "bool"), -1), x, relax.const(0, "float32"))
             # A maximum may drop NaN, and the sum brings it back.

@@ -6,22 +6,23 @@ from tvm import ir, relax
 from tvm.relax import op as R
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
+from ..schedules.core.windows import Slide, taps_of
 from . import graph
+from .convolutions import window_of
+
+_MOST_CHANNELS = 16  # with more, a convolution's own kernel reads whole vectors
 
 
 def _tiles(call: ir.Call) -> bool:
-    """Whether it is a convolution whose windows tile the image, and so a matmul."""
-    if graph.op_name(call) != "nn.conv2d" or graph.dtype_of(call) != "float32":
+    """Whether it is a convolution whose windows tile a picture, and so a matmul."""
+    window = window_of(call)
+    if window is None or len(window) != 2 or graph.dtype_of(call) != "float32" or taps_of(window) == 1:
         return False
-    attrs, image, kernel = call.attrs, graph.shape_of(call.args[0]), graph.static_shape_of(call.args[1])
-    layouts = attrs.data_layout, attrs.kernel_layout, attrs.out_layout
-    if not image or not kernel or layouts != ("NCHW", "OIHW", "NCHW") or kernel[2:] == [1, 1]:
-        return False
-    is_plain = attrs.groups == 1 and not any(attrs.padding) and set(attrs.dilation) == {1}
-    fits = all(
-        isinstance(size, int) and size % step == 0 for size, step in zip(image[2:], kernel[2:], strict=True)
+    _, *image, channels = graph.shape_of(call.args[0]) or []
+    return channels < _MOST_CHANNELS and all(
+        each == Slide(each.taps, each.taps) and isinstance(size, int) and size % each.taps == 0
+        for each, size in zip(window, image, strict=True)
     )
-    return is_plain and fits and list(attrs.strides) == kernel[2:]
 
 
 def _widens_a_table(call: ir.Call, bindings: graph.Bindings) -> bool:
@@ -48,15 +49,15 @@ class _Embedder(PyExprMutator):
 
     def _multiplied(self, call: ir.Call) -> ir.Expr:
         image, weight = map(self.visit_expr, call.args)
-        (batch, n, down, across), (_, *window) = graph.shape_of(call) or [], graph.shape_of(weight) or []
-        k, (channels, height, width) = math.prod(window), window
+        (batch, down, across, n), (_, *window) = graph.shape_of(call) or [], graph.shape_of(weight) or []
+        k, (height, width, channels) = math.prod(window), window
         patches = R.permute_dims(
-            R.reshape(image, [batch, channels, down, height, across, width]), [0, 2, 4, 1, 3, 5]
+            R.reshape(image, [batch, down, height, across, width, channels]), [0, 1, 3, 2, 4, 5]
         )
         rows = R.matmul(
             R.reshape(patches, [batch * down * across, k]), R.permute_dims(R.reshape(weight, [n, k]))
         )
-        return R.permute_dims(R.reshape(rows, [batch, down, across, n]), [0, 3, 1, 2])
+        return R.reshape(rows, [batch, down, across, n])
 
 
 def simplify_embeddings(func: relax.Function) -> relax.Function:

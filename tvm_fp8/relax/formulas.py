@@ -12,6 +12,7 @@ from ..schedules.core.tensors import FLOAT_DTYPES
 from ..schedules.quantize.row_tile import LANES
 from . import graph
 from .graph import Bindings, dtype_of, last_size, op_name, producer, shape_of
+from .operators import CAST_ROWS
 
 ROW_REDUCTIONS = ("mean", "nn.rms_norm", "nn.layer_norm")
 _ACTIVATIONS = ("nn.relu", "nn.gelu", "nn.gelu_tanh", "nn.silu")
@@ -140,6 +141,8 @@ def read_formula(
                 done[expr] = draft.put(of_product) if is_of_product else load(*columns)
             elif keeps_rows(call := bindings[expr]):
                 done[expr] = step(call.args[0])
+            elif op_name(call) == CAST_ROWS:  # with its scale as a number, no two layers could share a kernel
+                done[expr] = draft.do("divide", step(call.args[0]), load(call.args[1]), dtype=dtype_of(call))
             else:
                 done[expr] = _write(draft, call, [step(arg) for arg in call.args])
         return done[expr]

@@ -16,6 +16,9 @@ from ..schedules.core.selection import Choice
 from ..schedules.rules.apply import schedule_functions
 from .byoc import BACKEND, add_partition
 from .call_kernels import call_kernels
+from .channels_last import channels_last
+from .convolutions import pad_channels
+from .filters import Filters
 from .head_views import view_heads
 from .legalize import legalize
 from .library import Library
@@ -41,6 +44,8 @@ class _Pipeline:
             keep_size_names,
             relax.transform.DecomposeOpsForInference(),
             relax.transform.ConvertToDataflow(min_size=1),
+            # Convolutions get their channels last, and filters that are constants are rearranged now.
+            lambda mod: Filters(pad_channels(channels_last(mod)), replaces_parameters=False).module,
             # Our operators, with the neighbours that they take in, become calls to kernels.
             fuse_rotary,
             view_heads,

@@ -4,14 +4,23 @@ from tvm import ir
 from tvm.target import Target
 
 from ..lowering.targets import is_cuda
-from ..ops import Linear
+from ..ops import Convolution, Linear
 from ..schedules.core.tensors import FLOAT_DTYPES
+from .convolutions import window_of
 from .graph import Bindings, before_widening, dtype_of, last_size, op_name, static_shape_of, transposed
 from .operators import Match, operand_of, read_call, registered
 
 
 def match_call(value: ir.Expr) -> Match | None:
     return read_call(value) if op_name(value) in registered else None
+
+
+def match_convolution(value: ir.Expr) -> Match | None:
+    if (window := window_of(value)) is None:
+        return None
+    x, w = value.args
+    layer = Linear(last_size(value) or 0, 0, dtype_of(x), dtype_of(w), None, dtype_of(value))
+    return Match(Convolution.of(layer, window, operand_of(x)), {"x": x, "w": w})
 
 
 def match_unquantized(value: ir.Expr, bindings: Bindings, target: Target) -> Match | None:

@@ -1,6 +1,7 @@
-"""Finds each matmul's weight and name, and describes it to the planner."""
+"""Finds each matmul's and convolution's weight and name, and describes it to the planner."""
 
 import collections
+import math
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,18 +9,22 @@ from typing import Any
 from tvm import ir, relax
 from tvm.runtime import Tensor
 
+from ..intrinsics.mma import DEPTH
 from ..numerics.scaling import as_matrix
 from ..quantization.layers import LayerSpec
 from ..quantization.weights import Prequantized
 from ..schedules.core.tensors import FLOAT_DTYPES
 from . import graph, operators
+from .convolutions import AXES, is_ready, window_of
 from .weights import Weight, source_of
 
+_MOST_COLOURS = 4
 _PASSES_WEIGHT_ON = ("permute_dims", "astype")
 _OTHER_PRODUCTS = dict.fromkeys(("einsum", "nn.attention", "nn.attention_bias"), "{} is not a linear layer")
 _OTHER_PRODUCTS |= dict.fromkeys(
-    (operators.LINEAR, operators.GROUPED_LINEAR), "the weight is quantized already"
+    (operators.LINEAR, operators.GROUPED_LINEAR, operators.CONVOLUTION), "the weight is quantized already"
 )
+_OTHER_PRODUCTS |= dict.fromkeys((*AXES, "nn.conv3d"), "our kernels do not take this kind of {}")
 
 
 @dataclass(frozen=True)
@@ -64,13 +69,15 @@ class Matmuls:
         for var, value in self.bindings.items():
             if (name := graph.op_name(value)) == "matmul" or _has_wide_experts(value):
                 self.specs[var] = self._spec(var, value)
+            elif is_ready(value):
+                self.specs[var] = self._convolution(var, value)
             elif name in _OTHER_PRODUCTS:
                 self.specs[var] = LayerSpec(str(var.name), obstacle=_OTHER_PRODUCTS[name].format(name))
 
     def weight(self, call: ir.Call) -> tuple[ir.Expr, bool]:
         """What the second operand is made from, and whether that is stored as (N, K)."""
         operand = graph.before_widening(call.args[1], self.bindings)
-        if _has_wide_experts(call):
+        if _has_wide_experts(call) or graph.op_name(call) in AXES:
             return operand, True
         matrix = graph.transposed(operand, self.bindings)
         if matrix is None:
@@ -80,7 +87,7 @@ class Matmuls:
     def only_multiplied(self, weight: ir.Expr) -> bool:
         for user in self.users[weight]:
             name = graph.op_name(self.bindings[user])
-            if name not in ("matmul", operators.GROUPED_LINEAR) and not (
+            if name not in ("matmul", operators.GROUPED_LINEAR, *AXES) and not (
                 name in _PASSES_WEIGHT_ON and self.only_multiplied(user)
             ):
                 return False
@@ -102,10 +109,37 @@ class Matmuls:
             if var not in listed and isinstance(value, Weight | Tensor)
         }
 
+    def _name(self, result: ir.Var, weight: ir.Expr) -> str:
+        name = str(weight.name if isinstance(weight, ir.Var) and weight not in self.bindings else result.name)
+        return self.naming.layers.get(name, name)
+
+    def _convolution(self, result: ir.Var, call: ir.Call) -> LayerSpec:
+        weight, n, window = self.weight(call)[0], graph.last_size(result) or 0, window_of(call)
+        name, size = self._name(result, weight), math.prod(graph.static_shape_of(weight) or ())
+        if call.attrs.groups > 1:
+            obstacle = (
+                "a depthwise or grouped convolution is bound by memory, and does not use the tensor cores"
+            )
+        elif window is None:
+            obstacle = "its window is too large, or its channels are not known"
+        elif (channels := graph.last_size(weight) or 0) % DEPTH:
+            first = "as in a first layer, " * (channels <= _MOST_COLOURS)
+            obstacle = (
+                f"{first}its input's channels are no multiple of {DEPTH}, which an FP8 instruction takes"
+            )
+        else:
+            obstacle = self._obstacle(name, call)
+        return LayerSpec(
+            name,
+            None if self.value(weight) is None else (n, size // n),
+            obstacle,
+            is_shared=not self.only_multiplied(weight),
+            reuse=n * math.prod(each.taps / each.stride for each in window or ()),
+        )
+
     def _spec(self, result: ir.Var, call: ir.Call) -> LayerSpec:
         weight, is_n_by_k = self.weight(call)
-        name = str(weight.name if isinstance(weight, ir.Var) and weight not in self.bindings else result.name)
-        name = self.naming.layers.get(name, name)
+        name = self._name(result, weight)
         is_known = self.value(weight) is not None and weight.ty.ndim == 2 + _has_wide_experts(call)
         sizes = graph.static_shape_of(weight) if is_known else None
         return LayerSpec(
@@ -131,7 +165,7 @@ class Matmuls:
             return "the second operand is an input: give its value in params, or bind it with BindParams"
         if value is None:
             return "the second operand is computed at run time"
-        if weight.ty.ndim != 2 and not _has_wide_experts(call):
+        if weight.ty.ndim != 2 and graph.op_name(call) == "matmul":
             return "the weight is not a matrix"
         if not {graph.dtype_of(each) for each in (x, weight, call)} <= set(FLOAT_DTYPES):
             return f"only {', '.join(FLOAT_DTYPES)} are quantized"

@@ -6,18 +6,20 @@ angles or a mask, is not rounded, and neither is what no further product reads, 
 """
 
 import dataclasses
+import math
 from typing import Any
 
 from tvm import ir, relax
 from tvm.relax import op as R
 from tvm.relax.expr_functor import PyExprMutator, mutator
 
-from ..ops import Attention, GroupedLinear, Linear
+from ..ops import Attention, Convolution, GroupedLinear, Linear
 from ..quantization.precision import LEAST_WIDTH
 from . import graph, operators, views
+from .convolutions import window_of, with_attributes
 
 _MOVES = (*views.RESHAPES, "permute_dims", "strided_slice", "broadcast_to", operators.TAKE_ROWS)
-_LAYERS = operators.LINEAR, operators.GROUPED_LINEAR
+_LAYERS = operators.LINEAR, operators.GROUPED_LINEAR, operators.CONVOLUTION
 _READ_ANY_FLOAT = operators.QUANTIZE, operators.STORE_HEADS, operators.COMBINE_ROWS
 _PRODUCTS = (*_LAYERS, operators.ATTENTION, "matmul", "nn.conv1d", "nn.conv2d", "nn.conv3d")
 
@@ -117,9 +119,11 @@ class _Narrower(PyExprMutator):
         return expr in self.weights or graph.constant_value(expr) is not None
 
     def _is_wide_layer(self, value: ir.Expr) -> bool:
-        if graph.op_name(value) != "matmul" or graph.dtype_of(value) != "float32":
+        is_convolution = window_of(value) is not None
+        if not (is_convolution or graph.op_name(value) == "matmul") or graph.dtype_of(value) != "float32":
             return False
-        shape = graph.static_shape_of(value.args[1]) or ()
+        shape = graph.static_shape_of(value.args[1]) or []
+        shape = [shape[0], math.prod(shape[1:])] if is_convolution else shape
         return len(shape) == 2 and min(shape) >= LEAST_WIDTH and self._is_weight(value.args[1])
 
     def _with_bias(self, var: ir.Var) -> ir.Var:
@@ -147,10 +151,12 @@ class _Narrower(PyExprMutator):
             if graph.transposed(call.args[1], self.bindings) is None:  # the kernels read a weight as (N, K)
                 w = R.permute_dims(R.permute_dims(w))
             return R.matmul(x, w, out_dtype=dtype)
+        if window_of(call):
+            return with_attributes(call, [*map(self._narrowed, call.args)], out_dtype=dtype)
         op, (x, *rest) = operators.read_call(call).op, call.args
         assert isinstance(op, Linear)
         x = self.visit_expr(x) if "x" in op.encodings else self._narrowed(x)
-        if isinstance(op, GroupedLinear):
+        if isinstance(op, GroupedLinear | Convolution):
             w = self.visit_expr(rest[0]) if op.encodings else self._narrowed(rest[0])
             args = [x, w, *map(self.visit_expr, rest[1:])]
             return operators.call_of(dataclasses.replace(op, out_dtype=dtype), args)
@@ -177,7 +183,7 @@ class _Narrower(PyExprMutator):
             return self._attention(var, value)
         if is_float32 and (name in _LAYERS or self._is_wide_layer(value)):
             return self._layer(var, value)
-        if name in (*_MOVES, *_READ_ANY_FLOAT) and value.args[0] in self.narrow:
+        if name in (*_MOVES, *_READ_ANY_FLOAT, "nn.relu") and value.args[0] in self.narrow:
             args = [self.narrow[value.args[0]], *map(self.visit_expr, value.args[1:])]
             return ir.Call(value.op, args, attrs=value.attrs)
         if var in self.biased and any(each in self.narrow for each in value.args):

@@ -13,7 +13,7 @@ from ..schedules.core.operator import Operand
 from ..schedules.core.tensors import MAX_EXTENT
 from .graph import dtype_of, op_name, shape_of
 
-QUANTIZE, LINEAR = "tvm_fp8.quantize", "tvm_fp8.linear"
+QUANTIZE, LINEAR, CONVOLUTION = "tvm_fp8.quantize", "tvm_fp8.linear", "tvm_fp8.convolution"
 ATTENTION, STORE_HEADS = "tvm_fp8.attention", "tvm_fp8.store_heads"
 APPEND_HEADS, ROTARY, CAST_ROWS = "tvm_fp8.append_heads", "tvm_fp8.rotary", "tvm_fp8.cast_rows"
 GROUPED_LINEAR, TOP_K, ROUTE = "tvm_fp8.grouped_linear", "tvm_fp8.top_k", "tvm_fp8.route"

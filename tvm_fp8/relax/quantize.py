@@ -1,4 +1,4 @@
-"""Rewrites the linear layers of a Relax module to use FP8 weights."""
+"""Rewrites the linear layers and the convolutions of a Relax module to use FP8 weights."""
 
 import dataclasses
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -21,6 +21,8 @@ from ..quantization.scheme import Scheme
 from . import graph, operators
 from .attention import fuse_attention
 from .calibration import RelaxStudy
+from .filters import Filters
+from .matching import match_convolution
 from .matmuls import Matmuls, Naming
 from .merge import merge_layers
 from .parameters import Parameters
@@ -50,7 +52,9 @@ def quantize_module(
     calibration: Any = None,
     params: Mapping[str, Any] | None = None,
 ) -> tuple:
-    """Stores the weights of each linear layer as FP8, and reports on every matmul.
+    """Stores the weights of each linear layer and convolution as FP8, and reports on every one.
+
+    Convolutions get their channels last, and take in the batch norm that follows them.
 
     A weight is a constant, or a parameter whose value is in its function's "params" attribute,
     as TVM's importers leave it with `keep_params_as_input=True`. For static scales, `calibration`
@@ -81,9 +85,13 @@ class ModuleLayers:
     """The matmuls of a module's functions: it describes them to the planner, and then follows the plan."""
 
     def __init__(self, mod: ir.IRModule, naming: Naming) -> None:
-        self.module = relax.transform.CanonicalizeBindings()(
-            relax.transform.ConvertToDataflow(min_size=1)(mod)
+        filters = Filters(
+            relax.transform.CanonicalizeBindings()(relax.transform.ConvertToDataflow(min_size=1)(mod))
         )
+        renamed = {
+            name: naming.layers.get(origin, origin) + end for name, (origin, end) in filters.origins.items()
+        }
+        self.module, naming = filters.module, dataclasses.replace(naming, layers={**naming.layers, **renamed})
         self._matmuls = {
             name: Matmuls(func, naming) for name, func in graph.functions_of(self.module).items()
         }
@@ -206,6 +214,10 @@ class _Rewriter(PyExprMutator):
             op = dataclasses.replace(wide, x=scheme.activations or wide.x, w=self.stored[key].encoding)
             return self.builder_.normalize(operators.call_of(op, [*x, *w, ends]))
         x = self._activations(graph.before_widening(call.args[0], self.bindings), scheme, plan.input_scale)
+        if found := match_convolution(call):
+            wide = found.op
+            op = dataclasses.replace(wide, x=scheme.activations or wide.x, w=scheme.weights)
+            return self.builder_.normalize(operators.call_of(op, [*x, *w]))
         layer = operators.linear([*x, *w], scheme.activations, scheme.weights, graph.dtype_of(call))
         return self.builder_.normalize(layer)
 
@@ -251,6 +263,8 @@ class _Rewriter(PyExprMutator):
 
     def _store(self, spec: LayerSpec, weight: ir.Expr, is_n_by_k: bool, scheme: Scheme) -> _Stored:
         wide, encoding, quantization = Weight.of(self.matmuls.value(weight)), scheme.weights, None
+        if spec.reuse is not None and spec.shape:  # a convolution's filters are the rows of a matrix
+            wide = wide.reshaped(spec.shape)
         if spec.stored:
             encoding = spec.stored.weight._encoding
             kinds = zip(

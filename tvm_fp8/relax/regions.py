@@ -19,8 +19,8 @@ from .formulas import (
     spans_row,
     viewed,
 )
-from .matching import match_bias, match_call, match_unquantized
-from .operators import Match
+from .matching import match_bias, match_call, match_convolution, match_unquantized
+from .operators import CAST_ROWS, Match
 
 # The operators that a kernel has the registers for, less casts and reshapes.
 _MOST_BEFORE, _MOST_AFTER = 24, 12
@@ -38,17 +38,19 @@ class Region:
 def regions_of(block: relax.DataflowBlock, target: Target, cast: Path | None = None) -> Iterator[Region]:
     """Prologues are chosen before epilogues, since `quantize` is bound by memory and has time to spare.
 
-    Gated epilogues come first of all, since each halves what its layer writes.
+    Epilogues that end in a gate or a static scale come first of all, since they halve what a layer writes.
     """
     bindings = {binding.var: binding.value for binding in block.bindings}
     users = graph.users_of(bindings)
     for run in _runs(block):
         finder, unfused = _Finder(run, bindings, users, target), []
         layers = [finder.with_bias(var, layer) for var in run if (layer := finder.match(var, cast))]
-        gated = [finder.with_gate(*each) for each in layers]
-        operands = {next(iter(each.inputs.values())) for each in filter(None, gated)}
-        for (result, layer), with_gate in zip(layers, gated, strict=True):
-            if region := with_gate or finder.with_prologue(result, layer):
+        halved = [finder.with_gate(*each) or finder.with_static_scale(*each) for each in layers]
+        operands = {next(iter(each.inputs.values())) for each in filter(None, halved)}
+        for (result, layer), found in zip(layers, halved, strict=True):
+            if not found and graph.op_name(bindings[result]) == CAST_ROWS and result not in finder.free:
+                continue
+            if region := found or finder.with_prologue(result, layer):
                 yield region
             else:
                 unfused.append((result, layer))
@@ -91,7 +93,11 @@ class _Finder:
     def match(self, var: ir.Var, cast: Path | None) -> Match | None:
         """The linear kernels are also the best schedules for weights that are not quantized."""
         value = self.bindings[var]
-        found = match_call(value) or match_unquantized(value, self.bindings, self.target)
+        found = (
+            match_call(value)
+            or match_convolution(value)
+            or match_unquantized(value, self.bindings, self.target)
+        )
         return found and Match(found.op.with_cast(cast), found.inputs)
 
     def with_bias(self, result: ir.Var, layer: Match) -> tuple[ir.Var, Match]:
@@ -168,11 +174,20 @@ class _Finder:
         """Whether it ends by widening 16 bits, which the kernel that reads them does for nothing."""
         return len(chain) > 1 and not graph.before_widening(chain[-1], self.bindings).same_as(chain[-1])
 
-    def with_epilogue(self, product: ir.Var, layer: Match) -> Region | None:
-        def follows(var: ir.Var) -> bool:
-            return is_elementwise(self.bindings[var]) and graph.last_size(var) == graph.last_size(product)
+    def _keeps_columns(self, var: ir.Var, product: ir.Var) -> bool:
+        return is_elementwise(self.bindings[var]) and graph.last_size(var) == graph.last_size(product)
 
-        chain = self._chain(product, follows)
+    def with_static_scale(self, product: ir.Var, layer: Match) -> Region | None:
+        """An epilogue that ends by quantizing its value for the next layer."""
+
+        def is_cast(var: ir.Var) -> bool:
+            return graph.op_name(self.bindings[var]) == CAST_ROWS
+
+        chain = self._chain(product, lambda var: is_cast(var) or self._keeps_columns(var, product))
+        return self._fused(chain, layer) if len(chain) > 1 and is_cast(chain[-1]) else None
+
+    def with_epilogue(self, product: ir.Var, layer: Match) -> Region | None:
+        chain = self._chain(product, lambda var: self._keeps_columns(var, product))
         return None if all(keeps_rows(self.bindings[var]) for var in chain[1:]) else self._fused(chain, layer)
 
     def with_gate(self, product: ir.Var, layer: Match) -> Region | None:

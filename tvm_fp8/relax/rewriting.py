@@ -29,7 +29,8 @@ class BlockRewriter(PyExprMutator):
         return super().visit_call_(call) if rewritten is None else rewritten
 
     def rewrite(self, call: ir.Call) -> ir.Expr | None:
-        raise NotImplementedError
+        """None leaves the call as it is."""
+        return None
 
 
 def rewrite_blocks(mod: ir.IRModule, rewriter: BlockRewriter) -> ir.IRModule:

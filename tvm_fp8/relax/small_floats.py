@@ -16,6 +16,7 @@ from ..numerics.formats import Format
 from ..schedules.core.tensors import FLOAT_DTYPES
 from ..support.search import find
 from . import graph
+from .convolutions import AXES, with_attributes
 
 # These pass elements on unread, so every code keeps its bits.
 _MOVES = {
@@ -66,10 +67,11 @@ class _Widener(PyExprMutator):
             return self._cast(visited.args[0], call.ty)
         if name in ("quantize", "dequantize"):
             return self._cast(self._rescale(visited, name), call.ty)
-        if name == "matmul" and all(
-            _format(arg.ty) or graph.dtype_of(arg) in FLOAT_DTYPES for arg in call.args
-        ):
+        are_floats = all(_format(arg.ty) or graph.dtype_of(arg) in FLOAT_DTYPES for arg in call.args)
+        if name == "matmul" and are_floats:
             return self._cast(self._matmul(*visited.args), call.ty)
+        if name in AXES and are_floats and call.attrs.groups == 1:  # the rule reads the codes as they are
+            return self._cast(with_attributes(call, list(visited.args), out_dtype="float32"), call.ty)
         attrs = tvm_ffi.structural_map(call.attrs, (tvm_ffi.dtype, _float32_for_small))
         return self._cast(ir.Call(call.op, [self._widen(arg) for arg in visited.args], attrs=attrs), call.ty)
 

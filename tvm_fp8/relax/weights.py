@@ -48,6 +48,9 @@ class Weight:
         shape = sum(each.shape[0] for each in weights), *weights[0].shape[1:]
         return Weight(shape, weights[0].dtype, [part for each in weights for part in each.parts])
 
+    def reshaped(self, shape: tuple[int, ...]) -> "Weight":
+        return Weight(shape, self.dtype, [lambda device: self.read(device).reshape(shape)])
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize

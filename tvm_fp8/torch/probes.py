@@ -18,6 +18,7 @@ from .outputs import named_outputs
 from .samples import Batch, task_of
 
 _MASKS, _PADDING_MASKS = ("attention_mask", "decoder_attention_mask"), ("src_key_padding_mask",)
+CONVOLUTIONS = torch.nn.Conv1d, torch.nn.Conv2d
 _PROBES = 4  # random directions for each batch. A language model has so many tokens that one is enough.
 
 
@@ -65,7 +66,8 @@ def largest_inputs(model: Module, layers: Mapping[str, Module], batches: Sequenc
     largest: dict[str, torch.Tensor] = {}
 
     def note(name: str, _: torch.Tensor, x: torch.Tensor, *routing: Routing) -> None:
-        if (x := _without_padding(x, batch, *routing)).numel():
+        reads_neighbours = isinstance(layers[name], CONVOLUTIONS)  # so the padding counts too
+        if (x := x if reads_neighbours else _without_padding(x, batch, *routing)).numel():
             largest[name] = torch.maximum(own := x.abs().max().float(), largest.get(name, own))
 
     with _hooked(layers, note):

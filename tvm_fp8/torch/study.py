@@ -48,24 +48,29 @@ class TorchStudy(Study):
         stacks, places = wide_stacks(model), stacks_of(model)
         self._wide, self._stacks = self._wide | stacks, {places[name]: each for name, each in stacks.items()}
         self._quantized: dict[str, Module] = {}
+        # Only a compiled model quantizes these, so they are calibrated and not measured.
+        self._inputs = self._wide | {
+            x: each for x, each in model.named_modules() if type(each) in probes.CONVOLUTIONS
+        }
         tied = collections.defaultdict(list)
-        for name, layer in self._wide.items():
+        for name, layer in self._inputs.items():
             tied[id(layer.weight) if by_weight else name].append(name)
         self._meant = {name: names for names in tied.values() for name in names}
 
     def can_measure(self, spec: LayerSpec) -> bool:
-        return spec.name in self._wide
+        return spec.name in self._inputs
 
     def largest_inputs(self, specs: Sequence[LayerSpec]) -> list[float | None]:
         with _evaluating(self._model), stacks_as_layers(self._stacks):
-            layers = {name: self._wide[name] for spec in specs for name in self._meant[spec.name]}
+            layers = {name: self._inputs[name] for spec in specs for name in self._meant[spec.name]}
             found = probes.largest_inputs(self._model, layers, self._batches)
         seen = ([found[name] for name in self._meant[spec.name] if name in found] for spec in specs)
         return [float(np.max(values)) if values else None for values in seen]
 
     def sensitivities(self, layers: Sequence[LayerPlan]) -> dict[str, float]:
         with _evaluating(self._model), stacks_as_layers(self._stacks):
-            quantized = self._quantize(layers)
+            if not (quantized := self._quantize([x for x in layers if x.spec.name in self._wide])):
+                return {}
             wide = {name: self._wide[name] for name in quantized}
             found = probes.sensitivities(self._model, wide, quantized, self._ranking)
         totals = {name: sum(found.get(each, 0) for each in self._meant[name]) for name in found}

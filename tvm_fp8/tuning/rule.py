@@ -10,14 +10,14 @@ from tvm.target import Target
 
 from ..lowering.targets import resolve_target
 from ..programs import compile
-from ..schedules.rules.matmul import CHOSEN, UserMatmul, config_number
-from ..schedules.rules.matmul_pattern import NotAMatmul
+from ..schedules.rules.matmul import CHOSEN, config_number, recognised
+from ..schedules.rules.sums import NotAMatmul
 from .tasks import Task
 
 
 @derived_object
 class TuningRule(ms.schedule_rule.PyScheduleRule):
-    """Samples one of our configs for a matmul on small floats, and leaves other functions alone.
+    """Samples one of our configs for a matmul or a convolution, and leaves other functions alone.
 
     The choice is an annotation, which `tvm_fp8.compile` turns into the kernel. So give
     MetaSchedule's builder `f_build=TuningRule.build`.
@@ -34,7 +34,7 @@ class TuningRule(ms.schedule_rule.PyScheduleRule):
         if schedule.get(block).name_hint != "root":
             return [schedule]
         try:
-            matmul = UserMatmul(func, cast=None)
+            matmul = recognised(func, cast=None)
             ranges = tuple((size, size) if size else (1, 4096) for size in matmul.static_sizes)
             space = Task(matmul, ranges).space(self.target)
         except NotAMatmul:

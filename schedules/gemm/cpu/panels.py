@@ -13,6 +13,8 @@ from ...core.vectors import scratch
 from ..problem import Gemm
 from .products import Place, Product
 
+_OWN_TOKENS = 128
+
 
 class _Kernel:
     def __init__(self, gemm: Gemm, product: Product, tensors: Tensors) -> None:
@@ -24,6 +26,7 @@ class _Kernel:
             ceil_div(gemm.k, self.config.depth),
             self.config.rows * self.config.panels,
         )
+        self.row_tasks = max(1, ceil_div(gemm.n, self.task_rows))
         self.padded_rows = ceil_div(self.task_rows, self.lanes) * self.lanes
 
     def depth(self, block: ir.Expr) -> ir.Expr:
@@ -62,21 +65,21 @@ class _Kernel:
                         assign(last[column], matrix.load(self.tensors, row, self.gemm.k - rest + column))
                     put(whole, last[every])
 
-    def transpose_activations(self, x: ir.Var) -> None:
-        m, tokens, pitch, lanes = self.tensors.m, self.product.tokens, self.product.pitch, self.lanes
-        with T.parallel(ceil_div(m, tokens)) as group:
-            widened = scratch(tokens * pitch)
-            with T.serial(self.blocks) as block:
-                self.widen(widened, self.gemm.a, tokens, group * tokens, m, block)
-                with (
-                    T.serial(ceil_div(self.depth(block), self.step)) as nth,
-                    T.serial(self.config.vectors) as part,
-                ):
-                    into = self.start_of(group, block) + (nth * tokens + part) * lanes
-                    self.vectors.transpose(widened, (part * pitch + nth) * lanes, pitch, x, into, tokens)
+    def transpose_activations(self, x: ir.Var, group: ir.Expr, top: ir.Expr) -> None:
+        """The tokens from `top` on become one group of x."""
+        tokens, pitch, lanes = self.product.tokens, self.product.pitch, self.lanes
+        widened = scratch(tokens * pitch)
+        with T.serial(self.blocks) as block:
+            self.widen(widened, self.gemm.a, tokens, top, self.tensors.m, block)
+            with (
+                T.serial(ceil_div(self.depth(block), self.step)) as nth,
+                T.serial(self.config.vectors) as part,
+            ):
+                into = self.start_of(group, block) + (nth * tokens + part) * lanes
+                self.vectors.transpose(widened, (part * pitch + nth) * lanes, pitch, x, into, tokens)
 
     def multiply(
-        self, totals: ir.Var, x: ir.Var, top: ir.Expr, left: ir.Expr, groups: ir.Expr, width: ir.Expr
+        self, totals: ir.Var, x: ir.Var, first: Any, left: ir.Expr, groups: ir.Expr, width: ir.Expr
     ) -> None:
         product, rows = self.product, self.config.rows
         panel = scratch(rows * product.pitch)
@@ -86,7 +89,7 @@ class _Kernel:
             self.widen(panel, self.gemm.b, rows, left + nth * rows, self.gemm.n, block)
             with T.serial(groups) as group:
                 sums = Place(totals, (group * self.padded_rows + nth * rows) * product.tokens)
-                activations = Place(x, self.start_of(top // product.tokens + group, block))
+                activations = Place(x, self.start_of(first + group, block))
                 product.add(sums, Place(panel, 0), activations, ceil_div(self.depth(block), product.per_word))
 
     def store(self, totals: ir.Var, top: ir.Expr, left: ir.Expr, height: ir.Expr, width: ir.Expr) -> None:
@@ -109,19 +112,38 @@ class _Kernel:
                     with T.serial(width // lanes * lanes, width) as j:
                         finish(j)
 
+    def run_task(self, x: ir.Var, first: Any, top: ir.Expr, most: int, nth: ir.Expr) -> None:
+        """Multiplies up to so many tokens, whose groups in x begin at `first`, by the nth rows of weights."""
+        left = nth * self.task_rows
+        height, width = T.min(most, self.tensors.m - top), T.min(self.task_rows, self.gemm.n - left)
+        totals = scratch(most * self.padded_rows)  # [group of tokens][weight row][token]
+        self.multiply(totals, x, first, left, ceil_div(height, self.product.tokens), width)
+        self.store(totals, top, left, height, width)
+
     def emit(self) -> None:
-        m, n, tokens, most = self.tensors.m, self.gemm.n, self.product.tokens, self.product.task_tokens
-        row_tasks = max(1, ceil_div(n, self.task_rows))
+        m, tokens, most = self.tensors.m, self.product.tokens, self.product.task_tokens
         with self.product.in_kernel():
             x = scratch(offset(ceil_div(m, tokens) * tokens, self.all_words, 1))
-            self.transpose_activations(x)
-            with T.parallel(ceil_div(m, most) * row_tasks) as task:
-                top, left = task // row_tasks * most, task % row_tasks * self.task_rows
-                height, width = T.min(most, m - top), T.min(self.task_rows, n - left)
-                totals = scratch(most * self.padded_rows)  # [group of tokens][weight row][token]
-                self.multiply(totals, x, top, left, ceil_div(height, tokens), width)
-                self.store(totals, top, left, height, width)
+            with T.parallel(ceil_div(m, tokens)) as group:
+                self.transpose_activations(x, group, group * tokens)
+            with T.parallel(ceil_div(m, most) * self.row_tasks) as task:
+                top = task // self.row_tasks * most
+                self.run_task(x, top // tokens, top, most, task % self.row_tasks)
+
+    def emit_by_rows(self) -> None:
+        m, tokens = self.tensors.m, self.product.tokens
+        with self.product.in_kernel(), T.parallel(ceil_div(m, _OWN_TOKENS)) as task:
+            x, top = scratch(_OWN_TOKENS * self.all_words), task * _OWN_TOKENS
+            with T.serial(ceil_div(T.min(_OWN_TOKENS, m - top), tokens)) as group:
+                self.transpose_activations(x, group, top + group * tokens)
+            with T.serial(self.row_tasks) as nth:
+                self.run_task(x, 0, top, _OWN_TOKENS, nth)
 
 
 def kernel_of(gemm: Gemm, product: Product, tensors: Tensors) -> tirx.PrimFunc:
     return function(_Kernel(gemm, product, tensors).emit)
+
+
+def kernel_by_rows(gemm: Gemm, product: Product, tensors: Tensors) -> tirx.PrimFunc:
+    """Each task transposes a few tokens for itself, and multiplies them by all the weights."""
+    return function(_Kernel(gemm, product, tensors).emit_by_rows)

@@ -3,7 +3,10 @@
 Its figures are fitted to measurements on the H100 and the H200.
 """
 
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from ...core.tensors import ceil_div
 from ...sm90.block_scales import is_promoted
@@ -60,3 +63,19 @@ def nanoseconds(gemm: Gemm, config: Config, sm_count: int, m: Any, batches: Any 
     blocks = batches * ceil_div(m, tokens) * (ceil_div(gemm.n, rows) * split)
     # Idle SMs leave their power and bandwidth to the others.
     return (ceil_div(blocks, sms) * (7 * sms) + blocks) * each // (8 * sms)
+
+
+def worth_keeping(times: Sequence[np.ndarray], most: int, least_gain: float, fixed: int = 0) -> list[int]:
+    """Of configs with these times at the likely sizes, it drops one by one that which would be missed least.
+
+    A config's gain is the sum, over the sizes, of the share of the time that it saves.
+    The first `fixed` configs stay.
+    """
+    kept, logs = list(range(len(times))), np.log(times)
+    while len(kept) > max(fixed, 1):
+        best, second = np.sort(logs[kept], 0)[:2]
+        gains = ((logs[kept[fixed:]] == best) * (second - best)).sum(1)
+        if len(kept) <= most and gains.min() > least_gain:
+            break
+        del kept[fixed + int(gains.argmin())]
+    return kept

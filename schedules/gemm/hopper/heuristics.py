@@ -17,7 +17,7 @@ from ...sm90.block_scales import is_promoted
 from ...sm90.loader import BatchedTmaLoader
 from ..problem import Gemm
 from . import parts, swapped, transposed, wide
-from .cost import Config, likely_batches, nanoseconds, sms_in_reach
+from .cost import Config, likely_batches, nanoseconds, sms_in_reach, worth_keeping
 
 # Each variant adds half a second to the first call.
 _MOST_VARIANTS = 12
@@ -84,19 +84,12 @@ def _swapped(gemm: Gemm, tokens: int, rows: int, sm_count: int) -> Iterator[swap
 
 
 def _for_large_m(gemm: Gemm, kept: Config, sm_count: int) -> list[Config]:
-    """Drops configs one by one, each time the one that would be missed least."""
     tiles = [(32, ROWS), (64, ROWS), (128, ROWS), (64, 128)] + [(128, 128)] * bool(decline_large_m(gemm))
     others: list[Config] = [x for tile in tiles for x in _swapped(gemm, *tile, sm_count) if x != kept]
     others += large_configs(gemm)
-    times = np.log([nanoseconds(gemm, each, sm_count, _LIKELY_M) for each in (kept, *others)])
-    while others:
-        best, second = np.sort(times, 0)[:2]
-        slowdowns = ((times[1:] == best) * (second - best)).sum(1)
-        if len(_FEW_TOKENS) + len(others) <= _MOST_VARIANTS and slowdowns.min() > _WORTH_A_VARIANT:
-            break
-        del others[least := int(slowdowns.argmin())]
-        times = np.delete(times, 1 + least, 0)
-    return others
+    times = [nanoseconds(gemm, each, sm_count, _LIKELY_M) for each in (kept, *others)]
+    _, *chosen = worth_keeping(times, _MOST_VARIANTS - len(_FEW_TOKENS) + 1, _WORTH_A_VARIANT, fixed=1)
+    return [others[index - 1] for index in chosen]
 
 
 def variant(gemm: Gemm, config: Config, sm_count: int) -> Variant:

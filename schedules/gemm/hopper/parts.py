@@ -11,8 +11,10 @@ from ....numerics.formats import NATIVE
 from ...core.matrix import Matrix
 from ...core.scheduler import WorkTile
 from ...core.tensors import Tensors, ceil_div
+from ...core.windows import Patches, taps_of
 from ...sm90.block_scales import is_promoted
 from ...sm90.epilogue import Output
+from ...sm90.im2col_loader import FilterLoader, Im2colLoader, tap_depth
 from ...sm90.loader import BatchedTmaLoader, Box, InsideTmaLoader, TmaLoader
 from ...sm90.widening import Widening
 from ..problem import Gemm
@@ -51,7 +53,8 @@ def tile_k(gemm: Gemm) -> int:
 
 
 def k_tiles(gemm: Gemm) -> int:
-    return ceil_div(gemm.k, tile_k(gemm))
+    depth = taps_of(gemm.a.window) * tap_depth(gemm.a) if isinstance(gemm.a, Patches) else gemm.k
+    return ceil_div(depth, tile_k(gemm))
 
 
 def promotes(gemm: Gemm) -> bool:
@@ -77,12 +80,16 @@ def output_tile(gemm: Gemm, tile: tuple[int, int]) -> tuple[int, int]:
 
 
 def a_loader(gemm: Gemm, tensors: Tensors, tile_rows: int) -> TmaLoader:
+    if isinstance(gemm.a, Patches):
+        return Im2colLoader(tensors, gemm.a, tile_rows)
     kind = InsideTmaLoader if gemm.groups else BatchedTmaLoader if gemm.is_batched else TmaLoader
     return kind(tensors, gemm.a, (tensors.m, gemm.k), tile_rows)
 
 
 def b_loader(gemm: Gemm, tensors: Tensors, tile_rows: int, row_bytes: int = SWIZZLE_BYTES) -> TmaLoader:
     """The tiles of a gated GEMM's second half may start at any row."""
+    if isinstance(gemm.a, Patches) and tap_depth(gemm.a) > gemm.a.channels:
+        return FilterLoader(tensors, gemm.b, gemm.a, gemm.n, tile_rows)
     kind = BatchedTmaLoader if gemm.is_batched or gemm.groups else TmaLoader
     return kind(tensors, gemm.b, (gemm.n, gemm.k), tile_rows // gemm.parts_of_b, gemm.is_gated, row_bytes)
 

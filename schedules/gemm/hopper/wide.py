@@ -62,7 +62,7 @@ class Config:
 def decline(gemm: Gemm) -> str:
     if parts.is_mixed(gemm):
         return "the weights must be widened"
-    if not gemm.epilogue.stores_floats:
+    if not (gemm.epilogue.stores_floats or gemm.epilogue.stores_codes):
         return f"the kernel for large M does not store {gemm.epilogue.dtype}"
     if gemm.out_columns * item_bytes(gemm.epilogue.dtype) % tma.ROW_ALIGNMENT:
         return (
@@ -75,13 +75,14 @@ def decline(gemm: Gemm) -> str:
 
 def configs(gemm: Gemm) -> Iterator[Config]:
     if not decline(gemm):
-        # A gated tile's output must still fill one TMA store, and block scales need long runs of columns.
+        # A tile's output must still fill one TMA store, and block scales need long runs of columns.
         is_coarse = gemm.is_gated or parts.has_block_scales(gemm)
         widths = [
             x
             for x in WIDTHS
             if not is_coarse or (x % 32 == 0 and x >= 128) or (x == 64 and not gemm.is_gated)
         ]
+        widths = [x for x in widths if x * item_bytes(gemm.epilogue.dtype) >= SWIZZLE_BYTES]
         for narrower, tile_n in itertools.pairwise((0, *widths)):
             if narrower < gemm.n:
                 yield Config(tile_n)

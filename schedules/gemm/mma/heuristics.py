@@ -19,6 +19,7 @@ _SMALL_IN_MORE_WARPS = Config(64, 64, 4, 2)  # where decoding needs the register
 _LARGE = Config(128, 128, 2, 2)
 # With a second set of sums, or with more work on the way in, a warp has room for half as many.
 _LARGE_IN_MORE_WARPS = Config(128, 128, 2, 4)
+_TALL = Config(128, 64, 4, 2)  # for a convolution with few filters
 
 
 def _pipelined(plan: Plan, config: Config) -> Variant:
@@ -73,6 +74,8 @@ def _configs(plan: Plan) -> list[Config]:
         return [_SMALL_IN_MORE_WARPS]
     if any(plan.terms(matrix) > 1 or matrix.alignment < 4 for matrix in plan.matrices):
         return [_SMALL]
+    if plan.gemm.image_rows:  # finding each pixel takes registers too
+        return [_SMALL, _TALL if plan.gemm.n <= _TALL.tile_n else _LARGE_IN_MORE_WARPS]
     is_lean = plan.period is None and all(
         matrix.alignment >= 8 and (plan.is_copied_as_is(matrix) or _is_lean_to_cast(plan))
         for matrix in plan.matrices
@@ -103,7 +106,8 @@ def variants(gemm: Gemm, capability: int, sm_count: int) -> list[Variant]:
         return max(1, (gemm.groups or gemm.batches or 1) * ceil_div(gemm.n, tile_n))
 
     plan, chosen, groups = plan_for(gemm, capability), [], gemm.groups or 1
-    if plan.path == "direct" or not (gemm.cast or any(matrix.transposed for matrix in plan.matrices)):
+    is_staged = gemm.cast or gemm.image_rows or any(matrix.transposed for matrix in plan.matrices)
+    if plan.path == "direct" or not is_staged:
         unstaged = dataclasses.replace(plan, path="direct")
         # Wider blocks read the activations fewer times, but there must be enough of them.
         if blocks_across(2 * ROWS) < 2 * sm_count:

@@ -13,6 +13,7 @@ from ....lowering.casts import decode
 from ....lowering.paths import FP8_CAPABILITY
 from ...core.matrix import Matrix
 from ...core.tensors import Tensors, offset
+from ...core.windows import Patches
 from .plan import Plan, folds_scale
 
 
@@ -83,10 +84,12 @@ class Operand:
                     assign(words[byte // 4], words[byte // 4] | (code << byte % 4 * 8))
         return words
 
-    def scale(self, row: Any, k: Any) -> ir.Expr:
+    def _scale_at(self, row: Any, k: Any) -> ir.Expr:
         assert self.matrix.scales
-        scale = self.matrix.scales.at(self.tensors, self.batch, row, k)
-        return bind(tirx.if_then_else(self.exists(row, k), scale, T.float32(0)))
+        return self.matrix.scales.at(self.tensors, self.batch, row, k)
+
+    def scale(self, row: Any, k: Any) -> ir.Expr:
+        return bind(tirx.if_then_else(self.exists(row, k), self._scale_at(row, k), T.float32(0)))
 
     def regrouped(self, pairs: Sequence[ir.Expr]) -> list[ir.Expr]:
         """Pairs from a vector load, for mma. A needs them in other registers, which the assembler would
@@ -121,6 +124,25 @@ class Operand:
         return bind(T.Select(self.exists(*run.position(index)), value, T.float32(0)))
 
 
+class PatchesOperand(Operand):
+    """Its alignment divides a pixel, so no access spans two taps."""
+
+    matrix: Patches
+
+    def exists(self, row: Any, k: Any) -> ir.Expr:
+        return tirx.all(super().exists(row, k), self.matrix.locate(self.tensors, row, k)[2])
+
+    def accesses(self, run: Run) -> Iterator[tuple[int, ir.Expr, ir.Expr]]:
+        for byte in range(0, run.count * self.matrix.item_bytes, self.unit(run)):
+            row, k = run.position(byte // self.matrix.item_bytes)
+            pixel, channel, _ = self.matrix.locate(self.tensors, row, k)
+            yield byte, self.matrix.index(0, pixel, channel), self.exists(row, k)
+
+    def _scale_at(self, row: Any, k: Any) -> ir.Expr:
+        return super()._scale_at(*self.matrix.locate(self.tensors, row, k)[:2])
+
+
 def operands_of(plan: Plan, tensors: Tensors, batch: Any) -> tuple[Operand, Operand]:
-    a = Operand(plan, tensors, plan.gemm.a, tensors.m, batch, is_b=False)
+    kind = PatchesOperand if isinstance(plan.gemm.a, Patches) else Operand
+    a = kind(plan, tensors, plan.gemm.a, tensors.m, batch, is_b=False)
     return a, Operand(plan, tensors, plan.gemm.b, plan.gemm.n, batch, is_b=True)

@@ -10,7 +10,7 @@ from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.ops import Attention, GroupedLinear, Linear, Quantize
 from tvm_fp8.schedules.core.formula import Draft, Source, Step
 from tvm_fp8.schedules.core.old_keys import migrated
-from tvm_fp8.schedules.rules.matmul import UserMatmul
+from tvm_fp8.schedules.rules.matmul import recognised
 
 
 def formula(*steps):
@@ -31,7 +31,7 @@ def matmul(batch, transposed=False, span=None, out="float32", cast=None):
         return te.sum(product * scales[j, k // span] if span else product, k)
 
     sums = te.compute((batch, 8, 32), total)
-    return UserMatmul(
+    return recognised(
         te.create_prim_func([a, b, scales, te.compute(sums.shape, lambda *at: sums(*at).astype(out))]), cast
     )
 

@@ -13,7 +13,7 @@ import tvm_fp8 as fp8
 from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.schedules.gemm.hopper import swapped, wide
-from tvm_fp8.schedules.rules.matmul import UserMatmul
+from tvm_fp8.schedules.rules.matmul import recognised
 
 E4M3 = "float8_e4m3fn"
 BATCH, M = tirx.Var("batch", "int64"), tirx.Var("m", "int64")
@@ -77,7 +77,7 @@ def test_it_compiles_to_wgmma_with_a_tensor_map_of_three_axes(program, tmp_path)
 
 
 def test_an_epilogue_lists_what_it_can_fetch_ahead():
-    loads = UserMatmul(in_te(BATCH, M, 264, 256), None).gemm.epilogue.loads
+    loads = recognised(in_te(BATCH, M, 264, 256), None).gemm.epilogue.loads
     assert [each.kind for each in loads] == ["row", "column", "column", "auxiliary"]
 
 
@@ -87,7 +87,7 @@ def test_a_load_that_may_lie_outside_its_tensor_stays_behind_its_guard():
         (32, 32), lambda i, j: te.sum(a[i, k].astype("float32") * a[j, k].astype("float32"), k)
     )
     out = te.compute((32, 32), lambda i, j: total[i, j] + tirx.if_then_else(j < 16, short[j], 0.0))
-    assert not UserMatmul(te.create_prim_func([a, short, out]), None).gemm.epilogue.loads
+    assert not recognised(te.create_prim_func([a, short, out]), None).gemm.epilogue.loads
 
 
 def test_too_many_axes_of_a_batch_go_to_mma_and_say_why():
@@ -116,7 +116,7 @@ def test_any_batch_and_any_m(a_dtype):
     ids=str,
 )
 def test_each_config_at_the_edges_of_each_matrix(config, out_dtype):
-    op, few_sms = UserMatmul(in_te(BATCH, M, 600, 1296, out_dtype=out_dtype), None), 4
+    op, few_sms = recognised(in_te(BATCH, M, 600, 1296, out_dtype=out_dtype), None), 4
     is_wide = isinstance(config, wide.Config)
     variant = wide.variant(op.gemm, config, few_sms) if is_wide else swapped.variant(op.gemm, config)
     kernel = build(op.function([variant]), resolve_target("cuda"))

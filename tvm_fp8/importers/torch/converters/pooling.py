@@ -1,6 +1,7 @@
 """Pooling and antialiased resizing, one axis at a time: each output reads a window of the input."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from .reductions import NO_PLACE, exactly, first_place
 from .table import Context, Tensor, converts, is_float, sizes
 
 _MOST_UNROLLED = 4  # a GPU would give each of so short a reduction a block of threads
+_MOST_SLICES = 16
 
 
 class _Windows(NamedTuple):
@@ -99,6 +101,28 @@ def _largest(c: Context, x: Tensor, every_axis: Iterator[_Windows]) -> list[Tens
     return [c.cast(values, c.dtype), first_place(c, x, c.emit(R.expand_dims(values, [*axes])), places, axes)]
 
 
+def _largest_of_slices(
+    c: Context, x: Tensor, kernel: list[int], strides: list[int], padding: list[int], dilation: list[int]
+) -> Tensor:
+    """Unlike gathers, these all fuse into one kernel. TVM's maximum drops a NaN, so that is put back."""
+    (x,), axes = c.operands(x), list(range(x.ty.ndim - len(kernel), x.ty.ndim))
+    widths = [0, 0] * axes[0] + [each for each in padding for _ in range(2)]
+    x, taps = c.emit(R.nn.pad(x, widths, pad_value=-math.inf)) if any(padding) else x, []
+    for starts in itertools.product(
+        *(range(0, n * step, step) for n, step in zip(kernel, dilation, strict=True))
+    ):
+        ends = [
+            at + (c.shape[axis] - 1) * step + 1 for at, axis, step in zip(starts, axes, strides, strict=True)
+        ]
+        taps.append(
+            c.reshape(c.emit(R.strided_slice(x, axes, starts, ends, strides, assume_inbound=True)), c.shape)
+        )
+    has_nan = functools.reduce(functools.partial(c.op, R.logical_or), map(c.is_nan, taps))
+    return c.cast(
+        c.select(has_nan, math.nan, functools.reduce(functools.partial(c.op, R.maximum), taps)), c.dtype
+    )
+
+
 def _average(
     c: Context, x: Tensor, windows: Iterator[_Windows], counts_padding: bool, divisor: Any
 ) -> Tensor:
@@ -120,7 +144,14 @@ def max_pool(
     c: Context, x: Tensor, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
 ) -> list[Tensor]:
     """`ceil_mode` only decides the result's shape, here and below."""
-    return _largest(c, x, _sliding(c, x, kernel, stride, padding, dilation))
+    values, places = _largest(c, x, _sliding(c, x, kernel, stride, padding, dilation))
+    settings = [
+        [*map(c.size, per_axis(each, _rank(c)))] for each in (kernel, stride or kernel, padding, dilation)
+    ]
+    is_static = all(isinstance(each, int) for each in itertools.chain(*settings))
+    if is_static and is_float(x) and not ceil_mode and math.prod(settings[0]) <= _MOST_SLICES:
+        values = _largest_of_slices(c, x, *settings)
+    return [values, places]
 
 
 @converts("avg_pool2d", "avg_pool3d")
