@@ -5,6 +5,7 @@ import functools
 
 import ml_dtypes
 import torch
+from support import fake_quantize
 from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
@@ -144,3 +145,17 @@ def assert_same_but_for_ties(got, expected):
     assert errors.max() < 0.1, errors.max()
     if not got.is_cuda:  # Hopper's 14-bit sums tip some rounding in nearly every token
         assert errors.quantile(0.25) < 1e-4, errors
+
+
+def with_rounded_convolutions(model, names):
+    """A copy in which those of a report's quantized layers have a scale for each filter and each pixel."""
+    model = copy.deepcopy(model)
+    for name in [x.name for x in names.layers if x.quantized] if hasattr(names, "layers") else names:
+        layer = model.get_submodule(name)
+        layer.weight.data = (
+            fake_quantize(layer.weight.flatten(1)).view(layer.weight.shape).to(layer.weight.device)
+        )
+        layer.register_forward_pre_hook(
+            lambda _, args: fake_quantize(args[0].movedim(1, -1)).movedim(-1, 1).to(args[0].device)
+        )
+    return model

@@ -44,12 +44,14 @@ def transpose(source: ir.Var, into: ir.Var, order: Sequence[int], on_gpu: bool) 
             read, written = offset(0, 0), offset(0, 0)
             for axis, other in enumerate(order):
                 read, written = offset(read, sizes[axis], at[axis]), offset(written, sizes[other], at[other])
-            values = T.alloc_local((lanes,), str(old.dtype)) if on_gpu else None
+            values = (
+                T.alloc_local((lanes,), old.dtype)
+                if on_gpu
+                else T.alloc_buffer((lanes,), old.dtype, layout=None)
+            )
             for lane in range(lanes):
-                value = old[read + lane * math.prod(sizes[last + 1 :])]
-                ptx.assign(values[lane] if on_gpu else new[written + lane], value)
-            if on_gpu:
-                ptx.assign(new[spaced(written, lanes)], values[tirx.Ramp(0, 1, lanes) if lanes > 1 else 0])
+                ptx.assign(values[lane], old[read + lane * math.prod(sizes[last + 1 :])])
+            ptx.assign(new[spaced(written, lanes)], values[tirx.Ramp(0, 1, lanes) if lanes > 1 else 0])
 
         total = math.prod(counts)
         if not on_gpu:

@@ -52,14 +52,19 @@ def fits(window: Window) -> bool:
     )
 
 
-def likely_sides(sides: Sequence[Any]) -> tuple[int, ...]:
-    """Those of an output image, with a guess for each that is free."""
-    return tuple(max(each, 1) if isinstance(each, int) else _LIKELY_SIDE for each in sides)
+def likely_side(slide: Slide, side: Any) -> int:
+    """Of an input. One that is free is guessed, which decides only the speed."""
+    return side if isinstance(side, int) else _LIKELY_SIDE * slide.stride + slide.reach
+
+
+def likely_rows(window: Window, image: Sequence[Any]) -> int:
+    """The pixels of one output."""
+    return math.prod(max(x.outputs(likely_side(x, side)), 1) for x, side in zip(window, image, strict=True))
 
 
 def spelled(window: Window, gap: str = " ") -> str:
     """As keys and `explain` have it, such as 3x3 stride 2x2 padding 1+1x1+1."""
-    parts = {
+    parts: dict[str, list[Any]] = {
         "": [each.taps for each in window],
         "stride": [each.stride for each in window],
         "dilation": [each.dilation for each in window],
@@ -94,6 +99,10 @@ class Patches(Matrix):
     @property
     def channels(self) -> int:
         return self.strides[0]
+
+    @classmethod
+    def of(cls, pixels: Matrix, window: Window, scales: PixelScales | None = None) -> "Patches":
+        return cls(pixels.name, pixels.format, pixels.strides, pixels.alignment, scales, window=window)
 
     def image(self, tensors: Tensors) -> list[ir.Expr]:
         return [int32(size) for size in tensors.shapes[self.name][1:-1]]

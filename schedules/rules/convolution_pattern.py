@@ -26,7 +26,7 @@ class Convolution:
 
 def _guarded_load(factor: ir.Expr) -> tuple[ir.TensorLoad, list[ir.Expr]]:
     """A factor's load, and the conditions without which it is zero."""
-    (value, casts), conditions = under_casts(factor), []
+    (value, casts), conditions = under_casts(factor), list[ir.Expr]()
     while not isinstance(value, ir.TensorLoad):
         if isinstance(value, tirx.Select):
             condition, value, otherwise = value.condition, value.true_value, value.false_value

@@ -17,10 +17,10 @@ from ..core.operator import make_key
 from ..core.tensors import Tensors, item_bytes, parameter
 from ..core.transposition import transpose
 from ..core.variant import Variant
-from ..core.windows import Patches, is_pointwise, likely_sides, spelled
+from ..core.windows import Patches, is_pointwise, likely_rows, spelled
 from ..gemm.problem import Gemm
 from .convolution_pattern import convolution_in
-from .sum_layout import SumLayout
+from .sum_layout import SumLayout, size_of
 from .sums import Sum, operand_format, require
 from .user_matmul import UserMatmul
 
@@ -41,8 +41,8 @@ class _Layout(SumLayout):
     def gemm(self, cast: Path | None) -> Gemm:
         x, window = self.convolution.x, self.convolution.window
         a = self._matrix("x", int(x.shape[self.convolution.x_order[-1]]))
-        a = a if is_pointwise(window) else Patches(**vars(a), window=window)
-        rows = math.prod(likely_sides([self._size([axis]) for axis in self.rows[1:]]))
+        a = a if is_pointwise(window) else Patches.of(a, window)
+        rows = likely_rows(window, [size_of([x.shape[axis]]) for axis in self.convolution.x_order[1:-1]])
         return Gemm(
             a, self._matrix("w", self.k), self.n, self.k, self._epilogue(True), cast=cast, image_rows=rows
         )

@@ -36,6 +36,9 @@ MLP_GRID = [(1,), (16,), (2048,)]
 DECODER_GRID = [(1,), (2048,)]
 PATHS_GRID = [(m, 4096, 4096) for m in (1, 16, 32, 64, 128, 256, 512, 1024, 4096)]
 CPU_GRID = [(m, 4096, 4096) for m in (1, 16, 128, 512)]
+# The batch, the side of its images, and their channels, which are as many as the filters.
+CONVOLUTION_GRID = [(64, 28, 128), (64, 14, 256), (64, 7, 512), (2, 64, 640)]
+CONVOLUTION_RATIOS = [("cudnn_bf16", ours) for ours in ("rowwise", "per_tensor", "with_quantize", "bf16")]
 # The batch, the tokens, the heads of q and of k, their width, and whether it is causal.
 PREFILL_GRID = [
     *((batch, tokens, 32, 8, 128, 1) for batch, tokens in ((8, 512), (1, 2048), (1, 8192), (1, 16384))),

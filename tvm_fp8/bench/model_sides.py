@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +14,11 @@ from torch.overrides import TorchFunctionMode
 from torch.profiler import ProfilerActivity, profile
 from transformers.pytorch_utils import Conv1D
 
+from ..intrinsics.mma import DEPTH
 from ..model.compile import compile_model
 from ..numerics.formats import E4M3
 from ..numerics.scaling import Encoding
+from ..quantization.plan import LEAST_REUSE
 from ..runtime.quantize import quantize_to
 from ..support.timing import median_seconds
 from .networks import Network, Shape
@@ -60,6 +63,11 @@ def _rounded(x: torch.Tensor, axis: int = -1) -> torch.Tensor:
     return (x / scale).to(torch.float8_e4m3fn).float() * scale
 
 
+def _repays_quantizing(x: torch.Tensor, weight: torch.Tensor, _: Any, stride: Shape, *rest: Any) -> bool:
+    reuse = weight[:, 0].numel() / math.prod(stride)
+    return x.shape[1] == weight.shape[1] and x.shape[1] % DEPTH == 0 and reuse >= LEAST_REUSE
+
+
 class Emulation(TorchFunctionMode):
     """The default recipe in plain PyTorch, which shows how much error FP8 itself makes."""
 
@@ -79,6 +87,10 @@ class Emulation(TorchFunctionMode):
         if func is torch.addmm and id(args[2]) in self._weights:
             bias, x, weight = args
             return (_rounded(x) @ _rounded(weight, 0) + bias).to(x.dtype)
+        if func is torch.conv2d and _repays_quantizing(*args):
+            x, weight, *rest = args
+            filters = _rounded(weight.flatten(1)).view(weight.shape)
+            return func(_rounded(x, 1).to(x.dtype), filters.to(x.dtype), *rest)
         return func(*args, **(kwargs or {}))
 
 
@@ -94,6 +106,10 @@ def prepare_ours(network: Network, shapes: list[Shape], device: str) -> dict[Sha
 def prepare_peers(network: Network, shape: Shape, device: str) -> dict[str, np.ndarray]:
     model = seeded(network, device)
     inputs = _inputs(model, shape)
+    if network.channels_last:
+        torch.backends.cudnn.benchmark = True
+        model.to(memory_format=torch.channels_last)
+        inputs = {name: each.to(memory_format=torch.channels_last) for name, each in inputs.items()}
 
     @torch.no_grad()
     def main_output(**inputs: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ class Network(NamedTuple):
     architecture: str
     config: Mapping[str, Any]  # where it differs from the architecture's default
     shapes: Mapping[str, list[Shape]]  # of the main input, for each kind of device
+    channels_last: bool = False  # whether torch's side runs so
 
 
 LLAMA_3_8B = {
@@ -36,6 +37,12 @@ QWEN3_30B_A3B = {
 NETWORKS = {
     "bert-base": Network("BertModel", {}, {"cuda": [(32, 512), (1, 128)], "cpu": [(8, 128)]}),
     "vit-base": Network("ViTForImageClassification", {"num_labels": 1000}, {"cuda": [(64, 3, 224, 224)]}),
+    "resnet-50": Network(
+        "ResNetForImageClassification",
+        {"num_labels": 1000},
+        {"cuda": [(64, 3, 224, 224)], "cpu": [(1, 3, 224, 224)]},
+        channels_last=True,
+    ),
     "llama-3-8b": Network("LlamaForCausalLM", LLAMA_3_8B, {"cuda": [(1, 2048)]}),
     "distilgpt2": Network("GPT2LMHeadModel", {"n_layer": 6, "use_cache": False}, {"cpu": [(8, 128)]}),
 }

@@ -20,7 +20,17 @@ from ..support.extras import require_extra
 from . import bench_tables as tables
 from .output import AsJson, TargetName
 
-_SUBJECTS = ("linear", "narrow", "attention", "experts", "generate", "transformers", "models", *NETWORKS)
+_SUBJECTS = (
+    "linear",
+    "narrow",
+    "attention",
+    "experts",
+    "convolution",
+    "generate",
+    "transformers",
+    "models",
+    *NETWORKS,
+)
 
 
 def _machine(target: Target) -> str:
@@ -57,7 +67,7 @@ def bench(
     operator: Annotated[str, typer.Argument(help=f"One of {', '.join(_SUBJECTS)}.")] = "linear",
     seeded: Annotated[bool, _flag("--seeded-shapes", "Time linear on 100 shapes from real models.")] = False,
 ) -> None:
-    """Time linear, attention, experts, models or generation beside PyTorch, cuBLASLt, cuDNN or NumPy."""
+    """Time linear, attention, convolution, models or generation beside PyTorch, cuBLASLt, cuDNN or NumPy."""
     resolved = runnable_target(target)
     if gpu_index(resolved):  # the peers and their timers all use the first GPU that their process sees
         command = [sys.executable, "-m", "tvm_fp8", *sys.argv[1:], "--target", "cuda"]
@@ -73,8 +83,8 @@ def bench(
         raise ValueError(f"--records and {chosen[0]} do not go together")
     if chosen and not casts and not is_cuda(resolved):
         raise ValueError(f"{chosen[0]} measures a GPU, and the target is a CPU")
-    if operator == "experts" and not is_cuda(resolved):
-        raise ValueError("bench experts measures a GPU, and the target is a CPU")
+    if operator in ("experts", "convolution") and not is_cuda(resolved):
+        raise ValueError(f"bench {operator} measures a GPU, and the target is a CPU")
     if operator not in _SUBJECTS:
         raise ValueError(f"bench times one of {', '.join(_SUBJECTS)}, not {operator!r}")
     if operator != "linear" and (chosen or shapes or records):
@@ -90,6 +100,8 @@ def bench(
     elif operator == "experts":
         require_extra("timing experts", "torch", "torch", "transformers")
         tables.show_experts(machine, as_json)
+    elif operator == "convolution":
+        tables.show_convolution(machine, as_json)
     elif operator == "generate":
         require_extra("timing generation", "torch", "torch", "transformers")
         tables.show_generation("cuda" if is_cuda(resolved) else "cpu", machine, as_json)

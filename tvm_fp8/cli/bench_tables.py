@@ -147,6 +147,13 @@ def show_experts(machine: str, as_json: bool) -> None:
     _show_parts(parts, machine, as_json)
 
 
+def show_convolution(machine: str, as_json: bool) -> None:
+    from ..bench.convolution import time_convolution
+
+    compared = _compared(time_convolution, grids.CONVOLUTION_GRID, grids.CONVOLUTION_RATIOS)
+    _show_parts({"convolution": (compared, "Batch x side x channels")}, machine, as_json)
+
+
 def show_narrow(target: Target, machine: str, as_json: bool) -> None:
     if not is_cuda(target):
         show_comparison(narrow.time_cpu, grids.CPU_NARROW_GRID, narrow.CPU_RATIOS, machine, as_json)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -22,7 +21,8 @@ from ..schedules.core.windows import (
     Window,
     fits,
     is_pointwise,
-    likely_sides,
+    likely_rows,
+    likely_side,
     spelled,
     taps_of,
 )
@@ -38,7 +38,7 @@ class Convolution(Linear):
     name = "convolution"
 
     window: Window = ()
-    sides: tuple[int, ...] = ()  # of an output image. They decide only which schedules are compiled.
+    image: tuple[int | None, ...] = ()  # with None for each side that is free
 
     def __str__(self) -> str:
         after = f", then {self.epilogue}" if self.epilogue else ""
@@ -54,6 +54,10 @@ class Convolution(Linear):
         return self.k // taps_of(self.window)
 
     @property
+    def _image_rows(self) -> int:
+        return likely_rows(self.window, self.image)
+
+    @property
     def formats(self) -> Mapping[str, Format]:
         codes = {} if self.out_dtype in FLOAT_DTYPES else {"out": BUILT_IN[self.out_dtype]}
         return {**super().formats, **codes}
@@ -61,10 +65,10 @@ class Convolution(Linear):
     def operands(self, m: Any) -> dict[str, Operand]:
         """A number of rows is rounded up to whole images."""
         if isinstance(m, int):
-            batch = ceil_div(m, pixels := math.prod(self.sides))
-            shape, m = [batch, *map(_least_input, self.window, self.sides)], batch * pixels
+            batch = ceil_div(m, self._image_rows)
+            shape, m = [batch, *map(likely_side, self.window, self.image)], batch * self._image_rows
         else:
-            shape = [tirx.Var("size", "int64") for _ in range(1 + len(self.window))]
+            shape = [tirx.Var("size", "int64") if each is None else each for each in (None, *self.image)]
         return super().operands(m) | tensor_operands("x", self.x, (*shape, self.channels))
 
     @property
@@ -75,11 +79,11 @@ class Convolution(Linear):
         # The taps of a row read different pixels, so only a scale that all pixels share can wait for the sum.
         x = self.encodings.get("x")
         scales = PixelScales("x_scale", x, self.channels) if x and (pixels.scales or x.block[0]) else None
-        return Patches(**vars(pixels) | {"scales": scales}, window=self.window)
+        return Patches.of(pixels, self.window, scales)
 
     @property
     def gemm(self) -> Gemm:
-        return dataclasses.replace(super().gemm, image_rows=math.prod(self.sides))
+        return dataclasses.replace(super().gemm, image_rows=self._image_rows)
 
     @property
     def attributes(self) -> dict[str, str]:
@@ -93,8 +97,11 @@ class Convolution(Linear):
             raise ValueError(f"takes images of one or two axes, with a window of as many, not {len(window)}")
         if not fits(window) or min(min(each[:3]) for each in window) < 1:
             raise ValueError(f"cannot take the window {spelled(window)}")
-        own = {"k": taps_of(window) * static_columns(x), "window": window}
-        return cls(**vars(layer) | own, sides=likely_sides(_sides(window, x)))
+        own: dict[str, Any] = {"k": taps_of(window) * static_columns(x), "window": window}
+        return cls(
+            **vars(layer) | own,
+            image=tuple(each if isinstance(each, int) else None for each in x.shape[1:-1]),
+        )
 
     @classmethod
     def from_call(cls, attributes: Mapping[str, str], arguments: Sequence[Operand]) -> Self:
@@ -102,16 +109,9 @@ class Convolution(Linear):
         return cls.of(Linear.from_call(attributes, arguments), window, arguments[0])
 
     def results(self, arguments: Sequence[Operand]) -> list[Operand]:
-        return [Operand((arguments[0].shape[0], *_sides(self.window, arguments[0]), self.n), self.out_dtype)]
+        batch, *image, _ = arguments[0].shape
+        return [Operand((batch, *map(Slide.outputs, self.window, image), self.n), self.out_dtype)]
 
     def with_epilogue(self, formula: Formula, target: Target) -> Self | None:
         fused = dataclasses.replace(self, epilogue=formula, out_dtype=formula.steps[-1].dtype)
         return None if formula.is_gated else fused
-
-
-def _sides(window: Window, x: Operand) -> list[Any]:
-    return list(map(Slide.outputs, window, x.shape[1:]))
-
-
-def _least_input(slide: Slide, outputs: int) -> int:
-    return max(1, (outputs - 1) * slide.stride + slide.reach + 1 - slide.before - slide.after)

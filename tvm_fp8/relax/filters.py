@@ -136,7 +136,7 @@ class _Folder(BlockRewriter):
         ):
             return None
         known = self._known(other := call.args[call.args[0].same_as(var)])
-        *rest, channels = [1, *(graph.static_shape_of(other) or ())]
+        *rest, channels = [1] + (graph.static_shape_of(other) or [])
         if (
             known is None
             or set(rest) - {1}

@@ -8,13 +8,13 @@ from tvm import ir, tirx
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.script import tirx as T
 
-from ....compat.script_parser import script
 from ....intrinsics.layouts import PAIRS
 from ....intrinsics.mma import DEPTH, ROWS
-from ....intrinsics.ptx import WARP, assign, emit, register, when
+from ....intrinsics.ptx import WARP, assign, emit, enter_device, named, register, when
 from ...core import raster
 from ...core.scheduler import WorkTile
 from ...core.tensors import Tensors, ceil_div
+from ...core.variant import function
 from ..problem import Gemm
 from .accumulator import Accumulator, RowOf
 from .operand import operands_of
@@ -161,11 +161,13 @@ def kernel(plan: Plan, config: Config, tensors: Tensors) -> tirx.PrimFunc:
         emit("cp.async.wait_group", 0)
         _store(plan.gemm, tensors, sums.total, own, rows_of, lane, apart=4 if b_tiles.interleaves_rows else 1)
 
-    @script
-    def pipelined() -> None:
-        T.device_entry()
-        block = T.cta_id([every.blocks])
-        thread = T.thread_id([config.threads])
+    def whole() -> None:
+        # Left alone, the assembler spills a convolution's addresses to fit one more block on an SM.
+        enter_device(blocks_per_sm=1 if plan.gemm.image_rows else None)
+        block, thread = (
+            named("block", T.cta_id([every.blocks])),
+            named("thread", T.thread_id([config.threads])),
+        )
         every.run(block, thread, body)
 
-    return pipelined
+    return function(whole)
