@@ -87,7 +87,7 @@ def _arguments(tensor):
     ]
 
 
-def check(op, shape, variants, device, target=None):
+def check(op, shape, variants, device, target_of=None):
     """Pixels differ in size, so that a scale from the wrong one shows. Rows past the output must stay."""
     x = _held(
         torch.randn(shape, device=device) * 4 ** torch.randn(*shape[:-1], 1, device=device).clamp(-1, 1), op.x
@@ -99,9 +99,10 @@ def check(op, shape, variants, device, target=None):
     scale = torch.full((1, 1), 0.3, device=device)
     inputs += [bias, residual, *[scale] * is_fp8] if op.epilogue else []
     out = torch.full((len(rows) + 3, op.n), torch.nan, device=device).to(getattr(torch, op.out_dtype))
-    build(op.function(variants), target or resolve_target({"cpu": "llvm"}.get(device, device)))(
-        *inputs, out[:-3]
-    )
+    build(
+        op.function(variants),
+        target_of() if target_of else resolve_target({"cpu": "llvm"}.get(device, device)),
+    )(*inputs, out[:-3])
     assert out[-3:].float().isnan().all()
     truncates = device == "cuda" and isinstance(x, fp8.QuantizedTensor)
     if not op.epilogue:

@@ -5,7 +5,6 @@ import functools
 
 import ml_dtypes
 import torch
-from support import fake_quantize
 from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
@@ -148,14 +147,9 @@ def assert_same_but_for_ties(got, expected):
 
 
 def with_rounded_convolutions(model, names):
-    """A copy in which those of a report's quantized layers have a scale for each filter and each pixel."""
-    model = copy.deepcopy(model)
-    for name in [x.name for x in names.layers if x.quantized] if hasattr(names, "layers") else names:
-        layer = model.get_submodule(name)
-        layer.weight.data = (
-            fake_quantize(layer.weight.flatten(1)).view(layer.weight.shape).to(layer.weight.device)
-        )
-        layer.register_forward_pre_hook(
-            lambda _, args: fake_quantize(args[0].movedim(1, -1)).movedim(-1, 1).to(args[0].device)
-        )
+    """A copy in which these layers have a scale for each filter, and for each pixel of their input."""
+    model, row = copy.deepcopy(model), (1, None)
+    for layer in map(model.get_submodule, names):
+        layer.weight.data = rounded(layer.weight.flatten(1), row).view(layer.weight.shape)
+        layer.register_forward_pre_hook(lambda _, args: rounded(args[0].movedim(1, -1), row).movedim(-1, 1))
     return model

@@ -61,6 +61,7 @@ def test_the_report_says_which_stay_wide_and_why(compiled):
     assert [name for name, (is_quantized, _) in notes.items() if is_quantized] == ["wide.0", "last.0"]
     assert "first layer" in notes["stem.0"][1] and "depthwise" in notes["depthwise.0"][1]
     assert "longer than FP8 saves" in notes["reduce.0"][1]
+    assert compiled.report.dtype == "float16"
     assert compiled.report.bytes_saved == 2 * (3 * 128 * 9 * 128 - 4 * 128)
 
 
@@ -81,7 +82,7 @@ def test_its_error_is_the_recipes_at_any_batch_and_after_saving(network, compile
     for batch in (1, 70):
         x = torch.randn(batch, 3, 20, 24)
         assert_as_emulated(
-            got := compiled(x), network[0], x, with_rounded_convolutions(network[0], compiled.report)
+            got := compiled(x), network[0], x, with_rounded_convolutions(network[0], ["wide.0", "last.0"])
         )
         assert torch.equal(torch.as_tensor(got), torch.as_tensor(loaded(x)))
 

@@ -30,7 +30,11 @@ def convolution_calls(batch: int, side: int, channels: int) -> tuple[dict[str, C
     shape, k = (batch, side, side, channels), 9 * channels
     sets = operand_sets(batch * side**2, k, channels)
     x, w = (torch.randn(sets, *each, device="cuda").bfloat16().unbind() for each in (shape, (channels, k)))
-    out, by_row, w_fp8 = torch.empty_like(x[0]), Encoding(E4M3, "row"), [quantize(each) for each in w]
+    out, by_row, w_fp8 = (
+        torch.empty_like(x[0]).flatten(0, 2),
+        Encoding(E4M3, "row"),
+        [quantize(each) for each in w],
+    )
 
     def kernel(x_as: Encoding | str, w_as: Encoding | str) -> Callable[..., None]:
         layer = Linear(channels, 0, x_as, w_as, None, "bfloat16")
@@ -44,11 +48,11 @@ def convolution_calls(batch: int, side: int, channels: int) -> tuple[dict[str, C
             run(own.data, own.scale, w_fp8[i].data, w_fp8[i].scale, out)
 
         call(0)
-        check(out.flatten(0, 2), _patches(ready[0].dequantize()), w_fp8[0].dequantize())
+        check(out, _patches(ready[0].dequantize()), w_fp8[0].dequantize())
         return call
 
     (wide := kernel("bfloat16", "bfloat16"))(x[0], w[0], out)
-    check(out.flatten(0, 2), _patches(x[0]), w[0].float())
+    check(out, _patches(x[0]), w[0].float())
     filters = [each.view(channels, 3, 3, channels).permute(0, 3, 1, 2) for each in w]
     return {
         "rowwise": in_fp8("row"),

@@ -39,7 +39,7 @@ NETWORKS = {
     "vit-base": Network("ViTForImageClassification", {"num_labels": 1000}, {"cuda": [(64, 3, 224, 224)]}),
     "resnet-50": Network(
         "ResNetForImageClassification",
-        {"num_labels": 1000},
+        {"num_labels": 1000, "image_size": 224},
         {"cuda": [(64, 3, 224, 224)], "cpu": [(1, 3, 224, 224)]},
         channels_last=True,
     ),

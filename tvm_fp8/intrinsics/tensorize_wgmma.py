@@ -22,7 +22,6 @@ from .widen import widen_pair
 COLUMNS = 128
 _SUMS, _HELD = ROWS * COLUMNS // WARPGROUP, 32  # of each thread: sums, and 16-bit values of A
 _CORE_ROWS, _CHUNKS = 8, SWIZZLE_BYTES // CHUNK_BYTES
-_CORE_BYTES = _CORE_ROWS * CHUNK_BYTES
 
 
 def depth_of(dtype: str) -> int:
@@ -50,7 +49,7 @@ def shared_layout(dtype: str) -> Callable[[Any, Any], tuple]:
 
 def _shared_tile(handle: ir.Var, rows: int, dtype: str, scope: str) -> ir.Var:
     run = depth_of(dtype) // _CHUNKS
-    strides = [_CHUNKS * _CORE_ROWS * run, _CORE_ROWS * run, run, 1]
+    strides = [T.int32(), T.int32(), run, 1]
     return matched(handle, (rows // _CORE_ROWS, _CHUNKS, _CORE_ROWS, run), dtype, scope, strides=strides)
 
 
@@ -61,8 +60,9 @@ def _whole(buffer: ir.Var) -> Any:
 def _descriptors(tile: ir.Var) -> list[ir.Expr]:
     """One for each step. Its fields lead to the next core matrix along K, and to the next 8 rows."""
     start = wgmma.position(tile.access_ptr("r"))
-    fields = T.uint64((_CHUNKS * _CORE_BYTES // 16) << 32 | (_CORE_BYTES // 16) << 16)
-    offsets = (step * wgmma.STEP_BYTES * _CORE_ROWS for step in range(wgmma.STEPS))
+    down, across = (stride * tile.dtype.itemsize for stride in list(tile.strides)[:2])
+    fields = T.Cast("uint64", down // 16) << T.uint64(32) | T.Cast("uint64", across // 16) << T.uint64(16)
+    offsets = (step * (wgmma.STEP_BYTES // CHUNK_BYTES) * across for step in range(wgmma.STEPS))
     return [T.Cast("uint64", wgmma.advanced(start, offset)) | fields for offset in offsets]
 
 

@@ -11,6 +11,7 @@ MOST_ROUNDING_ERROR = 2**-5
 # Narrower tensors cost no time, and are more often statistics or coordinates than activations.
 LEAST_WIDTH = 32
 FLOAT16_LIMIT = 65504 / 16  # which leaves room for other inputs
+SMALL_VALUES = 65504 / 128  # more room, for a model that was never run in float16
 
 
 class Precision(NamedTuple):

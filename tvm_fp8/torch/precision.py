@@ -6,7 +6,20 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from ..quantization.precision import FLOAT16_LIMIT, LEAST_WIDTH, MOST_ROUNDING_ERROR, WIDE_RANGE, Precision
+from ..quantization.precision import (
+    FLOAT16_LIMIT,
+    LEAST_WIDTH,
+    MOST_ROUNDING_ERROR,
+    SMALL_VALUES,
+    WIDE_RANGE,
+    Precision,
+)
+from .probes import CONVOLUTIONS
+
+
+def _is_convolutional(model: Module) -> bool:
+    kinds = [each for each in model.modules() if isinstance(each, (*CONVOLUTIONS, torch.nn.Linear))]
+    return 2 * sum(isinstance(each, CONVOLUTIONS) for each in kinds) > len(kinds) + 1
 
 
 def _run_with(model: Module, run: Callable[[], torch.Tensor], change: Callable[[Any], Any]) -> torch.Tensor:
@@ -16,8 +29,12 @@ def _run_with(model: Module, run: Callable[[], torch.Tensor], change: Callable[[
         if type(value) is tuple:
             return tuple(map(changed, value))
         is_wide = torch.is_tensor(value) and value.dtype == torch.float32 and value.ndim
-        return change(value) if is_wide and value.shape[-1] >= LEAST_WIDTH else value
+        return change(value) if is_wide and value.shape[axis(value)] >= LEAST_WIDTH else value
 
+    def axis(value: torch.Tensor) -> int:
+        return 1 if is_convolutional and value.ndim > 2 else -1
+
+    is_convolutional = _is_convolutional(model)
     inner = list(model.modules())[1:]
     hooks = [each.register_forward_pre_hook(lambda _, args: changed(args)) for each in inner]
     hooks += [each.register_forward_hook(lambda _, __, output: changed(output)) for each in inner]
@@ -44,6 +61,11 @@ def precision_of(original: Module, wide: Module, run: Callable[[], torch.Tensor]
     exact = _run_with(wide, run, measure)
     if dtypes == {torch.float16} and max(largest) <= FLOAT16_LIMIT:
         return Precision("float16", "as in the original")
+    # Most convolutions stay in 16 bits, where bfloat16 would add a third to the error of the FP8 ones.
+    if _is_convolutional(wide) and max(largest) <= SMALL_VALUES:
+        return Precision(
+            "float16", "which is more exact for convolutions, and has ample range for an example"
+        )
     error = (_run_with(wide, run, lambda x: x.bfloat16().float()) - exact).norm()
     if error > MOST_ROUNDING_ERROR * exact.norm():
         return Precision(

@@ -32,8 +32,11 @@ def test_seeded_shapes(seed, device, target):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89"])
 @pytest.mark.parametrize("kind", ["rowwise", "per-tensor", "bfloat16"])
 def test_older_gpus(kind, arch, older_gpu):
-    op, target = operator(kind, SAME, shape := (3, 9, 10, 96), 72), older_gpu(arch)
-    check(op, shape, op.variants(target)[-1:], "cuda", target)
+    op, target = (
+        operator(kind, SAME, shape := (3, 9, 10, 96), 72),
+        resolve_target({"kind": "cuda", "arch": arch}),
+    )
+    check(op, shape, op.variants(target)[-1:], "cuda", lambda: older_gpu(arch))
 
 
 @pytest.mark.gpu
