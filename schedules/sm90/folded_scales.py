@@ -98,7 +98,6 @@ class FoldedScales:
                 own = T.min(own, self._across - self._per_word - first) if self._is_ragged else own
                 pointer = self._stages.ptr_to([stage, start + own * self._item])
                 emit(f"ld.shared.u{8 * self._per_word * self._item}", word, pointer)
-        T.evaluate(T.cuda.warp_sync())  # since one lane releases the stage for all
 
     def _shared(self, k: int, kind: Any, widened: Callable[[int, int], ir.Expr]) -> ir.Expr:
         """`widened` takes a word and a place in it, and k counts from the start of the tile."""

@@ -1,5 +1,6 @@
 """Stages of shared memory that producers fill and consumers release, in order, through mbarriers."""
 
+import contextlib
 import copy
 from typing import Any, Self
 
@@ -7,14 +8,16 @@ from tvm import ir
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.script import tirx as T
 
-from ...intrinsics.ptx import assign, emit, register, warp_uniform, when
+from ...intrinsics.ptx import WARP, assign, emit, register, warp_uniform, when
 from ...intrinsics.tma import wait_for_phase
 
 
 class Pipeline:
     """Each thread keeps its own state: the stage that it has reached, and that stage's phase."""
 
-    def __init__(self, pool: SMEMPool, stages: int) -> None:
+    def __init__(self, pool: SMEMPool, stages: int, by_lanes: bool = False) -> None:
+        """With `by_lanes`, all of a warp's lanes arrive, which racecheck needs to order cp.async."""
+        self._by_lanes = by_lanes
         self.stages, barriers = stages, pool.alloc((2 * stages,), "uint64", align=8)
         # Held in a register: the compiler would work it out again, slowly, at each turn of a loop.
         self._first = warp_uniform(T.cuda.cvta_generic_to_shared(barriers.ptr_to([0])))
@@ -30,7 +33,11 @@ class Pipeline:
         """One thread calls this, with the arrivals that complete a stage on each side."""
         with T.serial(self.stages) as stage:
             emit("mbarrier.init.shared.b64", self._full(stage), T.uint32(producers))
-            emit("mbarrier.init.shared.b64", self._empty(stage), T.uint32(consumers))
+            emit(
+                "mbarrier.init.shared.b64",
+                self._empty(stage),
+                T.uint32(consumers * (WARP if self._by_lanes else 1)),
+            )
         emit("fence.mbarrier_init.release.cluster")
 
     @property
@@ -55,7 +62,7 @@ class Pipeline:
         emit("mbarrier.arrive.shared.b64", self._empty(stage))
 
     def consumer_release_for_warp(self, stage: ir.Expr, lane: ir.Expr) -> None:
-        with when(lane == 0):
+        with contextlib.nullcontext() if self._by_lanes else when(lane == 0):
             self.consumer_release(stage)
 
     def following(self) -> Self:

@@ -15,8 +15,8 @@ from tvm.script import tirx as T
 
 from ...intrinsics import wgmma, widen
 from ...intrinsics.layouts import SWIZZLE_BYTES, swizzled
-from ...intrinsics.mma import CHUNK_BYTES, load_words
-from ...intrinsics.ptx import assign, bind, emit, register, when
+from ...intrinsics.mma import CHUNK_BYTES, load_words, store_words
+from ...intrinsics.ptx import WARP, assign, bind, emit, register, when
 from ...lowering.casts import decode
 from ...numerics import codec
 from ...numerics.exact import bfloat16_terms, holds
@@ -28,7 +28,7 @@ from .block_scales import is_promoted
 from .folded_scales import FoldedScales
 
 PANEL_K, STEP_K = 64, 16  # of 16-bit values: in a row of shared memory, and in one instruction
-_CODES = 256
+_COPIES = WARP
 _HEADROOM = 128  # which keeps e4m3's largest scale finite, once it includes the correction of e2m1's bias
 
 
@@ -88,8 +88,13 @@ class Widening:
         return is_short and self.format == E2M1 and not self.has_table
 
     @property
+    def table_copies(self) -> int:
+        """Each lane reads a copy in its own bank, unless the codes are so few that no two share a bank."""
+        return _COPIES if self.narrow.bits > 4 else 1
+
+    @property
     def table_bytes(self) -> int:
-        return 4 * _CODES * self.has_table
+        return (4 << self.narrow.bits) * self.table_copies * self.has_table
 
     def panels(self, tile_k: int) -> int:
         """The 128-byte columns that a K tile of the wide operand takes up in shared memory."""
@@ -116,14 +121,20 @@ class NarrowOperand:
     def __init__(self, plan: Widening, tiles: ir.Var, scales: FoldedScales | None, pool: SMEMPool) -> None:
         self._plan, self._tiles, self._row_bytes = plan, tiles, int(tiles.shape[2])
         self._tile_k = 8 * self._row_bytes // plan.narrow.bits
-        self._table = pool.alloc((_CODES,), "float32", align=16) if plan.has_table else None
+        self._table = pool.alloc((plan.table_bytes // 4,), "float32", align=16) if plan.has_table else None
         self.scales = scales
 
     def initialize(self, thread: ir.Expr, threads: int) -> None:
         """The whole block calls this, before a barrier."""
-        for turn in range(ceil_div(_CODES, threads) if self._table is not None else 0):
-            with when((code := turn * threads + thread) < _CODES):
-                assign(self._table[code], decode(code.astype("uint8"), self._plan.format))  # type: ignore[index]
+        if self._table is None:
+            return
+        codes, copies = 1 << self._plan.narrow.bits, self._plan.table_copies
+        for turn in range(ceil_div(codes, threads)):
+            with when((code := turn * threads + thread) < codes):
+                value = bind(T.reinterpret("uint32", decode(code.astype("uint8"), self._plan.format)))
+                for first in range(0, copies, 4):  # neighbours start in different banks
+                    pointer = self._table.ptr_to([code * copies + (first + 4 * thread) % copies])
+                    store_words("shared", pointer, [value] * min(copies, 4))
 
     def begin(self, rows: Sequence[ir.Expr], lane: ir.Expr) -> None:
         """`rows` are the two of a tile that a consumer thread holds, which may be any."""
@@ -132,6 +143,20 @@ class NarrowOperand:
         offsets = (row * self._row_bytes + swizzled(row, byte, self._row_bytes) for row in rows)
         self._starts = [bind(first + each.astype("uint32")) for each in offsets]
         self._member = bind(member.astype("uint32"))
+        if self._table is not None:
+            self._own_copy = bind(
+                T.cuda.cvta_generic_to_shared(self._table.ptr_to([lane % self._plan.table_copies]))
+            )
+
+    def _looked_up(self, word: ir.Expr, nth: int) -> ir.Expr:
+        """One of the two codes at the bottom of a word."""
+        value, address, pitch = register("float32"), register("uint32"), 4 * self._plan.table_copies
+        if self._plan.narrow.packed:
+            assign(address, self._own_copy + (word >> 4 * nth & T.uint32(15)) * T.uint32(pitch))
+        else:  # one instruction picks the byte, multiplies and adds
+            emit("dp4a.u32.u32", address, word, T.uint32(pitch << 8 * nth), self._own_copy)
+        emit("ld.shared.f32", value, address)
+        return value
 
     def batches(self, stage: ir.Expr, wide_start: ir.Expr, wide_rows: int, at_once: int) -> Iterator[Steps]:
         """Of one K tile, each of so many steps. A batch is widened while the one before it is multiplied."""
@@ -169,18 +194,17 @@ class NarrowOperand:
             for nth, step in enumerate(steps[::2]):
                 load_words("shared", codes[4 * nth : 4 * nth + 4], start ^ T.uint32(step // 2 * CHUNK_BYTES))
             return codes
-        codes = [register("uint16") for _ in range(2 * len(steps))]
+        codes = [register("uint32" if self._plan.has_table else "uint16") for _ in range(2 * len(steps))]
         for own, (step, byte) in zip(codes, itertools.product(steps, (0, 8)), strict=True):
-            emit("ld.shared.b16", own, (start ^ T.uint32(step * CHUNK_BYTES)) + T.uint32(byte))
+            emit("ld.shared.u16", own, (start ^ T.uint32(step * CHUNK_BYTES)) + T.uint32(byte))
         return codes
 
     def _pair(self, codes: ir.Expr, row: int, step: int) -> list[ir.Expr]:
         """Its terms."""
         plan, k = self._plan, step * STEP_K
         if self._table is not None:
-            bits, word = plan.narrow.bits, codes.astype("uint32")
-            word = bind(word >> self._member * T.uint32(8)) if plan.narrow.packed else word
-            values = [bind(self._table[word >> shift & T.uint32((1 << bits) - 1)]) for shift in (0, bits)]
+            word = bind(codes >> self._member * T.uint32(8)) if plan.narrow.packed else codes
+            values = [self._looked_up(word, nth) for nth in (0, 1)]
             if plan.narrow_terms > 1:
                 scaled = (
                     [bind(each * self.scales.value(row, k)) for each in values] if self.scales else values

@@ -34,7 +34,7 @@ class Stages:
             None if self.converts or gemm.unquantized_a else parts.a_loader(gemm, tensors, tile[0])
         )
         self.producers = 1 + WARPGROUP * self.converts
-        self.reads_b_once = False
+        self.reads_b_once = self.holds_scales = False
         self.steps_at_once = 4  # that a consumer widens
 
     @staticmethod
@@ -118,7 +118,8 @@ class MixedStages(Stages):
     def __init__(self, gemm: Gemm, tensors: Tensors, tile: tuple[int, int], tile_k: int) -> None:
         super().__init__(gemm, tensors, tile, tile_k)
         self._scales = parts.widening(gemm).scales(tile[1], tile_k)
-        self.producers += WARP if self._scales else 0
+        self.holds_scales = bool(self._scales)
+        self.producers += WARP * self.holds_scales
 
     @staticmethod
     def panels(gemm: Gemm, tile_k: int) -> int:

@@ -180,7 +180,7 @@ class _Share:
         self.stages.allocate_rest(pool)
         self.epilogue.allocate_vectors(pool)
         self.scales = BlockScales(self.tensors, (gemm.b, gemm.a), (config.rows, config.tokens), pool)
-        self.pipeline = Pipeline(pool, stages)
+        self.pipeline = Pipeline(pool, stages, self.stages.holds_scales)
         if gemm.groups:
             self.table = pool.alloc((gemm.scheduler_words,), "int32", align=8)
 

@@ -109,7 +109,10 @@ class _Kernel:
         pool, stages = SMEMPool(), self.config.stages(self.gemm)
         self.stages.allocate(pool, stages)
         self.stages.allocate_rest(pool)
-        self.no_scales, self.pipeline = BlockScales(self.tensors, (), (), pool), Pipeline(pool, stages)
+        self.no_scales, self.pipeline = (
+            BlockScales(self.tensors, (), (), pool),
+            Pipeline(pool, stages, self.stages.holds_scales),
+        )
         table = pool.alloc((self.gemm.scheduler_words,), "int32", align=8) if self.gemm.groups else None
         pool.commit()
 
