@@ -53,6 +53,7 @@ class Epilogue:
     compute: Callable[[Element], ir.Expr]  # gives float32, which the store rounds, or else `dtype`
     is_affine: bool = False  # it only scales and shifts, and so needs few registers
     stores_codes: bool = False  # `dtype` is e4m3 or e5m2, and the store encodes float32 to it
+    divisor: Load | None = None  # one of its row vectors: the one scale that the store then divides by
 
     def of_kind(self, kind: str) -> list[Load]:
         return [each for each in self.loads if each.kind == kind]
@@ -68,7 +69,7 @@ class Epilogue:
         }
         value = self.compute(Element(tensors, batch, row, column, total, loaded, OPERATIONS))
         if self.stores_codes:
-            return encode(value, BUILT_IN[self.dtype])
+            return encode(value / loaded[self.divisor] if self.divisor else value, BUILT_IN[self.dtype])
         return rounded(value, self.dtype) if str(value.ty.dtype) == "float32" else value
 
 

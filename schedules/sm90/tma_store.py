@@ -139,6 +139,8 @@ class TmaStoreEpilogue:
         outputs, packed = self._outputs([tuple(sums[nth::count]) for nth in range(count)]), list[ir.Expr]()
         for before, column in itertools.pairwise([-self._width, *self._columns]):
             values = list(itertools.islice(outputs, (column - before) // 2))
+            if divisor := self._output.epilogue.divisor:
+                values = floats.divide_all(values, bind(self._vectors[divisor][0]), clamps=True)
             pack = floats.pack_fp8 if self._output.epilogue.stores_codes else floats.pack
             packed += pack(values, self._output.epilogue.dtype)
             if column in self._held:

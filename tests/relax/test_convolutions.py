@@ -60,7 +60,7 @@ def test_the_report_says_which_stay_wide_and_why(compiled):
     notes = {layer.name: (layer.quantized, layer.note) for layer in compiled.report.layers}
     assert [name for name, (is_quantized, _) in notes.items() if is_quantized] == ["wide.0", "last.0"]
     assert "first layer" in notes["stem.0"][1] and "depthwise" in notes["depthwise.0"][1]
-    assert "longer than FP8 saves" in notes["reduce.0"][1]
+    assert "for FP8 to pay" in notes["reduce.0"][1]
     assert compiled.report.dtype == "float16"
     assert compiled.report.bytes_saved == 2 * (3 * 128 * 9 * 128 - 4 * 128)
 
@@ -91,7 +91,6 @@ def test_a_static_scale_is_applied_in_the_epilogue_before(network, target):
     original, x = network
     model = fp8.compile_model(original, "static", target, example_inputs=x, calibration=[x], progress=False)
     assert [layer.name for layer in model.report.layers if layer.quantized] == [
-        "reduce.0",
         "wide.0",
         "last.0",
     ]

@@ -57,13 +57,21 @@ def _whole(buffer: ir.Var) -> Any:
     return buffer[tuple(slice(0, each) for each in buffer.shape)]
 
 
-def _descriptors(tile: ir.Var) -> list[ir.Expr]:
+def _descriptors(tile: ir.Var, first_row: int = 0) -> list[ir.Expr]:
     """One for each step. Its fields lead to the next core matrix along K, and to the next 8 rows."""
     start = wgmma.position(tile.access_ptr("r"))
     down, across = (stride * tile.dtype.itemsize for stride in list(tile.strides)[:2])
     fields = T.Cast("uint64", down // 16) << T.uint64(32) | T.Cast("uint64", across // 16) << T.uint64(16)
-    offsets = (step * (wgmma.STEP_BYTES // CHUNK_BYTES) * across for step in range(wgmma.STEPS))
+    offsets = (
+        first_row // _CORE_ROWS * down + step * (wgmma.STEP_BYTES // CHUNK_BYTES) * across
+        for step in range(wgmma.STEPS)
+    )
     return [T.Cast("uint64", wgmma.advanced(start, offset)) | fields for offset in offsets]
+
+
+def _columns_at_once(dtype: str) -> int:
+    """FP8 is promoted half a tile at a time, which leaves the registers for four warpgroups on an SM."""
+    return COLUMNS // 2 * DataType(dtype).itemsize
 
 
 def _multiply(name: str, a: ir.Var, b: ir.Var, c: ir.Var) -> None:
@@ -72,25 +80,27 @@ def _multiply(name: str, a: ir.Var, b: ir.Var, c: ir.Var) -> None:
         steps = [words[start : start + 4] for start in range(0, len(words), 4)]
     else:
         steps = [[each] for each in _descriptors(a)]
-    sums, tiles = [c[0, index] for index in range(_SUMS)], _descriptors(b)
+    sums, columns = [c[0, index] for index in range(_SUMS)], _columns_at_once(str(b.dtype))
     # The FP8 instruction keeps about 14 bits, so each tile's products are added to the sums in float32.
     is_promoted = b.dtype.bits == 8
-    partial = wgmma.registers(COLUMNS) if is_promoted else sums
+    partial = wgmma.registers(columns) if is_promoted else sums
     for value in [] if is_promoted else sums:
         pin(value)
     emit("fence.proxy.async.shared::cta")  # plain stores wrote the tiles
-    emit("wgmma.fence.sync.aligned")
-    for step, operands in enumerate(zip(steps, tiles, strict=True)):
-        wgmma.multiply(name, partial, *operands, step > 0 or not is_promoted)
-    emit("wgmma.commit_group.sync.aligned")
-    wgmma.wait(partial)
-    for total, part in zip(sums, partial, strict=True) if is_promoted else []:
-        assign(total, total + part)
+    for first in range(0, COLUMNS, columns):
+        tiles = _descriptors(b, first)
+        emit("wgmma.fence.sync.aligned")
+        for step, operands in enumerate(zip(steps, tiles, strict=True)):
+            wgmma.multiply(name, partial, *operands, step > 0 or not is_promoted)
+        emit("wgmma.commit_group.sync.aligned")
+        wgmma.wait(partial)
+        for total, part in zip(sums[first // 2 :], partial, strict=False) if is_promoted else []:
+            assign(total, total + part)
 
 
 @functools.cache
 def register_multiply(a_dtype: str, b_dtype: str, scope: str, holds_a: bool) -> str:
-    name, depth = wgmma.instruction(COLUMNS, a_dtype, b_dtype), depth_of(b_dtype)
+    name, depth = wgmma.instruction(_columns_at_once(b_dtype), a_dtype, b_dtype), depth_of(b_dtype)
 
     def operand_a(handle: ir.Var) -> ir.Var:
         if holds_a:

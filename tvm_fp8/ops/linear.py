@@ -15,7 +15,7 @@ from ..lowering.targets import is_cuda
 from ..numerics.formats import BUILT_IN, Format
 from ..numerics.scaling import Encoding
 from ..schedules.core.epilogue import Element, Epilogue, Load
-from ..schedules.core.formula import Formula, Source
+from ..schedules.core.formula import Formula, Source, Step
 from ..schedules.core.matrix import Matrix, ScaleGrid
 from ..schedules.core.operator import Operand, make_key
 from ..schedules.core.tensors import FLOAT_DTYPES, Tensors, item_bytes
@@ -193,6 +193,11 @@ def _epilogue(op: Linear) -> Epilogue:
     of_w = {start: _scales(op.w, _by_column(op, "w", start)) for start in starts}
     biases = {start: [_by_column(op, "bias", start)] if op.bias_dtype else [] for start in starts}
     sources = {source: _auxiliary(source) for source in (op.epilogue.sources if op.epilogue else ())}
+    formula, divisor = op.epilogue, None
+    if formula and "out" in op.formats and (last := formula.steps[-1]).op == "divide":
+        # The store divides many values by one reciprocal, which is several times as fast.
+        divisor = sources[formula.steps[last.args[1]].source]  # type: ignore[index]
+        formula = Formula((*formula.steps[:-1], Step("astype", args=last.args[:1])))
 
     def compute(element: Element) -> ir.Expr:
         def product(start: int) -> ir.Expr:
@@ -203,11 +208,16 @@ def _epilogue(op: Linear) -> Epilogue:
                 total = total + element.loaded[bias]
             return total
 
-        if op.epilogue is None:
+        if formula is None:
             return product(0)
-        return op.epilogue.evaluate(product, lambda each: element.loaded[sources[each]], element.operations)
+        return formula.evaluate(product, lambda each: element.loaded[sources[each]], element.operations)
 
     loads = itertools.chain(of_x, *of_w.values(), *biases.values(), sources.values())
     return Epilogue(
-        op.out_dtype, tuple(loads), compute, is_affine=not op.epilogue, stores_codes="out" in op.formats
+        op.out_dtype,
+        tuple(loads),
+        compute,
+        is_affine=not op.epilogue,
+        stores_codes="out" in op.formats,
+        divisor=divisor,
     )

@@ -12,7 +12,7 @@ from .recipe import Recipe, scheme_of
 from .study import Study
 from .tables import listed
 
-# A scale that is found at run time costs a pass over the input, which this many products of each value repay.
+# With fewer products of each input value, a convolution is bound by memory, and FP8 measured slower.
 LEAST_REUSE = 1024
 
 
@@ -46,8 +46,8 @@ def by_recipe(recipe: Recipe, spec: LayerSpec) -> LayerPlan:
         return LayerPlan(spec, reason="the output head is left alone")
     if spec.is_shared and not recipe.head:
         return LayerPlan(spec, reason="another operator, such as an embedding, shares the weight")
-    if spec.reuse is not None and spec.reuse < LEAST_REUSE and recipe.activations and not recipe.static:
-        return LayerPlan(spec, reason="quantizing its input would take longer than FP8 saves")
+    if spec.reuse is not None and spec.reuse < LEAST_REUSE and recipe.activations:
+        return LayerPlan(spec, reason="it makes too few products of each input for FP8 to pay")
     return LayerPlan(spec, scheme_of(recipe, spec.shape[1] if spec.shape else 0))
 
 

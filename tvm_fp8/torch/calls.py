@@ -55,13 +55,9 @@ def run(
 
 def run_several(x: Tensor, operands: list[Any], scheme: str) -> list[Tensor]:
     """For a single token. Each layer has its codes, scales, bias and static scale in `operands`."""
-    key = (
-        x.shape,
-        x.dtype,
-        x.device,
-        scheme,
-        *[each is not None and (each.shape, each.dtype) for each in operands],
-    )
+    key: tuple = x.shape, x.dtype, x.device, scheme
+    for start in range(0, len(operands), _OPERANDS):  # the kernel itself checks the rest
+        key += operands[start].shape, operands[start + 2] is not None and operands[start + 2].dtype
     if (call := _known.get(key)) is None:
         with announcing("tvm_fp8 is compiling a kernel for the layers that read one token"):
             _remember(key, call := _plan_several(x, operands, scheme))

@@ -82,10 +82,10 @@ class Quantized(Held):
 
     def forward(self, input: Tensor) -> Tensor:
         if self._input_group and shared_input.is_open() and input.numel() == self.in_features:
-            if self._siblings:
-                self._multiply_siblings(input)
-            results = shared_input.kept_for(input, "results")
-            if results is not None and self._name in results and self._is_unwatched():
+            results = self._multiply_siblings(input) if self._siblings else None
+            if results is None and self._is_unwatched():
+                results = shared_input.kept_for(input, "results")
+            if results is not None and self._name in results:
                 return results.pop(self._name)
         return self._multiply(input, *self._operands())
 
@@ -93,26 +93,27 @@ class Quantized(Held):
         """A hook could change the input between two layers."""
         return not (self._forward_hooks or self._forward_pre_hooks)
 
-    def _multiply_siblings(self, x: Tensor) -> None:
+    def _multiply_siblings(self, x: Tensor) -> dict[str, Tensor] | None:
         """For one token, the launches cost much of the time. So one launch gives all the group's results."""
         if torch.is_grad_enabled() or torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
-            return
-        layers, operands = shared_input.layers_named(self._siblings), []
+            return None
+        layers, operands, device = shared_input.layers_named(self._siblings), [], x.device
         if layers[0] is not self:
-            return
+            return None
         for layer in layers:
             if not (
                 isinstance(layer, Quantized)
                 and layer._input_group == self._input_group
                 and layer._is_unwatched()
             ):
-                return
+                return None
             operands += (own := layer._operands())
-            if own[0].device != x.device:
-                return
+            if own[0].device != device:
+                return None
         is_direct = not torch.compiler.is_compiling() and _is_plain(x, None)
-        results = (calls.run_several if is_direct else operators.linears)(x, operands, self._scheme_text)
-        shared_input.keep(x, "results", dict(zip(self._siblings, results, strict=True)))
+        outputs = (calls.run_several if is_direct else operators.linears)(x, operands, self._scheme_text)
+        shared_input.keep(x, "results", results := dict(zip(self._siblings, outputs, strict=False)))
+        return results
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         data, scale, _, input_scale = self._operands()
@@ -126,7 +127,9 @@ class Quantized(Held):
             x.requires_grad or scale.requires_grad or (bias is not None and bias.requires_grad)
         )
         is_direct = not torch.compiler.is_compiling() and _is_plain(x, bias) and not data.is_meta
-        group = self._input_group if shared_input.is_open() and self._is_unwatched() else ""
+        group = (
+            self._input_group if self._input_group and shared_input.is_open() and self._is_unwatched() else ""
+        )
         if group and input_scale is not None:
             group = self._static_group(input_scale) if is_direct else ""
         if needs_gradient or not group:
@@ -173,7 +176,7 @@ class Conv1D(Quantized, pytorch_utils.Conv1D):
 
 def _is_plain(x: Tensor, bias: Tensor | None) -> bool:
     """Whether nothing records or transforms the call, so that the kernel may run unseen."""
-    if unpack_dual(x).tangent is not None or (bias is not None and unpack_dual(bias).tangent is not None):
+    if unpack_dual(x)[1] is not None or (bias is not None and unpack_dual(bias)[1] is not None):
         raise NotImplementedError("an FP8 layer has no forward-mode derivative")
     is_watched = has_torch_function_unary(x) or torch.jit.is_tracing() or torch.func.debug_unwrap(x) is not x
     return type(x) is Tensor and not is_watched and not x.is_meta

@@ -21,6 +21,7 @@ _TRANSPOSED = dict(
     zip(transposed.TOKENS, (302, 336, 374, 417, 449, 496, 536, 560, 648, 689, 779), strict=True)
 )
 _SWAPPED = {(16, 64): 130, (32, 64): 140, (64, 64): 165, (128, 64): 234, (64, 128): 292, (128, 128): 380}
+_SWAPPED |= {(tokens, 128): time for tokens, time in zip(swapped.HALF_TILES, (290, 345, 390), strict=True)}
 _MIXED = {(16, 64): 220, (32, 64): 260, (64, 64): 335, (128, 64): 455, (32, 128): 460, (64, 128): 560}
 _MIXED |= {(tokens, 128): 250 + 21 * tokens // 5 for tokens in transposed.TOKENS}
 # More for a K tile that has scales of its own, unless a second team hides that.

@@ -74,8 +74,10 @@ def _swapped(gemm: Gemm, tokens: int, rows: int, sm_count: int) -> Iterator[swap
             # more stages.
             shares_sm = tokens == 16 or (tokens <= 64 and split == 1 and 2 * tiles > sm_count)
             ranked = [(2, 2), (2, 1), (1, 2)] if tiles > sm_count else [(2, 2), (1, 2), (2, 1)]
-            # Packed weights are bound by the work of widening them, which more warps and longer tiles help.
-            shapes = [(2, 3, 2), (2, 2, 2)] * (gemm.b.packed and tokens == 16) + [*ranked, (1, 1)]
+            # More warps hide the work of widening where a block is alone on its SM, and longer tiles do too.
+            teams = (3, 2) if split == 1 and tiles <= sm_count else (2,)
+            widening = [(2, count, 1 + gemm.b.packed) for count in teams]
+            shapes = widening * (parts.is_mixed(gemm) and tokens == 16) + [*ranked, (1, 1)]
             for shape in shapes:
                 config = swapped.Config(rows, tokens, split, *shape)
                 if (shares_sm or config.blocks_per_sm == 1) and config.is_legal(gemm):
@@ -85,6 +87,7 @@ def _swapped(gemm: Gemm, tokens: int, rows: int, sm_count: int) -> Iterator[swap
 
 def _for_large_m(gemm: Gemm, kept: Config, sm_count: int) -> list[Config]:
     tiles = [(32, ROWS), (64, ROWS), (128, ROWS), (64, 128)] + [(128, 128)] * bool(decline_large_m(gemm))
+    tiles += [(tokens, 128) for tokens in swapped.HALF_TILES]
     others: list[Config] = [x for tile in tiles for x in _swapped(gemm, *tile, sm_count) if x != kept]
     others += large_configs(gemm)
     times = [nanoseconds(gemm, each, sm_count, _LIKELY_M) for each in (kept, *others)]

@@ -31,6 +31,7 @@ from . import lone_row, parts
 from .stages import stages_of
 
 _PREFETCHED_BYTES, _PREFETCHED_PACKED_BYTES = 512, 128  # of each row of B
+HALF_TILES = 80, 112, 144  # of tokens, two of which fit an M that is just past a multiple of 128
 _FEW_TOKENS = 32  # with tiles no wider, one tile nearly always holds all of A
 # For the barriers, the epilogue's row vectors, and what the driver keeps for each block.
 _SPARE_BYTES, _DRIVER_AND_BARRIER_BYTES = 2048, 1536
@@ -96,6 +97,10 @@ class Config:
         sums, scales = self.tokens // 2 * (1 + parts.promotes(gemm)), scale_count(gemm.a, self.tokens) // 2
         registers = sums + scales + (_widening_registers(gemm) if parts.is_mixed(gemm) else 32)
         registers -= 16 * (parts.is_mixed(gemm) and self.has_few_registers)
+        if self.tokens in HALF_TILES:  # which only just fit, and only in the plainest kernel
+            if parts.is_mixed(gemm) or parts.has_block_scales(gemm) or not gemm.epilogue.is_affine:
+                return False
+            registers -= 8
         # Each of an SM's four schedulers has its own 512 registers for each lane.
         warps = ceil_div(self.threads(gemm) * self.blocks_per_sm, WARPGROUP)
         k_tiles = ceil_div(gemm.k, self.tile_k(gemm)) // self.split
@@ -103,6 +108,7 @@ class Config:
             registers <= min(255, 512 // warps // 8 * 8)
             and self.threads(gemm) <= 1024
             and k_tiles >= self.teams
+            and self.tokens <= self.consumers
             and (self.depth == 1 or (gemm.b.packed and not parts.promotes(gemm)))
             and (self.teams <= 2 or (parts.is_mixed(gemm) and self.tokens <= _FEW_TOKENS))
             and self.stages(gemm) >= min(2 + self.teams, k_tiles)
@@ -111,7 +117,8 @@ class Config:
 
 def configs(gemm: Gemm) -> Iterator[Config]:
     every = itertools.product((64, 128), (16, 32, 64, 128), (1, 2, 4, 8), (1, 2, 4), (1, 2, 3, 4), (1, 2))
-    return (config for config in itertools.starmap(Config, every) if config.is_legal(gemm))
+    halves = itertools.product([128], HALF_TILES, (1, 2), [1])
+    return (each for each in itertools.starmap(Config, (*every, *halves)) if each.is_legal(gemm))
 
 
 def variant(gemm: Gemm, config: Config) -> Variant:
