@@ -93,6 +93,7 @@ class Matrix:
     batch: tuple[BatchAxis, ...] = ()
     first_row: Any = 0  # of its tensor and of its scales, for `index` and `load`
     packed: bool = False  # two neighbours along K share a byte, and the strides count bytes
+    factor: float = 1  # a power of two that multiplies its values. A GPU applies A's to B, as it widens that.
 
     @property
     def dtype(self) -> str:
@@ -148,6 +149,8 @@ class Matrix:
             value = decode(stored, self.format)
         else:
             value = convert("float32", stored)
+        if self.factor != 1:
+            value = value * constant(self.factor, "float32", value)
         if self.scales is None:
             return value
         assert isinstance(self.scales, ScaleGrid) and along_k

@@ -102,7 +102,15 @@ class Patches(Matrix):
 
     @classmethod
     def of(cls, pixels: Matrix, window: Window, scales: PixelScales | None = None) -> "Patches":
-        return cls(pixels.name, pixels.format, pixels.strides, pixels.alignment, scales, window=window)
+        return cls(
+            pixels.name,
+            pixels.format,
+            pixels.strides,
+            pixels.alignment,
+            scales,
+            factor=pixels.factor,
+            window=window,
+        )
 
     def image(self, tensors: Tensors) -> list[ir.Expr]:
         return [int32(size) for size in tensors.shapes[self.name][1:-1]]

@@ -83,9 +83,14 @@ class Widening:
 
     @property
     def defers(self) -> bool:
-        """Whether one product both corrects the bias and scales, by values that are `_HEADROOM` too small."""
+        """Whether one product both corrects the bias and scales, by values that are made smaller for it."""
         is_short = bool(self.folded and self.folded.encoding.scale_format == E4M3)
         return is_short and self.format == E2M1 and not self.has_table
+
+    @property
+    def deferred_headroom(self) -> float:
+        """A factor that the epilogue undoes gives room enough."""
+        return _HEADROOM if self.wide.factor == 1 else 1 / self.wide.factor
 
     @property
     def table_copies(self) -> int:
@@ -131,7 +136,11 @@ class NarrowOperand:
         codes, copies = 1 << self._plan.narrow.bits, self._plan.table_copies
         for turn in range(ceil_div(codes, threads)):
             with when((code := turn * threads + thread) < codes):
-                value = bind(T.reinterpret("uint32", decode(code.astype("uint8"), self._plan.format)))
+                value = bind(
+                    T.reinterpret(
+                        "uint32", decode(code.astype("uint8"), self._plan.format) * self._plan.wide.factor
+                    )
+                )
                 for first in range(0, copies, 4):  # neighbours start in different banks
                     pointer = self._table.ptr_to([code * copies + (first + 4 * thread) % copies])
                     store_words("shared", pointer, [value] * min(copies, 4))
@@ -201,7 +210,7 @@ class NarrowOperand:
 
     def _pair(self, codes: ir.Expr, row: int, step: int) -> list[ir.Expr]:
         """Its terms."""
-        plan, k = self._plan, step * STEP_K
+        plan, k, factor = self._plan, step * STEP_K, self._plan.wide.factor
         if self._table is not None:
             word = bind(codes >> self._member * T.uint32(8)) if plan.narrow.packed else codes
             values = [self._looked_up(word, nth) for nth in (0, 1)]
@@ -212,17 +221,19 @@ class NarrowOperand:
                 return [pairs[0] for pairs in widen.bfloat16_terms(scaled, plan.narrow_terms)]
             pair = widen.pack_pair(values, plan.dtype)
         elif plan.narrow.packed:
-            pair = widen.widen_nibbles(codes, self._member, plan.format, plan.dtype, not plan.defers)
+            own = 1 / widen.correction(plan.format, plan.dtype) if plan.defers else factor
+            pair = widen.widen_nibbles(codes, self._member, plan.format, plan.dtype, own)
         elif plan.format in NATIVE:
             pair = widen.widen_pair(codes, plan.format.name, plan.dtype)
+            pair = pair if factor == 1 else widen.scale_pair(pair, factor, plan.dtype)
         else:
-            pair = widen.widen_bytes(codes.astype("uint32"), 0, plan.format, plan.dtype)
+            pair = widen.widen_bytes(codes.astype("uint32"), 0, plan.format, plan.dtype, factor)
         if not self.scales:
             return [pair]
-        factor = widen.correction(plan.format, plan.dtype) / _HEADROOM if plan.defers else 1
+        factor = widen.correction(plan.format, plan.dtype) / plan.deferred_headroom if plan.defers else 1
         return [widen.scale_pair(pair, self.scales.pair(row, k, plan.dtype, factor), plan.dtype)]
 
     def finish(self, sums: Sequence[ir.Expr]) -> None:
         """After the last K tile."""
-        for each in sums if self._plan.defers else ():
+        for each in sums if self._plan.defers and self._plan.wide.factor == 1 else ():
             assign(each, each * T.float32(_HEADROOM))

@@ -85,3 +85,22 @@ def test_nan_and_infinity_reach_what_they_do_in_float64(x_scaling, w_scaling, ca
             is_finite = reference.isfinite()
             assert not is_finite.all() and torch.equal(got.isfinite(), is_finite)
             assert torch.equal(got[is_finite], expected[is_finite])
+
+
+@pytest.mark.parametrize(("x_size", "w_size"), [(1e36, 1e-30), (1e-33, 1e30)])
+@pytest.mark.parametrize("m", [1, 200])
+@pytest.mark.parametrize(
+    ("fmt", "scaling", "k"),
+    [
+        ("e4m3", "row", 16),
+        ("e4m3", "row", 15),
+        ("e5m2", (128, 128), 128),
+        ("e2m1fn", "nvfp4", 64),
+        ("e3m4", "row", 16),
+    ],
+)
+def test_a_weight_only_layer_keeps_the_range_of_float32(fmt, scaling, k, m, x_size, w_size, device):
+    x = torch.full((m, k), x_size, device=device).bfloat16()
+    w = fp8.quantize(torch.full((16, k), w_size, device=device), fmt, scaling, packed=scaling == "nvfp4")
+    expected = torch.full((m, 16), k * float(x[0, 0]) * w_size, device=device)
+    torch.testing.assert_close(fp8.linear(x, w), expected, rtol=1e-5, atol=0)

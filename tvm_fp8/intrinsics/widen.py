@@ -59,7 +59,7 @@ def correction(fmt: Format, dtype: str) -> float:
     return 2.0 ** (BUILT_IN[dtype].bias - fmt.bias)
 
 
-def _widen_with_bits(signed: ir.Expr, fmt: Format, dtype: str, corrects: bool = True) -> ir.Expr:
+def _widen_with_bits(signed: ir.Expr, fmt: Format, dtype: str, factor: float) -> ir.Expr:
     """Each half of `signed` has a code at the top of its low byte, and copies of the sign above that.
 
     One shift moves the fields into place. A product with `correction` then makes the bias right, and also
@@ -76,20 +76,21 @@ def _widen_with_bits(signed: ir.Expr, fmt: Format, dtype: str, corrects: bool = 
         # The sum carries into the next bit only from NaN or infinity, whose wider exponent must be all ones.
         carry = (small + _both(fields - (fmt._max_code << lowest))) & _both(fmt._sign_bit << lowest)
         small = small | carry * T.uint32((1 << spare) - 1)
-    return scale_pair(small, correction(fmt, dtype), dtype) if corrects and wide.bias != fmt.bias else small
+    factor *= correction(fmt, dtype)
+    return small if factor == 1 else scale_pair(small, factor, dtype)
 
 
-def widen_bytes(word: ir.Expr, half: int, fmt: Format, dtype: str) -> ir.Expr:
-    """The two 8-bit codes in one half of a word."""
-    if (fmt, dtype) == (E5M2, "float16"):  # it is the top half of one
+def widen_bytes(word: ir.Expr, half: int, fmt: Format, dtype: str, factor: float = 1) -> ir.Expr:
+    """The two 8-bit codes in one half of a word, times a power of two."""
+    if (fmt, dtype, factor) == (E5M2, "float16", 1):  # it is the top half of one
         return permute_bytes(word, T.uint32(0), (0x1404, 0x3424)[half])
-    return _widen_with_bits(permute_bytes(word, word, (0x9180, 0xB3A2)[half]), fmt, dtype)
+    return _widen_with_bits(permute_bytes(word, word, (0x9180, 0xB3A2)[half]), fmt, dtype, factor)
 
 
-def widen_nibbles(word: ir.Expr, byte: ir.Expr, fmt: Format, dtype: str, corrects: bool) -> ir.Expr:
-    """The two 4-bit codes in one byte of a word. Unless it `corrects`, the caller must."""
+def widen_nibbles(word: ir.Expr, byte: ir.Expr, fmt: Format, dtype: str, factor: float) -> ir.Expr:
+    """The same, for the two 4-bit codes in one byte of a word."""
     signed = permute_bytes(word << 4, word, byte * T.uint32(0x1111) + T.uint32(0xC480))
-    return _widen_with_bits(signed, fmt, dtype, corrects)
+    return _widen_with_bits(signed, fmt, dtype, factor)
 
 
 def in_both_halves(pair: ir.Expr, half: int) -> ir.Expr:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from tvm import ir, relax, te, tirx
 
+from ..compat.zero_operands import keep_zero_operands
 from ..numerics import codec
 from ..numerics.formats import Format
 from .datatypes import format_of, register, travels_as_codes
@@ -34,6 +35,15 @@ def const(value: Any, dtype: str | ir.PrimType) -> ir.Expr:
     if travels_as_codes(fmt):  # a constant's type is its tensor's, which TVM cannot make
         return relax.op.astype(relax.const(codec.decode(codes, fmt)), dtype)
     return relax.const(codes.view(dtype))
+
+
+def _zero_of(zero: float, ty: ir.Type) -> ir.Expr | None:
+    fmt = format_of(ty)
+    is_scalar = fmt is not None and ty.dtype.lanes == 1
+    return const(zero, ty) if fmt and is_scalar and codec.decode(codec.encode(zero, fmt), fmt) == 0 else None
+
+
+keep_zero_operands(_zero_of)
 
 
 def _as_expr(value: Any) -> Any:

@@ -27,7 +27,7 @@ from ..schedules.core.windows import (
     taps_of,
 )
 from ..schedules.gemm.problem import Gemm
-from .linear import Linear, matrix_of
+from .linear import Linear
 from .operands import static_columns, tensor_operands
 
 
@@ -73,7 +73,7 @@ class Convolution(Linear):
 
     @property
     def a(self) -> Matrix:
-        pixels = matrix_of("x", self.x, self.channels)
+        pixels = self.input_matrix(self.channels)
         if is_pointwise(self.window):
             return pixels
         # The taps of a row read different pixels, so only a scale that all pixels share can wait for the sum.

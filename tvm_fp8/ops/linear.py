@@ -12,7 +12,7 @@ from tvm.target import Target
 from ..intrinsics.mma import CHUNK_BYTES
 from ..lowering.paths import Path
 from ..lowering.targets import is_cuda
-from ..numerics.formats import BUILT_IN, Format
+from ..numerics.formats import BUILT_IN, E8M0, Format
 from ..numerics.scaling import Encoding
 from ..schedules.core.epilogue import Element, Epilogue, Load
 from ..schedules.core.formula import Formula, Source, Step
@@ -106,12 +106,30 @@ class Linear(GraphOperator):
         return super().has_output(tensors) if self.n else tirx.const(False)
 
     @property
+    def headroom(self) -> float:
+        """Codes are summed before they are scaled. Divided by this, they make no activation overflow."""
+        w = self.encodings.get("w")
+        if (
+            self.x not in ("bfloat16", "float32")
+            or not w
+            or not w.multiplies_unscaled
+            or w.scale_format == E8M0
+        ):
+            return 1
+        return 2.0 ** max(
+            0, math.ceil(math.log2(w.format.max * (w.scale_format.max if w.scale_format else 1)))
+        )
+
+    def input_matrix(self, columns: int) -> Matrix:
+        return dataclasses.replace(_matrix("x", self.x, columns), factor=1 / self.headroom)
+
+    @property
     def a(self) -> Matrix:
-        return matrix_of("x", self.x, self.k)
+        return self.input_matrix(self.k)
 
     @property
     def gemm(self) -> Gemm:
-        a, b = self.a, matrix_of("w", self.w, self.k)
+        a, b = self.a, _matrix("w", self.w, self.k)
         options: dict[str, Any] = {"accumulate": self.accumulate, "cast": self.cast, "dependent_launch": True}
         return Gemm(a, b, self.n, self.k, _epilogue(self), is_gated=self.is_gated, **options)
 
@@ -153,7 +171,7 @@ class Linear(GraphOperator):
         return None if fused.is_gated and selection.without_wgmma(fused.gemm, target) else fused
 
 
-def matrix_of(name: str, held_as: HeldAs, k: int) -> Matrix:
+def _matrix(name: str, held_as: HeldAs, k: int) -> Matrix:
     if isinstance(held_as, str):
         return Matrix(name, BUILT_IN.get(held_as), (k, 1), math.gcd(CHUNK_BYTES, k * item_bytes(held_as)))
     scales = None if held_as.scales_the_sum else ScaleGrid(f"{name}_scale", held_as, k)
@@ -204,6 +222,7 @@ def _epilogue(op: Linear) -> Epilogue:
             total: Any = element.second_total if start else element.total
             for scale in of_x + of_w[start]:
                 total = total * element.loaded[scale]
+            total = total * op.headroom if op.headroom > 1 else total
             for bias in biases[start]:
                 total = total + element.loaded[bias]
             return total

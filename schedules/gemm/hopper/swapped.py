@@ -98,7 +98,8 @@ class Config:
         registers = sums + scales + (_widening_registers(gemm) if parts.is_mixed(gemm) else 32)
         registers -= 16 * (parts.is_mixed(gemm) and self.has_few_registers)
         if self.tokens in HALF_TILES:  # which only just fit, and only in the plainest kernel
-            if parts.is_mixed(gemm) or parts.has_block_scales(gemm) or not gemm.epilogue.is_affine:
+            is_fp8 = gemm.b.item_bytes == 1 and not parts.is_mixed(gemm)
+            if not (is_fp8 and gemm.epilogue.is_affine) or parts.has_block_scales(gemm):
                 return False
             registers -= 8
         # Each of an SM's four schedulers has its own 512 registers for each lane.

@@ -48,6 +48,10 @@ class Operand:
     def buffer(self) -> ir.Var:
         return self.tensors[self.matrix.name]
 
+    @property
+    def _factor(self) -> float:
+        return self.plan.gemm.a.factor if self.is_b else 1
+
     def exists(self, row: Any, k: Any) -> ir.Expr:
         return tirx.all(row < self.rows, k < self.plan.gemm.k)
 
@@ -100,7 +104,8 @@ class Operand:
     def widen_fp8(self, words: Sequence[ir.Expr]) -> list[ir.Expr]:
         assert self.matrix.format is not None
         how = self.matrix.format.name, self.plan.wide_dtype, self.plan.capability >= FP8_CAPABILITY
-        return [pair for word in words for pair in widen.widen_quad(word, *how)]
+        pairs = [pair for word in words for pair in widen.widen_quad(word, *how)]
+        return pairs if self._factor == 1 else [widen.scale_pair(x, self._factor, how[1]) for x in pairs]
 
     def widen(self, run: Run, words: Sequence[ir.Expr]) -> list[list[ir.Expr]]:
         """The words of a run as 16-bit pairs, for each term."""
@@ -118,6 +123,8 @@ class Operand:
         else:
             code = words[word] >> bit & T.uint32(15) if self.matrix.packed else words[word] >> bit
             value = decode(code.astype(fmt.storage), fmt)
+        if self._factor != 1:
+            value = value * self._factor
         if folds_scale(self.matrix):
             value = value * self.scale(*run.position(index))
         # Code 0 is not zero in every format.
