@@ -52,10 +52,10 @@ def winner(trials: Sequence[Trial]) -> str:
     return min((each for each in means if means[each] <= _WORTHWHILE), key=means.__getitem__, default=DEFAULT)
 
 
-def _picks_in(folder: Path, target: Target) -> list[Pick]:
+def _picks_in(folder: Path, target: Target, is_shipped: bool = False) -> list[Pick]:
     """The pick that covers the fewest sizes comes first."""
     tasks: dict[tuple[str, Ranges], list[Trial]] = {}
-    for trial in read_trials(folder, target):
+    for trial in read_trials(folder, target, is_shipped):
         tasks.setdefault((trial.kernel, trial.ranges), []).append(trial)
     # A task with the default alone says nothing, and must not hide what was shipped.
     picks = [Pick(*task, winner(trials)) for task, trials in tasks.items() if len(slowest_times(trials)) > 1]
@@ -141,7 +141,7 @@ def shipped_folder(target: Target) -> Path:
 
 @functools.cache
 def _shipped(folder: Path, target: str) -> tuple[Pick, ...]:
-    return tuple(_picks_in(folder, Target(target)))
+    return tuple(_picks_in(folder, Target(target), is_shipped=True))
 
 
 def _current(target: Target) -> Records:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -46,26 +45,35 @@ def ranges_text(ranges: Ranges) -> str:
 
 def _read_ranges(text: str) -> Ranges:
     ranges = tuple((int(low), int(high)) for low, high in (each.split("-") for each in text.split(" ")))
-    if not all(1 <= low <= high <= MAX_EXTENT for low, high in ranges):
+    if not all(low <= high <= MAX_EXTENT for low, high in ranges):
         raise ValueError
     return ranges
 
 
-def _parse(line: str, folder: str) -> Trial:
-    _, ((steps, _), seconds, *_) = json.loads(line)
-    notes: dict[str, Any] = {
+def _notes(steps: list[Any]) -> dict[str, str]:
+    return {
         attributes[0].removeprefix(ANNOTATION): inputs[1][1:-1]  # a trace puts quotes around a string
         for kind, inputs, attributes, _ in steps
         if kind == "Annotate" and attributes[0].startswith(ANNOTATION) and isinstance(inputs[1], str)
     }
+
+
+def _check(line: str, folder: str) -> None:
+    from .trial_schema import NOTES, RECORD
+
+    _, ((steps, _), *_) = RECORD.validate_json(line)
+    notes = _notes(steps)
     if "version" not in notes:
         raise NotImplementedError("was not written by tvm_fp8's tuner")
     if not 1 <= int(notes["version"]) <= VERSION:
         raise NotImplementedError(f"has the format version {notes['version']}: upgrade tvm_fp8")
-    if notes["architecture"] != folder:
+    if NOTES.validate_python(notes).architecture != folder:
         raise NotImplementedError(f"was measured on {notes['architecture']}, and belongs in that folder")
-    if not (seconds and all(0 < each < math.inf for each in seconds)):
-        raise ValueError
+
+
+def _parse(line: str) -> Trial:
+    _, ((steps, _), seconds, *_) = json.loads(line)
+    notes = _notes(steps)
     if int(notes["version"]) == 1:
         kernel, ranges = migrated(notes["kernel"], *_read_ranges(notes["rows"]))
     else:
@@ -74,8 +82,11 @@ def _parse(line: str, folder: str) -> Trial:
     return Trial(kernel, ranges, notes["config"], times, notes.get("error", ""))
 
 
-def read_trials(folder: Path, target: Target) -> list[Trial]:
-    """Those of the target's architecture, oldest first."""
+def read_trials(folder: Path, target: Target, is_shipped: bool = False) -> list[Trial]:
+    """Those of the target's architecture, oldest first.
+
+    A test validates the shipped records, which spares every process the import of pydantic.
+    """
     if (folder / RECORDS).exists():
         raise ValueError(
             f"{folder / RECORDS} is another tool's database, or is one level too high: tvm_fp8 keeps "
@@ -84,10 +95,12 @@ def read_trials(folder: Path, target: Target) -> list[Trial]:
     path, trials = folder / architecture(target) / RECORDS, []
     for number, line in enumerate(read_lines(path), start=1):
         try:
-            trials.append(_parse(line, path.parent.name))
+            if not is_shipped:
+                _check(line, path.parent.name)
+            trials.append(_parse(line))
         except NotImplementedError as reason:
             raise ValueError(f"record {number} of {path} {reason}") from None
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise ValueError(
                 f"record {number} of {path} is damaged: delete that line, or the folder"
             ) from error

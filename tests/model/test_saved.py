@@ -199,6 +199,31 @@ def test_a_damaged_folder_is_named(folder, damage, error, message):
         fp8.load_model(folder, "llvm")
 
 
+@pytest.mark.parametrize("pattern", ["manifest.json", "graph*", "weights*", "tokenizer.json"])
+def test_an_oversized_file_is_refused_unread(folder, pattern):
+    (folder / "tokenizer.json").write_text("{}")
+    os.truncate(path := next(folder.glob(pattern)), 2**40)  # a hole, which takes no room on the disk
+    with pytest.raises(ValueError, match=f"{path.name} (has 1.1 TB|is cut short or changed)"):
+        fp8.load_model(folder, "llvm")
+
+
+def test_weights_that_the_device_cannot_hold_are_refused_unread(folder, target):
+    header = json.dumps({"w": {"dtype": "U8", "shape": [2**43], "data_offsets": [0, 2**43]}}).encode()
+    (path := next(folder.glob("weights*"))).write_bytes(len(header).to_bytes(8, "little") + header)
+    os.truncate(path, 8 + len(header) + 2**43)
+    with pytest.raises(MemoryError, match=r"has 8\.8 TB, and (the host|GPU 0) has"):
+        fp8.load_model(folder, target)
+
+
+@pytest.mark.parametrize("place", [0, 7, 9, 60, -1])
+def test_one_changed_byte_of_the_weights_is_noticed(folder, place):
+    content = bytearray((path := next(folder.glob("weights*"))).read_bytes())
+    content[place] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match="cut short or changed"):
+        fp8.load_model(folder, "llvm")
+
+
 @pytest.mark.parametrize(
     ("name", "body", "message"),
     [

@@ -188,7 +188,7 @@ def show_models(chosen: str, device: str, machine: str, as_json: bool) -> None:
 
     names = [name for name, network in NETWORKS.items() if device in network.shapes]
     if chosen not in ("models", *names):
-        raise ValueError(f"on the device {device!r}, bench times {' and '.join(names)}, not {chosen}")
+        raise ValueError(f"on the device {device!r}, bench times only {', '.join(names)}, not {chosen}")
     results = []
     for name in names if chosen == "models" else [chosen]:
         with contextlib.ExitStack() as stack:

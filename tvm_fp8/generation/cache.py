@@ -1,10 +1,9 @@
 """The memory of the paged cache."""
 
-import psutil
-import tvm
 from tvm.runtime import Device, Tensor
 
 from ..relax.packing import PAGE_TOKENS
+from ..runtime import memory
 from ..runtime.arena import size_in_bytes
 from ..schedules.core.operator import Operand
 from ..schedules.core.tensors import MAX_EXTENT
@@ -20,7 +19,7 @@ class Cache:
     def __init__(self, page: list[Operand], device: Device, tokens: int | None) -> None:
         self._page, self._device, self.is_given = page, device, tokens is not None
         self.pages, self.pools = 0, list[Tensor]()
-        free = device.available_global_memory if device.type == "cuda" else psutil.virtual_memory().available
+        free = memory.free_bytes(device)
         page_bytes = sum(size_in_bytes(*each) for each in page)
         most = MAX_EXTENT // (max(each.shape[1] for each in page) * PAGE_TOKENS) - 1  # kernels count the rows
         if tokens is None:
@@ -37,13 +36,17 @@ class Cache:
         return min(max(pages, 2 * self.pages, pages_for(_LEAST_TOKENS)), self.most_pages)
 
     def grow(self, pages: int) -> None:
-        """A pool at a time, which needs little more memory than the result. One page more is for padding."""
+        """A pool at a time, which needs little more memory than the result. One page more is for padding.
+
+        The pools keep their old shapes until all have grown, so the cache still works after a failure.
+        """
+        grown, what = [], f"a cache of {pages * PAGE_TOKENS} tokens"
         for nth, ((rows, *shape), dtype) in enumerate(self._page):
-            pool = tvm.runtime.empty((rows * (pages + 1), *shape), dtype, self._device)
+            grown.append(pool := memory.empty((rows * (pages + 1), *shape), dtype, self._device, what))
             if self.pages:
                 held = size_in_bytes((rows * (self.pages + 1), *shape), dtype)
                 old, new = (each._create_view((held,), "uint8") for each in (self.pools[nth], pool))
                 old.copyto(new)
                 self._device.sync()
-            self.pools[nth : nth + 1] = [pool]
-        self.pages = pages
+                self.pools[nth] = pool._create_view(self.pools[nth].shape)
+        self.pages, self.pools = pages, grown

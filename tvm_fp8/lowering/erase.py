@@ -99,10 +99,10 @@ def _erase_arithmetic(op: ir.Expr, mutator: Any) -> ir.Expr:
     if (fmt := format_of(op.a.ty)) is None:
         return mutator.default_mutate(op)
     a, b = _widened(op.a, mutator), _widened(op.b, mutator)
-    # The simplifier would make zero of `x * 0` and of `x - x`, so it must not recognise such an operand.
-    if isinstance(op, tirx.Mul):
+    # The simplifier would make zero of `x * 0`, `0 / x` and `x - x`, so such an operand is hidden from it.
+    if isinstance(op, tirx.Mul | tirx.Div):
         a, b = (_disguised(own, fmt, mutator) if _is_zero(x) else x for own, x in ((op.a, a), (op.b, b)))
-    elif isinstance(op, tirx.Sub | tirx.Div) and tvm_ffi.structural_equal(a, b):
+    if isinstance(op, tirx.Sub | tirx.Div) and tvm_ffi.structural_equal(a, b):
         b = _disguised(op.b, fmt, mutator)
     if type(op) not in _WITH_NAN:
         return _narrowed(type(op)(a, b), op.ty)

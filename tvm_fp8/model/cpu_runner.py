@@ -10,6 +10,7 @@ from tvm import relax
 from ..compat.alignment import BUFFER_ALIGNMENT
 from ..compat.thread_pool import use_all_cores
 from ..importers.signature import Signature
+from ..runtime.memory import allocating
 from ..runtime.tensors import Tensor, wrap
 from ..support.locks import lock_that_delays_forks
 
@@ -33,7 +34,7 @@ class CpuRunner:
         arrays = self._signature.checked_inputs({name: tensor.numpy() for name, tensor in inputs.items()})
         given = [*map(_argument, arrays), *self._weights]
         use_all_cores()
-        with self._running:
+        with self._running, allocating("the activations of this call", tvm.cpu()):
             results = list(self._signature.named_outputs(self._main(*given)).values())
         if main_only:
             results = results[:1]

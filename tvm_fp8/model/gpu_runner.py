@@ -25,6 +25,7 @@ from ..importers.signature import Shape, Signature, results_of
 from ..relax.capture import REPLAYABLE
 from ..runtime import cuda
 from ..runtime.arena import Arena, size_in_bytes
+from ..runtime.memory import allocating
 from ..runtime.tensors import Tensor
 from .conversions import conversion, kernel
 from .staging import Staging, in_reach
@@ -141,7 +142,8 @@ class GpuRunner:
             self._pool.before_call(tuple(tuple(each.shape) for each in plan.staging.arguments))
         with tvm_ffi.use_raw_stream(self._device, stream), providing(provide):
             plan.staging.convert(stream)
-            tensors = results_of(self._main(*plan.staging.arguments, *self._weights))
+            with allocating("the activations of this call", self._device):
+                tensors = results_of(self._main(*plan.staging.arguments, *self._weights))
         self._let_go(lent)
         run = _Run([])
         for each in tensors:

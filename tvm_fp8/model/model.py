@@ -24,6 +24,7 @@ from ..quantization.report import Report
 from ..relax.capture import for_replay
 from ..relax.executable import Compilation
 from ..relax.graph import constant_results
+from ..runtime.memory import allocating
 from ..runtime.tensors import Tensor, wrap
 from ..schedules.core.records import Folder, Records
 from ..support.progress import step
@@ -62,7 +63,7 @@ class Model:
             self._program = dataclasses.replace(program, arch=str(target.attrs["arch"]))
             return
         library = compilation.load()
-        with restoring_current_gpu(self._device):
+        with restoring_current_gpu(self._device), allocating("the model's weights", self._device):
             self._program, self._weights = program.placed(weights, self._device)
             self._runner: CpuRunner | GpuRunner = (
                 GpuRunner(library, self._device, program.signature, self._weights)

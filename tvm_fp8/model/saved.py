@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import tvm
 import tvm_ffi
+from rich.filesize import decimal
 from tvm import ir, relax
 from tvm.runtime import Device
 
@@ -37,6 +38,7 @@ _OUR_FILE = re.compile(r"(graph|weights)-[0-9a-f]{16}\.(json|safetensors)")
 _LEFT_BY_A_KILL = re.compile(
     rf"\.({_OUR_FILE.pattern}|(manifest|tokenizer)\.json)\.([0-9a-f]{{32}}\.partial|earlier)"
 )
+_MOST_TEXT_BYTES = 256_000_000  # of a file that is read whole
 _MORE_OF_A_REPORT = "attention", "dtype", "dtype_reason", "other_weights"
 _CALLS_OUT = re.compile(r"call_|invoke_|closure|\.(vm|builtin|memory)\.|print|assert")
 
@@ -131,6 +133,12 @@ def _write(program: Program, folder: Path) -> None:
             path.unlink()
 
 
+def _not_oversized(path: Path) -> Path:
+    if (size := path.stat().st_size) > _MOST_TEXT_BYTES:
+        raise ValueError(f"{path} has {decimal(size)}, and the limit is {decimal(_MOST_TEXT_BYTES)}")
+    return path
+
+
 def _read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / _MANIFEST
     if not path.is_file():
@@ -138,8 +146,9 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
         raise FileNotFoundError(
             f"{folder} {problem}: make a saved model with `tvm-fp8 compile MODEL -o FOLDER`"
         )
+    text = _not_oversized(path).read_bytes()
     try:
-        manifest = json.loads(path.read_bytes())
+        manifest = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
@@ -153,9 +162,11 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _opened_part(folder: Path, part: "Part") -> Iterator[BinaryIO]:
+def _opened_part(folder: Path, part: "Part", check_size: Callable[[Path], object]) -> Iterator[BinaryIO]:
+    """The size is checked first, since the checksum of a huge file would take minutes."""
     if not _OUR_FILE.fullmatch(part.file):
         raise ValueError(f"{folder / _MANIFEST} names the file {part.file!r}, which no saved model has")
+    check_size(folder / part.file)
     with (folder / part.file).open("rb") as file:
         if hashlib.file_digest(file, "sha256").hexdigest() != part.sha256:
             raise ValueError(f"{file.name} is cut short or changed: its checksum is not the manifest's")
@@ -191,22 +202,24 @@ def load(folder: Path, device: Device | None = None) -> Program:
     """The weights go to `device`, or else to the host."""
     from .manifest import validated  # pydantic is slow to import, and only loading needs it
 
-    fields = _read_manifest(folder)
+    fields, place = _read_manifest(folder), device or tvm.cpu()
     try:
         manifest = validated(fields, folder / _MANIFEST)
         check_dtype(manifest.dtype)
-        with _opened_part(folder, manifest.graph) as file:
+        with _opened_part(folder, manifest.graph, _not_oversized) as file:
             graph = tvm.ir.load_json(file.read().decode())
         _check_graph(graph)
         signature = _read_signature(manifest, graph["main"])
         names = [str(param.name) for param in list(graph["main"].params)[len(signature.inputs) :]]
-        with _opened_part(folder, manifest.weights) as file:
-            weights = weights_file.read(file, names, device or tvm.cpu())
+        with _opened_part(
+            folder, manifest.weights, lambda path: weights_file.check_size(path, place)
+        ) as file:
+            weights = weights_file.read(file, names, place)
     except (KeyError, IndexError, TypeError) as error:
         raise ValueError(f"{folder / _MANIFEST} is damaged: {type(error).__name__}: {error}") from error
     report = Report(
         manifest.report, manifest.quality, **{name: getattr(manifest, name) for name in _MORE_OF_A_REPORT}
     )
-    tokenizer = read_utf8(folder / _TOKENIZER) if (folder / _TOKENIZER).is_file() else None
+    tokenizer = read_utf8(_not_oversized(folder / _TOKENIZER)) if (folder / _TOKENIZER).is_file() else None
     decoder = Decoder(**dict(manifest.decoder)) if manifest.decoder else None
     return Program(graph, weights, signature, report, tokenizer, manifest.arch, decoder)

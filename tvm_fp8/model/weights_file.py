@@ -5,15 +5,19 @@ import json
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import BinaryIO
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
+from rich.filesize import decimal
 from tvm.runtime import Device, Tensor
 
 from ..compat.current_gpu import restoring_current_gpu
 from ..relax.weights import Weight
+from ..runtime import memory
 
 _PIECE = 8 << 20  # bytes
+_MOST_HEADER_BYTES = 100_000_000  # as in the safetensors library
 _DTYPES = {
     "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "BF16": "bfloat16", "F16": "float16",
     "F32": "float32", "F64": "float64", "BOOL": "bool", "U8": "uint8", "I8": "int8", "I16": "int16",
@@ -41,13 +45,33 @@ def pieces(weights: Mapping[str, Tensor]) -> Iterator[bytes]:
             yield piece.tobytes()
 
 
+def _header(file: BinaryIO) -> tuple[dict[str, Any], int]:
+    """The tensors' entries, and the bytes that they take."""
+    length = int.from_bytes(file.read(8), "little")
+    try:
+        return dict(json.loads(file.read(min(length, _MOST_HEADER_BYTES)))), length
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"{file.name} is cut short or changed: its header is not JSON") from error
+
+
+def check_size(path: Path, device: Device) -> None:
+    with path.open("rb") as file:
+        header, length = _header(file)
+    try:
+        size = max(
+            (each["data_offsets"][1] for name, each in header.items() if name != "__metadata__"), default=0
+        )
+    except (LookupError, TypeError) as error:
+        raise ValueError(f"{path} is cut short or changed: its header lacks a tensor's place") from error
+    if (found := path.stat().st_size) != 8 + length + size:
+        raise ValueError(f"{path} is cut short or changed: it has {found} bytes, not {8 + length + size}")
+    if size > (total := memory.total_bytes(device)):
+        raise MemoryError(f"{path} has {decimal(size)}, and {memory.name_of(device)} has {decimal(total)}")
+
+
 def read(file: BinaryIO, names: Sequence[str], device: Device) -> dict[str, Tensor]:
     """Raises KeyError or TypeError if the file is not as it should be."""
-    size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
-    try:
-        header = json.loads(file.read(min(length, size)))
-    except ValueError as error:
-        raise TypeError(f"the header of {file.name} is not JSON") from error
+    size, (header, length) = os.fstat(file.fileno()).st_size, _header(file)
 
     def piece(start: int, end: int, _: Device) -> np.ndarray:
         return np.frombuffer(os.pread(file.fileno(), min(_PIECE, end - start), 8 + length + start), np.uint8)

@@ -17,6 +17,7 @@ from ..numerics.scaling import Encoding
 from ..ops.operands import tensor_operands
 from ..quantization.stacks import matrix_rows, quantize_stack, stack_encoding
 from ..quantization.weights import quantize_weight
+from ..runtime import memory
 from ..runtime.tensors import wrap
 from ..support.garbage import return_freed_memory
 from . import graph
@@ -61,7 +62,7 @@ class Weight:
     def load(self, device: Device) -> Tensor:
         """A copy of its own."""
         with restoring_current_gpu(device):
-            tensor, start = tvm.runtime.empty(self.shape, self.dtype, device), 0
+            tensor, start = memory.empty(self.shape, self.dtype, device, "the model's weights"), 0
             for part in self.parts:
                 start += _copy(part(device), tensor, start)
         if start != self.nbytes:

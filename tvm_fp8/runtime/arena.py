@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import tvm
+from rich.filesize import decimal
 
+from . import memory
 from .tensors import Device
 
 _LEAST_BYTES = 512
@@ -30,7 +32,8 @@ class Arena:
         if name not in self.blocks:
             # Up to an eighth is spare, so that inputs which grow a little with each call seldom move it.
             step = max(_LEAST_BYTES, 2 ** size.bit_length() // 16)
-            self.blocks[name] = tvm.runtime.empty((max(1, -(-size // step)) * step,), "uint8", self._device)
+            what = f"a call that needs a block of {decimal(size)}"
+            self.blocks[name] = memory.empty((max(1, -(-size // step)) * step,), "uint8", self._device, what)
         return self.blocks[name]
 
     def tensor(self, name: str, shape: Sequence[int], dtype: str) -> tvm.runtime.Tensor:

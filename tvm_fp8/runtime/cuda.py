@@ -30,9 +30,14 @@ def _function(name: str, keeps_gil: bool = False) -> Any:
     return getattr((ctypes.PyDLL if keeps_gil else ctypes.CDLL)(_RUNTIME), name)
 
 
+def forget_error() -> None:
+    """CUDA keeps its last error, which torch would report as its own."""
+    _function("cudaGetLastError")()
+
+
 def _call(name: str, *args: Any, keeps_gil: bool = False) -> None:
     if status := _function(name, keeps_gil)(*args):
-        _function("cudaGetLastError")()  # or else torch would report it as its own
+        forget_error()
         describe = _function("cudaGetErrorString")
         describe.restype = ctypes.c_char_p
         kind = _SpoiledCaptureError if status == _CAPTURE_INVALIDATED else RuntimeError

@@ -13,6 +13,7 @@ import tvm_ffi
 from ..compat.current_gpu import restoring_current_gpu
 from ..compat.empty_strides import with_compact_strides
 from ..numerics.formats import Format, is_built_in
+from . import memory
 
 # What a GPU's vector loads and TMA need of a tensor's address.
 GPU_ALIGNMENT = 16
@@ -169,7 +170,7 @@ class _TVM(Tensor):
         return fmt.bits % 8 == 0  # TVM's tensors pack narrower codes
 
     def new(self, shape: Sequence[int], dtype: str) -> Tensor:
-        return _TVM(tvm.runtime.empty(tuple(shape), dtype, self.value.device), "the result")
+        return _TVM(memory.empty(shape, dtype, self.value.device, "the result"), "the result")
 
     def numpy(self) -> np.ndarray:
         return self.value.numpy()

@@ -76,6 +76,8 @@ def test_shipped_records_name_configs_that_exist_and_suit_one_count_of_sms(monke
     monkeypatch.setattr(records, "sm_count", lambda: 132)
     picks = Records.open(None, target).picks
     assert picks and all(pick.kernel == shipped_layer(pick).key for pick in picks)
+    folder = records.shipped_folder(target)
+    assert read_trials(folder, target) == read_trials(folder, target, is_shipped=True)
     assert len({pick.kernel for pick in picks}) == len(LLAMA_3_8B + QWEN_2_5_7B)
     for pick in (each for each in picks if each.config != "default"):
         assert pick.config in {each.config for each in shipped_layer(pick).candidates(target)}
@@ -184,6 +186,9 @@ def test_records_that_an_editor_saved_are_read_and_added_to(resave, tmp_path):
         (RECORDS, lambda text: text[:-40], "record 2 of .* is damaged"),
         (RECORDS, lambda text: b"{}\n" + text, "record 1 of .* is damaged"),
         (RECORDS, lambda text: text.replace(b"[1.0]", b"[NaN]"), "record 2 of .* is damaged"),
+        (RECORDS, lambda text: text.replace(b"[1.0]", b"[true]"), "record 2 of .* is damaged"),
+        (RECORDS, lambda text: text.replace(b"fp8.config", b"fp8.confg"), "record 1 of .* is damaged"),
+        (RECORDS, lambda text: text.replace(b"5-9", b"0-9"), "record 1 of .* is damaged"),
         (RECORDS, lambda text: text.replace(b"5-9", b"9-5"), "record 1 of .* is damaged"),
         (RECORDS, lambda text: text.decode().encode("utf-16"), "not UTF-8"),
         (RECORDS, lambda text: text.replace(b"tvm_fp8.", b"other."), "not written by tvm_fp8"),
