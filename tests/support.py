@@ -14,6 +14,7 @@ import torch
 import tvm
 import tvm_ffi
 from references import decoded
+from safetensors.torch import load_file
 from tvm import relax, s_tir, te, tirx
 
 import tvm_fp8 as fp8
@@ -129,6 +130,10 @@ def assert_same_floats(got, expected):
     np.testing.assert_array_equal(got, expected)
     numbers = ~np.isnan(expected)
     np.testing.assert_array_equal(np.signbit(got[numbers]), np.signbit(expected[numbers]))
+
+
+def tensors_in(folder):
+    return {key: each for path in folder.glob("*.safetensors") for key, each in load_file(path).items()}
 
 
 def tvm_device(target):

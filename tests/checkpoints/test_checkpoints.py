@@ -13,6 +13,7 @@ import torch
 import transformers
 from emulation import BLOCKS, assert_same_but_for_ties, emulated, rounded
 from safetensors.torch import load_file, save_file
+from support import tensors_in
 from tiny_models import saved_with_tokenizer, tiny
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
@@ -25,21 +26,12 @@ LAYER = "model.layers.0.mlp.up_proj"
 # Seeded one-layer Llamas from NVIDIA ModelOpt 0.49's export_hf_checkpoint. Each .npy has its simulation's
 # logits for the tokens 0 to 15, or for MX, which it simulates only on a GPU, the unquantized model's.
 MODELOPT = Path(__file__).with_name("modelopt")
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     return saved_with_tokenizer("square", tmp_path_factory.mktemp("original"))
-
-
-def tensors_in(folder):
-    return {key: each for path in folder.glob("*.safetensors") for key, each in load_file(path).items()}
 
 
 def edit_config(folder, **changes):

@@ -8,7 +8,8 @@ import torch
 import transformers
 from decoders import decoder, prompts_of
 from emulation import assert_same_but_for_ties, rounded
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
+from support import tensors_in
 
 import tvm_fp8 as fp8
 from tvm_fp8.torch import load_checkpoint, quantize_, quantize_checkpoint
@@ -16,10 +17,6 @@ from tvm_fp8.torch import load_checkpoint, quantize_, quantize_checkpoint
 IDS = torch.tensor(prompts_of(12, 12))
 BLOCKS = fp8.Recipe(weights=(64, 32), activations=(1, 32))
 pytestmark = pytest.mark.filterwarnings("ignore:transformers' own from_pretrained")
-
-
-def tensors_in(folder):
-    return {key: each for path in folder.glob("*.safetensors") for key, each in load_file(path).items()}
 
 
 def assert_same_files(a, b):

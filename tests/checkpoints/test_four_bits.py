@@ -10,7 +10,8 @@ import torch
 import transformers
 from decoders import decoder
 from emulation import NARROW, assert_same_but_for_ties
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
+from support import tensors_in
 from tiny_models import tiny
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -22,16 +23,7 @@ LAYER = "model.layers.0.mlp.up_proj"
 # Seeded one-layer Llamas from NVIDIA ModelOpt 0.49's export_hf_checkpoint. Each .npy has the values that its
 # own dequantize gives for LAYER.
 MODELOPT = Path(__file__).with_name("modelopt")
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
-
-
-def tensors_in(folder):
-    return {key: each for path in folder.glob("*.safetensors") for key, each in load_file(path).items()}
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 def rewritten(folder, tensors=(), **config):

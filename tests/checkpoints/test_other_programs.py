@@ -8,7 +8,8 @@ import pytest
 import torch
 import transformers
 from emulation import assert_same_but_for_ties
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
+from support import tensors_in
 from tiny_models import saved_with_tokenizer, tiny
 
 import tvm_fp8 as fp8
@@ -18,16 +19,7 @@ from tvm_fp8.torch.stack import Stack
 
 IDS = torch.randint(2, 90, (2, 12), generator=torch.Generator().manual_seed(0))
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
-
-
-def tensors_in(folder):
-    return {key: each for path in folder.glob("*.safetensors") for key, each in load_file(path).items()}
+pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 def config_in(folder):

@@ -29,7 +29,10 @@ def in_a_new_process(*args, without):
 
 def test_the_demo_as_json(run, target):
     code, out = run("demo", "--json", "--target", target)
-    assert code == 0 and all(0.005 < each["error"] < 0.06 for each in json.loads(out)["runs"])
+    facts = json.loads(out)
+    assert code == 0 and all(0.005 < each["error"] < 0.06 for each in (*facts["runs"], facts["attention"]))
+    assert all(each["error"] < each["error_nvfp4"] < 0.2 for each in facts["runs"])
+    assert facts["bytes_nvfp4"] < 0.15 * facts["bytes_float32"] < facts["bytes_fp8"]
 
 
 def test_info_says_what_is_missing_and_how_to_get_it(run):

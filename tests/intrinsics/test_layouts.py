@@ -8,7 +8,7 @@ from tvm_fp8.intrinsics import mma
 from tvm_fp8.intrinsics.layouts import (
     PAIRS,
     QUADS,
-    a_fragment_position,
+    accumulator_owner,
     accumulator_position,
     row_for_quads,
     shared_offset,
@@ -96,7 +96,10 @@ def test_wgmma_accumulators_cover_a_tile_once():
 def test_wgmma_fragments():
     """Thread 37 is lane 5 of warp 1: group 1, second in its group."""
     assert [accumulator_position(37, i) for i in range(5)] == [(17, 2), (17, 3), (25, 2), (25, 3), (17, 10)]
-    assert [a_fragment_position(37, i) for i in range(4)] == [(17, 2), (25, 2), (17, 10), (25, 10)]
+    assert [accumulator_position(37, 2 * i) for i in range(4)] == [(17, 2), (25, 2), (17, 10), (25, 10)]
+    assert all(
+        accumulator_owner(*accumulator_position(t, i)) == (t, i) for t in range(128) for i in range(64)
+    )
 
 
 def test_the_swizzle_spreads_a_column_over_all_banks_and_permutes_each_row():

@@ -8,8 +8,8 @@ import tvm_fp8 as fp8
 
 # The path, the operands, the stages of the pipeline, and the instruction that it must give.
 CASES = [
-    ("native", "e4m3", "e5m2", 1, "QGMMA.64x128x32.F32.E4M3.E5M2"),
-    ("native", "e4m3", "e4m3", 3, "QGMMA.64x128x32.F32.E4M3.E4M3"),
+    ("native", "e4m3", "e5m2", 1, "QGMMA.64x64x32.F32.E4M3.E5M2"),
+    ("native", "e4m3", "e4m3", 3, "QGMMA.64x64x32.F32.E4M3.E4M3"),
     ("shared", "e4m3", "bfloat16", 1, "HGMMA.64x128x16.F32.BF16"),
     ("shared", "float16", "float16", 4, "HGMMA.64x128x16.F32"),
     ("register", "e4m3", "float16", 1, "HGMMA.64x128x16.F32"),

@@ -50,9 +50,9 @@ def _on_wgmma(cast: Path, names: list[str], wide: str, scope: str) -> Intrinsics
     return Intrinsics(
         load_a=tensorize_wgmma.register_load(names[0], wide, source) if holds_a else None,
         load_b=None,
-        fill=tensorize_wgmma.register_fill(),
+        fill=tensorize.register_fill("float32", wgmma.ROWS, tensorize_wgmma.COLUMNS),
         multiply=tensorize_wgmma.register_multiply(held[0], held[1], scope, holds_a),
-        store=tensorize_wgmma.register_store(),
+        store=tensorize.register_store("float32", wgmma.ROWS, tensorize_wgmma.COLUMNS),
         stage_a=None if holds_a else stage_a,
         stage_b=stage_b,
         a_dtype=held[0],
@@ -117,9 +117,9 @@ def tensor_intrins(
     return Intrinsics(
         load_a=loads[0],
         load_b=loads[1],
-        fill=tensorize.register_fill(accumulate),
+        fill=tensorize.register_fill(accumulate, ROWS, ROWS),
         multiply=tensorize.register_multiply(held[0], held[1], accumulate, layout),
-        store=tensorize.register_store(accumulate),
+        store=tensorize.register_store(accumulate, ROWS, ROWS),
         stage_a=stages[0],
         stage_b=stages[1],
         a_dtype=held[0],

@@ -40,9 +40,10 @@ def accumulator_position(thread: Any, index: Any) -> tuple[Any, Any]:
     return thread // 32 * 16 + row, column
 
 
-def a_fragment_position(thread: Any, index: Any) -> tuple[Any, Any]:
-    """The row and first column of the two 16-bit values in a thread's `index`-th register of wgmma's A."""
-    return accumulator_position(thread, index * 2)
+def accumulator_owner(row: Any, column: Any) -> tuple[Any, Any]:
+    """The inverse of `accumulator_position`."""
+    lane, index = PAIRS.owner(row % 16, column)
+    return row // 16 * 32 + lane, index
 
 
 def swizzled(row: Any, byte: Any, row_bytes: int = SWIZZLE_BYTES) -> Any:

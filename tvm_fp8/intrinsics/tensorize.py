@@ -13,7 +13,7 @@ from tvm import ir, s_tir
 from tvm.script import tirx as T
 
 from . import mma
-from .layouts import PAIRS, Fragment
+from .layouts import PAIRS, Fragment, accumulator_owner, accumulator_position
 from .mma import DEPTH, ROWS
 from .ptx import PTX_TYPES, WARP, register
 from .widen import widen_quad
@@ -181,53 +181,63 @@ def register_multiply(a_dtype: str, b_dtype: str, dtype: str, layout: Fragment) 
     return registered(f"{mma.short_name(name)}_run{layout.run}", define)
 
 
+def _fragment_shape(rows: int, columns: int) -> tuple[int, int]:
+    """The accumulators of mma and of wgmma are alike: each warp holds 16 rows."""
+    threads = rows // ROWS * WARP
+    return threads, rows * columns // threads
+
+
 @functools.cache
-def register_fill(dtype: str) -> str:
+def register_fill(dtype: str, rows: int, columns: int) -> str:
+    threads, sums = _fragment_shape(rows, columns)
+
     def define(describes: bool) -> Any:
         @T.prim_func(s_tir=True)
         def fill(result: T.handle) -> None:
-            c = matched(result, (WARP, 8), dtype, "local")
+            c = matched(result, (threads, sums), dtype, "local")
             with T.sblock("root"):
                 T.reads()
-                T.writes(c[0:WARP, 0:8])
+                T.writes(c[0:threads, 0:sums])
                 if describes:
-                    for row, column in T.grid(ROWS, ROWS):
+                    for row, column in T.grid(rows, columns):
                         with T.sblock("fill"):
                             i, j = T.axis.remap("SS", [row, column])
-                            at = T.meta_var(PAIRS.owner(i, j))
+                            at = T.meta_var(accumulator_owner(i, j))
                             c[at[0], at[1]] = T.FloatImm(dtype, 0)
                 else:
-                    for index in T.unroll(8):
+                    for index in T.unroll(sums):
                         c[0, index] = T.FloatImm(dtype, 0)
 
         return fill
 
-    return registered(f"fill_{dtype}", define)
+    return registered(f"fill_{rows}x{columns}_{dtype}", define)
 
 
 @functools.cache
-def register_store(dtype: str) -> str:
+def register_store(dtype: str, rows: int, columns: int) -> str:
+    threads, sums = _fragment_shape(rows, columns)
+
     def define(describes: bool) -> Any:
         @T.prim_func(s_tir=True)
         def store(source: T.handle, result: T.handle) -> None:
             pitch = T.int32()
-            c = matched(source, (WARP, 8), dtype, "local")
-            tile = matched(result, (ROWS, ROWS), dtype, "global", strides=[pitch, 1])
+            c = matched(source, (threads, sums), dtype, "local")
+            tile = matched(result, (rows, columns), dtype, "global", strides=[pitch, 1])
             with T.sblock("root"):
-                T.reads(c[0:WARP, 0:8])
-                T.writes(tile[0:ROWS, 0:ROWS])
+                T.reads(c[0:threads, 0:sums])
+                T.writes(tile[0:rows, 0:columns])
                 if describes:
-                    for row, column in T.grid(ROWS, ROWS):
+                    for row, column in T.grid(rows, columns):
                         with T.sblock("store"):
                             i, j = T.axis.remap("SS", [row, column])
-                            at = T.meta_var(PAIRS.owner(i, j))
+                            at = T.meta_var(accumulator_owner(i, j))
                             tile[i, j] = c[at[0], at[1]]
                 else:
-                    for lane in T.thread_binding(WARP, "threadIdx.x"):
-                        for index in T.unroll(8):
-                            at = T.meta_var(PAIRS.position(lane, index))
+                    for thread in T.thread_binding(threads, "threadIdx.x"):
+                        for index in T.unroll(sums):
+                            at = T.meta_var(accumulator_position(thread, index))
                             tile[at[0], at[1]] = c[0, index]
 
         return store
 
-    return registered(f"store_{dtype}", define)
+    return registered(f"store_{rows}x{columns}_{dtype}", define)

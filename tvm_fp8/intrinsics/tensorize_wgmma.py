@@ -12,9 +12,9 @@ from tvm import DataType, ir
 from tvm.script import tirx as T
 
 from . import wgmma
-from .layouts import PAIRS, SWIZZLE_BYTES, accumulator_position
+from .layouts import SWIZZLE_BYTES, accumulator_owner, accumulator_position
 from .mma import CHUNK_BYTES
-from .ptx import PTX_TYPES, WARP, WARPGROUP, assign, emit, pin, register
+from .ptx import PTX_TYPES, WARPGROUP, assign, emit, pin, register
 from .tensorize import matched, registered, set_words, words_of
 from .wgmma import ROWS
 from .widen import widen_pair
@@ -28,19 +28,13 @@ def depth_of(dtype: str) -> int:
     return SWIZZLE_BYTES // DataType(dtype).itemsize
 
 
-def _owner(row: Any, column: Any) -> tuple[Any, Any]:
-    """The inverse of `accumulator_position`."""
-    lane, index = PAIRS.owner(row % 16, column)
-    return row // 16 * WARP + lane, index
-
-
 def _in_cores(row: Any, k: Any, dtype: str) -> tuple:
     run = depth_of(dtype) // _CHUNKS
     return row // _CORE_ROWS, k // run, row % _CORE_ROWS, k % run
 
 
 def fragment_layout(columns: int) -> Callable[[Any, Any], tuple]:
-    return lambda i, j: (i // ROWS, j // columns, *_owner(i % ROWS, j % columns))
+    return lambda i, j: (i // ROWS, j // columns, *accumulator_owner(i % ROWS, j % columns))
 
 
 def shared_layout(dtype: str) -> Callable[[Any, Any], tuple]:
@@ -108,7 +102,7 @@ def register_multiply(a_dtype: str, b_dtype: str, scope: str, holds_a: bool) -> 
         return _shared_tile(handle, ROWS, a_dtype, scope)
 
     def product(a: ir.Var, b: ir.Var, i: ir.Expr, j: ir.Expr, k: ir.Expr) -> ir.Expr:
-        x = a[_owner(i, k) if holds_a else _in_cores(i, k, a_dtype)]
+        x = a[accumulator_owner(i, k) if holds_a else _in_cores(i, k, a_dtype)]
         return x.astype("float32") * b[_in_cores(j, k, b_dtype)].astype("float32")
 
     def define(describes: bool) -> Any:
@@ -124,7 +118,7 @@ def register_multiply(a_dtype: str, b_dtype: str, scope: str, holds_a: bool) -> 
                     for row, column, step in T.grid(ROWS, COLUMNS, depth):
                         with T.sblock("multiply"):
                             i, j, k = T.axis.remap("SSR", [row, column, step])
-                            at = T.meta_var(_owner(i, j))
+                            at = T.meta_var(accumulator_owner(i, j))
                             c[at[0], at[1]] += product(a, b, i, j, k)
                 else:
                     for _ in T.thread_binding(WARPGROUP, "threadIdx.x"):
@@ -165,7 +159,7 @@ def register_load(source_dtype: str, dtype: str, scope: str) -> str:
                     for row, column in T.grid(ROWS, depth):
                         with T.sblock("load"):
                             i, k = T.axis.remap("SS", [row, column])
-                            at = T.meta_var(_owner(i, k))
+                            at = T.meta_var(accumulator_owner(i, k))
                             fragment[at[0], at[1]] = tile[i, k].astype(dtype)
                 else:
                     for thread in T.thread_binding(WARPGROUP, "threadIdx.x"):
@@ -174,55 +168,3 @@ def register_load(source_dtype: str, dtype: str, scope: str) -> str:
         return load
 
     return registered(f"wgmma_load_{scope}_{PTX_TYPES[source_dtype]}_{PTX_TYPES[dtype]}", define)
-
-
-@functools.cache
-def register_fill() -> str:
-    def define(describes: bool) -> Any:
-        @T.prim_func(s_tir=True)
-        def fill(result: T.handle) -> None:
-            c = matched(result, (WARPGROUP, _SUMS), "float32", "local")
-            with T.sblock("root"):
-                T.reads()
-                T.writes(_whole(c))
-                if describes:
-                    for row, column in T.grid(ROWS, COLUMNS):
-                        with T.sblock("fill"):
-                            i, j = T.axis.remap("SS", [row, column])
-                            at = T.meta_var(_owner(i, j))
-                            c[at[0], at[1]] = T.float32(0)
-                else:
-                    for index in T.unroll(_SUMS):
-                        c[0, index] = T.float32(0)
-
-        return fill
-
-    return registered("wgmma_fill", define)
-
-
-@functools.cache
-def register_store() -> str:
-    def define(describes: bool) -> Any:
-        @T.prim_func(s_tir=True)
-        def store(source: T.handle, result: T.handle) -> None:
-            pitch = T.int32()
-            c = matched(source, (WARPGROUP, _SUMS), "float32", "local")
-            tile = matched(result, (ROWS, COLUMNS), "float32", "global", strides=[pitch, 1])
-            with T.sblock("root"):
-                T.reads(_whole(c))
-                T.writes(_whole(tile))
-                if describes:
-                    for row, column in T.grid(ROWS, COLUMNS):
-                        with T.sblock("store"):
-                            i, j = T.axis.remap("SS", [row, column])
-                            at = T.meta_var(_owner(i, j))
-                            tile[i, j] = c[at[0], at[1]]
-                else:
-                    for thread in T.thread_binding(WARPGROUP, "threadIdx.x"):
-                        for index in T.unroll(_SUMS):
-                            at = T.meta_var(accumulator_position(thread, index))
-                            tile[at[0], at[1]] = c[0, index]
-
-        return store
-
-    return registered("wgmma_store", define)
