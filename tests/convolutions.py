@@ -3,6 +3,7 @@
 import random
 
 import torch
+from references import E2M5
 from support import as_float64, assert_linear, encoding
 
 import tvm_fp8 as fp8
@@ -14,7 +15,6 @@ from tvm_fp8.schedules.core.operator import Operand
 from tvm_fp8.schedules.core.windows import Slide, taps_of
 
 SAME = (Slide(3, before=1, after=1),) * 2
-E2M5 = fp8.Format("e2m5", exponent_bits=2, mantissa_bits=5, bias=1)
 # How the input and the filters are held.
 KINDS = {
     "rowwise": (encoding(), encoding()),

@@ -66,7 +66,7 @@ def test_the_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     subprocess.run(["git", "init", "-q"], check=True)
     Path("examples.py").write_text(RUN + code)  # TVMScript reads its source from a file
-    uses_torch = any(name in code for name in [*STAND_INS, "import transformers"])
+    uses_torch = any(name in code for name in [*STAND_INS, "import transformers", "import torch"])
     result = python("import runpy; runpy.run_path('examples.py')", without=[] if uses_torch else ["torch"])
     assert result.returncode == 0, result.stderr
 
@@ -78,7 +78,14 @@ def test_the_readmes_two_commands_set_up_a_clone(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     result = subprocess.run(demo, shell=True, cwd=clone, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
-    for expected in ("4 of 6 matmuls quantized", "50.3 MB in float32, 12.6 MB in FP8", "Speedup", "Schedule"):
+    for expected in (
+        "4 of 6 matmuls quantized",
+        "12.6 MB",
+        "Four bits",
+        "An FP8 cache",
+        "Speedup",
+        "Schedule",
+    ):
         assert expected in result.stdout
     assert not list(clone.glob(".venv/lib/*/site-packages/torch"))
 

@@ -200,7 +200,7 @@ def test_compile_an_encoder(run, tmp_path):
         (["bench", "--shape", "9999999,9999999,1"], "do not fit"),
         (["bench", "--mlp", "--target", "llvm"], "--mlp measures a GPU"),
         (["bench", "--calls", "--shape", "1,16,16"], "--shape and --calls do not go together"),
-        (["bench", "vit-base", "--target", "llvm"], "resnet-50, not vit-base"),
+        (["bench", "vit-base", "--target", "llvm"], "bert-base, resnet-50, distilgpt2, not vit-base"),
         (["bench", "models", "--casts"], "bench models takes only --target and --json"),
         (["demo", "--target", "tpu"], "not a target"),
     ],

@@ -12,7 +12,8 @@ from tvm_fp8.compat.host_loops import bind_host_loops
 
 
 def test_stock_tvm_cannot_lower_what_dlight_makes_of_a_strided_convolution(monkeypatch):
-    module, _ = fusions.module_of([283])
+    # In TIR, a float32 convolution is left to dlight.
+    module = tvm.relax.transform.LegalizeOps()(fusions.module_of([283])[0])
     assert any("could not lower" in each.declined for each in fp8.explain(fp8.compile(module, HOPPER)))
     monkeypatch.setattr("tvm_fp8.schedules.rules.apply.fails_to_lower", lambda *_: False)
     with pytest.raises(tvm.error.InternalError, match="constant size stack allocation"):

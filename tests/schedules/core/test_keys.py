@@ -3,13 +3,15 @@
 import pytest
 from references import E2M5, NF4
 from support import HOPPER, encoding
-from tvm import te, tirx
+from tvm import te, tirx, topi
 
 import tvm_fp8 as fp8
 from tvm_fp8.lowering.targets import resolve_target
-from tvm_fp8.ops import Attention, GroupedLinear, Linear, Quantize
+from tvm_fp8.ops import Attention, Convolution, GroupedLinear, Linear, Quantize
 from tvm_fp8.schedules.core.formula import Draft, Source, Step
 from tvm_fp8.schedules.core.old_keys import migrated
+from tvm_fp8.schedules.core.operator import Operand
+from tvm_fp8.schedules.core.windows import Slide
 from tvm_fp8.schedules.rules.matmul import recognised
 
 
@@ -116,6 +118,20 @@ def test_grouped_and_gated_layers_keep_their_keys():
     assert GroupedLinear(48, 64, ROW, ROW, None, "float32", epilogue=draft.formula(), groups=5).key == (
         "grouped_linear n=48 k=64 x=float8_e4m3fn/row w=float8_e4m3fn/row out=float32 epilogue=multiply "
         "gated groups=5"
+    )
+
+
+def test_convolutions_keep_their_keys():
+    window, layer = (Slide(3, 2, 1, 1, 0), Slide(1)), Linear(48, 0, ROW, ROW, None, "float16")
+    assert Convolution.of(layer, window, Operand((2, 9, 9, 64), "")).key == (
+        "convolution n=48 k=192 x=float8_e4m3fn/row w=float8_e4m3fn/row out=float16 "
+        "window=3x1/stride/2x1/padding/1+0x0+0"
+    )
+    image, filters = te.placeholder((2, 64, 9), "float8_e5m2"), te.placeholder((48, 64, 3), "float16")
+    out = topi.nn.conv1d(image, filters, 2, 1, out_dtype="float32")
+    assert recognised(te.create_prim_func([image, filters, out]), None).key == (
+        "user_convolution n=48 k=192 a=float8_e5m2 b=float16 out=float32 "
+        "window=3/stride/2/padding/1+1 copies=x+w+out"
     )
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from convolutions import E2M5
+from references import E2M5
 from support import HOPPER, run_tir
 from tvm import te, tirx, topi
 
