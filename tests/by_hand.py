@@ -106,18 +106,15 @@ def on_wgmma(cast, a, b, target, size=(256, 384, 512), stages=1, groups=2):
             if cast == "direct":
                 continue
             schedule.compute_at(copy := schedule.cache_read(copy, 0, "shared.dyn"), ko)
-        # Eight neighbouring threads fill one core matrix.
-        down, across = schedule.get_loops(copy)[-2:]
-        (down, row), (across, vector) = (
-            schedule.split(down, [None, 8]),
-            schedule.split(across, [None, step // 8]),
-        )
-        schedule.reorder(down, across, row, vector)
+        row, across = schedule.get_loops(copy)[-2:]
+        across, vector = schedule.split(across, [None, step // 8])
         if stage:
-            pending.append((schedule.blockize(vector), stage))
+            pending.append((copy := schedule.blockize(vector), stage))
         else:
             schedule.vectorize(vector)
-        _, y, thread = schedule.split(schedule.fuse(down, across, row), [None, groups, 128])
+        if not load:  # padding between the core matrices avoids bank conflicts
+            schedule.storage_align(copy, 0, axis=-3, factor=step, offset=step // 8)
+        _, y, thread = schedule.split(schedule.fuse(row, across), [None, groups, 128])
         schedule.bind(y, "threadIdx.y"), schedule.bind(thread, "threadIdx.x")
 
     schedule.reverse_compute_at(store := schedule.cache_write(product, 0, "local"), group)

@@ -21,7 +21,7 @@ _TRANSPOSED = dict(
     zip(transposed.TOKENS, (302, 336, 374, 417, 449, 496, 536, 560, 648, 689, 779), strict=True)
 )
 _SWAPPED = {(16, 64): 130, (32, 64): 140, (64, 64): 165, (128, 64): 234, (64, 128): 292, (128, 128): 380}
-_SWAPPED |= {(tokens, 128): time for tokens, time in zip(swapped.HALF_TILES, (290, 345, 390), strict=True)}
+_SWAPPED |= {(tokens, 128): time for tokens, time in zip(swapped.HALF_TILES, (250, 315, 390), strict=True)}
 _MIXED = {(16, 64): 220, (32, 64): 260, (64, 64): 335, (128, 64): 455, (32, 128): 460, (64, 128): 560}
 _MIXED |= {(tokens, 128): 250 + 21 * tokens // 5 for tokens in transposed.TOKENS}
 # More for a K tile that has scales of its own, unless a second team hides that.
@@ -62,8 +62,12 @@ def nanoseconds(gemm: Gemm, config: Config, sm_count: int, m: Any, batches: Any 
     each += (_MIXED_SPLIT if parts.is_mixed(gemm) else _SPLIT) * (split > 1)
     batches, sms = likely_batches(gemm) if batches is None else batches, sms_in_reach(split, sm_count)
     blocks = batches * ceil_div(m, tokens) * (ceil_div(gemm.n, rows) * split)
+    waves = ceil_div(blocks, sms)
+    if isinstance(config, swapped.Config) and tokens in swapped.HALF_TILES:
+        # They pay only in a single wave. Later ones overlap nothing, and read all of A again for each column.
+        waves = 2 * waves - 1
     # Idle SMs leave their power and bandwidth to the others.
-    return (ceil_div(blocks, sms) * (7 * sms) + blocks) * each // (8 * sms)
+    return (waves * (7 * sms) + blocks) * each // (8 * sms)
 
 
 def worth_keeping(times: Sequence[np.ndarray], most: int, least_gain: float, fixed: int = 0) -> list[int]:

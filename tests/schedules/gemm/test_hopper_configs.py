@@ -116,3 +116,10 @@ def test_transposed(tokens, k, x_dtype, out_dtype, residual_dtype):
         out_dtype,
         residual_dtype=residual_dtype,
     )
+
+
+@pytest.mark.parametrize("tokens", swapped.HALF_TILES)
+@pytest.mark.parametrize("split", [1, 2])
+def test_swapped_with_half_tiles(tokens, split):
+    config = swapped.Config(128, tokens, split, 1)
+    check(lambda op: swapped.variant(op.gemm, config), 203, 2704, None, torch.bfloat16)
