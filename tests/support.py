@@ -176,7 +176,7 @@ def elementwise(functions, target, *inputs, lanes=1):
 
 
 def kernels_of(executable, arch, folder):
-    """The machine code of each CUDA kernel, which must have no spills and no local memory."""
+    """The machine code of each CUDA kernel, which must have no spills, local memory or lost products."""
     (source,) = cuda_sources(executable.mod)
     cubin = cuda_compiler.compile_cuda(source, arch)
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", cubin.ptxas_report)) == {"0"}
@@ -186,6 +186,8 @@ def kernels_of(executable, arch, folder):
     listing = subprocess.run(
         [tool, "-c", folder / "kernels.cubin"], capture_output=True, text=True, check=True
     )
+    # ptxas leaves this in the place of a group of wgmma instructions that it has dropped.
+    assert "HGMMA.64x8x16.F16 RZ" not in listing.stdout
     return re.split(r"\.section\s+\.text\.", listing.stdout)[1:]
 
 

@@ -39,6 +39,23 @@ def test_small_integers_are_exact(cast, a, b, stages, instruction):
     np.testing.assert_array_equal(got, x @ w.T)
 
 
+@pytest.mark.parametrize(("depth", "stages"), [(128, 1), (256, 1), (512, 3)])
+def test_an_unrolled_loop_keeps_all_its_products(depth, stages, tmp_path):
+    executable = compiled("native", "e4m3", "e4m3", size=(128, 128, depth), stages=stages)
+    (code,) = kernels_of(executable, "sm_90a", tmp_path)
+    assert code.count("QGMMA.64x64x32") == 2 * depth // 32
+    assert code.count("FADD") == 64 * depth // 128
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [128, 256])
+def test_a_short_sum_is_exact(depth):
+    x, w = np.random.default_rng(0).integers(-3, 4, (2, 128, depth)).astype("f4")
+    inputs, size = [each.astype("float8_e4m3fn") for each in (x, w)], (128, 128, depth)
+    got = run_tir(compiled("native", "e4m3", "e4m3", size=size), "cuda", inputs, size[:2], "float32")
+    np.testing.assert_array_equal(got, x @ w.T)
+
+
 @pytest.mark.gpu
 def test_a_long_sum_keeps_the_bits_that_the_fp8_instruction_drops():
     x, w = np.ones((2, 128, 4096), "f4")

@@ -77,12 +77,13 @@ def _multiply(name: str, a: ir.Var, b: ir.Var, c: ir.Var) -> None:
     sums, columns = [c[0, index] for index in range(_SUMS)], _columns_at_once(str(b.dtype))
     # The FP8 instruction keeps about 14 bits, so each tile's products are added to the sums in float32.
     is_promoted = b.dtype.bits == 8
-    partial = wgmma.registers(columns) if is_promoted else sums
     for value in [] if is_promoted else sums:
         pin(value)
     emit("fence.proxy.async.shared::cta")  # plain stores wrote the tiles
     for first in range(0, COLUMNS, columns):
-        tiles = _descriptors(b, first)
+        # Each half has registers of its own. If they shared them, ptxas 13.0 would take both halves' first
+        # `0 + partial` for one value in an unrolled loop, and drop half of the products.
+        tiles, partial = _descriptors(b, first), wgmma.registers(columns) if is_promoted else sums
         emit("wgmma.fence.sync.aligned")
         for step, operands in enumerate(zip(steps, tiles, strict=True)):
             wgmma.multiply(name, partial, *operands, step > 0 or not is_promoted)

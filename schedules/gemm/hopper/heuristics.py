@@ -113,7 +113,9 @@ def _for_few_tokens(gemm: Gemm, tokens: int, sm_count: int) -> swapped.Config:
     heights = (
         (ROWS, 2 * ROWS) if parts.is_mixed(gemm) and tokens > 16 and gemm.n > 2 * ROWS * sm_count else (ROWS,)
     )
-    configs = (config for rows in heights for config in _swapped(gemm, tokens, rows, sm_count))
+    configs = [config for rows in heights for config in _swapped(gemm, tokens, rows, sm_count)]
+    if not configs and tokens > _FEW_TOKENS[0]:  # operands of several terms leave too few registers
+        return _for_few_tokens(gemm, tokens // 2, sm_count)
     return min(configs, key=lambda each: nanoseconds(gemm, each, sm_count, 1))
 
 

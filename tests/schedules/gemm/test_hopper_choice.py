@@ -1,9 +1,13 @@
 """Which of Hopper's kernels the cost model picks. It needs no GPU."""
 
+import itertools
+
 import pytest
-from support import HOPPER, encoding
+from references import E2M5, NF4, POSIT8
+from support import HOPPER, encoding, kernels_of
 
 from tvm_fp8.bench.grids import SEEDED_SHAPES
+from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.ops import Linear
 from tvm_fp8.schedules.core.variant import variant_for
@@ -16,3 +20,28 @@ def test_long_inputs_get_a_persistent_kernel(x):
         variants = Linear(n, k, x, encoding(), None, "bfloat16").variants(resolve_target(HOPPER))
         chosen = {variant_for([m], variants).family for m in range(1100, 20000, 61)}
         assert chosen <= {"hopper_wide", "hopper_transposed"}, (n, k)
+
+
+@pytest.mark.parametrize("fmt", ["e4m3", "e5m2", "e2m1fn", E2M5, NF4, POSIT8], ids=lambda x: str(x)[:18])
+def test_any_operands_get_a_kernel_for_any_m(fmt):
+    scalings, inputs = ["row", "mx", (1, 64), (1, 128), (128, 128)], ["float32", "float16", "bfloat16"]
+    inputs += [encoding(fmt, "row"), encoding("e4m3", (1, 128)), encoding("e4m3", "mx")]
+    for x, scaling, (n, k) in itertools.product(inputs, scalings, [(48, 64), (4096, 4096)]):
+        w = encoding(fmt, scaling, packed=fmt in ("e2m1fn", NF4))
+        variants = Linear(n, k, x, w, "float32", "float32").variants(resolve_target(HOPPER))
+        assert all(variant_for([m], variants).takes([(m, m)]) for m in (1, 17, 33, 64, 65, 5000))
+
+
+def test_operands_of_three_terms_each_fit_the_registers(tmp_path):
+    op = Linear(48, 64, "float32", encoding(NF4, (1, 64), True), "float32", "float32")
+    executable = build(op.function(op.variants(target := resolve_target(HOPPER))), target)
+    assert all("HGMMA" in code for code in kernels_of(executable, "sm_90a", tmp_path))
+
+
+@pytest.mark.parametrize("family", ["hopper_wide tile_n=256", "hopper_transposed tokens=256"])
+def test_both_halves_of_a_tile_are_multiplied_when_k_is_one_tile(family, tmp_path):
+    """With no loop around them, ptxas can take the two halves' sums for the same."""
+    op, target = Linear(4096, 128, encoding(), encoding(), None, "bfloat16"), resolve_target(HOPPER)
+    variant = next(each for each in op.candidates(target) if each.config.startswith(family))
+    (code,) = kernels_of(build(op.function([variant]), target), "sm_90a", tmp_path)
+    assert code.count("QGMMA") == 8
