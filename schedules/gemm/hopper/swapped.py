@@ -219,7 +219,8 @@ class _Share:
             if stages.a_loader:
                 stages.a_loader.prefetch_map(self.tile.row)
             # The kernel before may be writing the weights, so they can go no nearer than L2.
-            is_short = self.gemm.b.packed and self.config.split == 1
+            # Packed rows gain from a long prefetch only where K is split among blocks of the fewest tokens.
+            is_short = self.gemm.b.packed and (self.config.split == 1 or self.config.tokens > 16)
             ahead = _PREFETCHED_PACKED_BYTES if is_short else _PREFETCHED_BYTES
             count = ahead * 8 // (self.tile_k * self.gemm.b.bits)
             with T.serial(T.min(count, self.k_tiles), unroll=False) as k_tile:
