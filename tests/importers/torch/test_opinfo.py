@@ -113,8 +113,8 @@ def test_each_kind_of_kernel_on_a_gpu(opinfo):
 def test_each_kind_of_kernel_passes_the_cuda_compiler(opinfo):
     imported, left_out = opinfo.import_batch(one_of_each_kind(opinfo))
     assert not left_out
-    (source,) = cuda_sources(opinfo.built(imported, resolve_target(HOPPER)).mod)
-    assert source.count("__global__") >= len(KINDS)
+    sources = cuda_sources(opinfo.built(imported, resolve_target(HOPPER)).mod)
+    assert "".join(sources).count("__global__") >= len(KINDS)
 
 
 @pytest.mark.slow

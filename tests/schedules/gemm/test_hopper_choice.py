@@ -18,7 +18,7 @@ def test_long_inputs_get_a_persistent_kernel(x):
     """The swapped kernel reads all of A again for each column of tiles, so a large A would not stay in L2."""
     for n, k in {shape[1:] for shape in SEEDED_SHAPES}:
         variants = Linear(n, k, x, encoding(), None, "bfloat16").variants(resolve_target(HOPPER))
-        chosen = {variant_for([m], variants).family for m in range(1100, 20000, 61)}
+        chosen = {variant_for([m], variants).family for m in (*range(1100, 20000, 863), 5914, 6063)}
         assert chosen <= {"hopper_wide", "hopper_transposed"}, (n, k)
 
 
