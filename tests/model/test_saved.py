@@ -202,8 +202,8 @@ def test_a_damaged_folder_is_named(folder, damage, error, message):
 @pytest.mark.parametrize("pattern", ["manifest.json", "graph*", "weights*", "tokenizer.json"])
 def test_an_oversized_file_is_refused_unread(folder, pattern):
     (folder / "tokenizer.json").write_text("{}")
-    os.truncate(path := next(folder.glob(pattern)), 2**40)  # a hole, which takes no room on the disk
-    with pytest.raises(ValueError, match=f"{path.name} (has 1.1 TB|is cut short or changed)"):
+    os.truncate(path := next(folder.glob(pattern)), 2**43)  # a hole, which takes no room on the disk
+    with pytest.raises(ValueError, match=f"{path.name} (has 8.8 TB|is cut short or changed)"):
         fp8.load_model(folder, "llvm")
 
 

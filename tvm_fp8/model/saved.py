@@ -24,6 +24,7 @@ from ..importers.decoder import Decoder
 from ..importers.signature import Input, Signature
 from ..quantization.precision import check_dtype
 from ..quantization.report import Report
+from ..runtime.memory import total_bytes
 from ..support.files import check_folder, locked, read_utf8, write_atomically, written_on_exit
 from . import weights_file
 from .program import Program
@@ -38,7 +39,7 @@ _OUR_FILE = re.compile(r"(graph|weights)-[0-9a-f]{16}\.(json|safetensors)")
 _LEFT_BY_A_KILL = re.compile(
     rf"\.({_OUR_FILE.pattern}|(manifest|tokenizer)\.json)\.([0-9a-f]{{32}}\.partial|earlier)"
 )
-_MOST_TEXT_BYTES = 256_000_000  # of a file that is read whole
+_MOST_TEXT_BYTES = 256_000_000  # of a manifest or a tokenizer
 _MORE_OF_A_REPORT = "attention", "dtype", "dtype_reason", "other_weights"
 _CALLS_OUT = re.compile(r"call_|invoke_|closure|\.(vm|builtin|memory)\.|print|assert")
 
@@ -133,10 +134,15 @@ def _write(program: Program, folder: Path) -> None:
             path.unlink()
 
 
-def _not_oversized(path: Path) -> Path:
-    if (size := path.stat().st_size) > _MOST_TEXT_BYTES:
-        raise ValueError(f"{path} has {decimal(size)}, and the limit is {decimal(_MOST_TEXT_BYTES)}")
+def _not_oversized(path: Path, limit: int = _MOST_TEXT_BYTES) -> Path:
+    if (size := path.stat().st_size) > limit:
+        raise ValueError(f"{path} has {decimal(size)}, and the limit is {decimal(limit)}")
     return path
+
+
+def _check_graph_size(path: Path) -> None:
+    """Its constants may be of any size, but the host must hold it both as bytes and as text."""
+    _not_oversized(path, total_bytes(tvm.cpu()) // 2)
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
@@ -206,7 +212,7 @@ def load(folder: Path, device: Device | None = None) -> Program:
     try:
         manifest = validated(fields, folder / _MANIFEST)
         check_dtype(manifest.dtype)
-        with _opened_part(folder, manifest.graph, _not_oversized) as file:
+        with _opened_part(folder, manifest.graph, _check_graph_size) as file:
             graph = tvm.ir.load_json(file.read().decode())
         _check_graph(graph)
         signature = _read_signature(manifest, graph["main"])
