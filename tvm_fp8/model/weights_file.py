@@ -46,7 +46,7 @@ def pieces(weights: Mapping[str, Tensor]) -> Iterator[bytes]:
 
 
 def _header(file: BinaryIO) -> tuple[dict[str, Any], int]:
-    """The tensors' entries, and the bytes that they take."""
+    """The tensors' entries, and the header's own length in bytes."""
     length = int.from_bytes(file.read(8), "little")
     try:
         return dict(json.loads(file.read(min(length, _MOST_HEADER_BYTES)))), length

@@ -112,7 +112,7 @@ class Quantized(Held):
                 return None
         is_direct = not torch.compiler.is_compiling() and _is_plain(x, None)
         outputs = (calls.run_several if is_direct else operators.linears)(x, operands, self._scheme_text)
-        shared_input.keep(x, "results", results := dict(zip(self._siblings, outputs, strict=False)))
+        shared_input.keep(x, "results", results := dict(zip(self._siblings, outputs, strict=True)))
         return results
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
