@@ -52,7 +52,7 @@ class _Appender(HeadWriter):
         return self.half // self.run if self.holds_both else super().lanes
 
     def _angles(self, row: ir.Expr, column: ir.Expr, count: int) -> list[list[ir.Expr]]:
-        """Their cosines and their sines."""
+        """The cosines and the sines of some columns' angles."""
         start = offset(T.truncmod(row // self.problem.heads, self.tensors.sizes[1]), 2 * self.half, column)
         return [self.neighbours(self.tensors[name], start, count) for name in ("cos", "sin")]
 
@@ -77,7 +77,7 @@ class _Appender(HeadWriter):
             for x, other, c, s in zip(own, others, cos, sin, strict=True)
         ]
 
-    def destination(self, row: ir.Expr, lane: ir.Expr | None) -> tuple[ir.Expr, ir.Expr]:
+    def destination(self, row: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
         if not (tokens := self.page_tokens):
             return row, tirx.const(True)
         heads = self.problem.heads

@@ -63,7 +63,7 @@ def candidates(problem: AttentionProblem, vectors: Vectors) -> list[Variant]:
 
 
 def _exp2(x: ir.Expr) -> ir.Expr:
-    """For x up to 0. LLVM would call the C library for each lane."""
+    """Takes x up to 0. LLVM would call the C library for each lane."""
     x, least = variable(x), constant(-126, "float32", x)
     whole = variable(tirx.floor(tirx.Select(x >= least, x, least) + constant(0.5, "float32", x)))
     fraction, series = variable(x - whole), constant(math.log(2) ** 6 / 720, "float32", x)
@@ -76,7 +76,7 @@ def _exp2(x: ir.Expr) -> ir.Expr:
 
 
 class _Kernel:
-    """What both share. A subclass has `rows` in a tile."""
+    """What the panel and the dot-product kernels share. A subclass has `rows` in a tile."""
 
     rows: int
 
@@ -125,7 +125,7 @@ class _Kernel:
             yield first, lambda nth: variable(rows[nth])
 
     def read(self, name: str, row: ir.Expr, column: Any, lanes: int = 1) -> ir.Expr:
-        """Without their scale."""
+        """Loads values as float32, without their scale."""
         stored = self.tensors[name][spaced(self.sequences.start(name, row, column), lanes)]
         encoding = self.problem.encodings.get(name)
         return decode(stored, encoding.format) if encoding else convert("float32", stored)
@@ -148,7 +148,7 @@ class _Kernel:
     def logit(
         self, score: ir.Expr, bias: ir.Expr | None, key: ir.Expr, begin: ir.Expr, end: ir.Expr
     ) -> ir.Expr:
-        """Of vectors."""
+        """Caps a vector of scores, adds the bias and applies the mask."""
         if self.problem.softcap:
             is_negative, one = score < constant(0, "float32", score), constant(1, "float32", score)
             decay = _exp2(
@@ -195,7 +195,7 @@ class _Panels(_Kernel):
         self.pitch = self.width + vectors.lanes  # rows a power of two apart would share cache sets
 
     def _place(self, row: Any, column: Any) -> ir.Expr:
-        """In q and the sums, which lie as (panel, column, row)."""
+        """An element's index in q and in the sums, which lie as (panel, column, row)."""
         return (row // self.panel_rows * self.width + column) * self.panel_rows + row % self.panel_rows
 
     def _vector(self, buffer: ir.Var, line: Any, part: int) -> ir.Expr:

@@ -71,7 +71,7 @@ class AttentionProblem:
         return self.heads if name == "q" else self.kv_heads
 
     def view(self, name: str) -> View:
-        """Of q, k or v, even if that is a whole tensor."""
+        """The view of q, k or v, even if that is a whole tensor."""
         return getattr(self, f"{name}_view") or View(0, self.heads_of(name))
 
     @property
@@ -88,7 +88,7 @@ class AttentionProblem:
         return {name: each for name in "qkv" if isinstance(each := getattr(self, name), Encoding)}
 
     def format(self, name: str) -> Format | None:
-        """Of q, k or v. None is float32."""
+        """The format of q, k or v. None is float32."""
         held_as = getattr(self, name)
         return held_as.format if isinstance(held_as, Encoding) else BUILT_IN.get(held_as)
 
@@ -97,7 +97,7 @@ class AttentionProblem:
 
     @property
     def logit_scale(self) -> float:
-        """From a product of q and k to a logit in base 2, or with a softcap, to the argument of its tanh."""
+        """The factor from a product of q and k to a logit in base 2, or to a softcap's argument."""
         return float(np.float32(self.scale / self.softcap if self.softcap else self.scale * LOG2_E))
 
     @property

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tvm import ir, tirx
 
 from ...intrinsics.ptx import bind
-from ..core.loads import Load, gpu_load
+from ..core.loads import ScalarLoad, gpu_load
 from ..core.tensors import Tensors, int32, offset
 from .problem import AttentionProblem
 
@@ -30,7 +30,7 @@ class Sequence(NamedTuple):
 class Sequences:
     problem: AttentionProblem
     tensors: Tensors
-    load: Load
+    load: ScalarLoad
     let: Callable[[ir.Expr], ir.Expr]  # evaluates once
 
     @property
@@ -46,7 +46,7 @@ class Sequences:
         return self.let(int32(tirx.max(tirx.min(value, most), least)))
 
     def end(self, batch: Any) -> ir.Expr:
-        """Of a sequence's packed queries. That of sequence -1 is 0."""
+        """The end of a sequence's packed queries. That of sequence -1 is 0."""
         stored = self._clamped(self.load(self.tensors["ends"], tirx.max(batch, 0)), 0, self.tensors.m)
         return tirx.Select(batch < 0, 0, stored)
 
@@ -80,7 +80,7 @@ class Sequences:
         return begin, tirx.min(end, sequence.shown) if self.problem.has_spans else end
 
     def page(self, sequence: Sequence, key: ir.Expr) -> ir.Expr:
-        """Of a key that the sequence has. Without pages, a sequence is one page."""
+        """The page of a key that the sequence has. Without pages, a sequence is one page."""
         if not self.problem.page_tokens:
             return sequence.batch
         at = offset(sequence.batch, self.tensors.sizes[1], key // self.problem.page_tokens)
@@ -118,7 +118,7 @@ class Sequences:
         return offset(row, self.most_keys)
 
     def bias(self, sequence: Sequence, row: ir.Expr, key: ir.Expr) -> ir.Expr:
-        """As it is stored, or zero where the spans say so. Any key may be asked for, if there is one."""
+        """A key's bias, or zero where the spans say so. Any key may be asked for, if there is one."""
         value = self.load(self.tensors["bias"], row + tirx.max(tirx.min(key, self.most_keys - 1), 0))
         zero = tirx.const(0, "float32")
         return tirx.Select(key < sequence.unbiased, zero, value) if self.problem.has_spans else value

@@ -18,12 +18,12 @@ NAN = T.reinterpret("float32", T.uint32(0x7FC00000))
 
 
 def across_quad(value: ir.Expr, combine: Callable[[ir.Expr, ir.Expr], ir.Expr]) -> ir.Expr:
-    """Over the four lanes that share a row of a fragment."""
+    """Reduces over the four lanes that share a row of a fragment."""
     return ptx.among_lanes(value, combine, 4)
 
 
 def tree(combine: Callable[[ir.Expr, ir.Expr], ir.Expr], values: Sequence[ir.Expr]) -> ir.Expr:
-    """In four chains, so that an instruction need not wait for the one before."""
+    """Reduces in four chains, so that an instruction need not wait for the one before."""
     chains = [bind(functools.reduce(combine, values[start::4])) for start in range(min(4, len(values)))]
     return bind(functools.reduce(combine, chains))
 
@@ -35,7 +35,7 @@ def capped(argument: ir.Expr, largest_logit: float) -> ir.Expr:
 
 
 def in_base_2(bias: ir.Expr) -> ir.Expr:
-    """Rounded before it is added to a logit, so that equal huge biases give equal sums."""
+    """The bias is rounded before it is added to a logit, so that equal huge biases give equal sums."""
     result = register("float32")
     emit("mul.rn.f32", result, bias, T.float32(LOG2_E))
     return result
@@ -44,7 +44,7 @@ def in_base_2(bias: ir.Expr) -> ir.Expr:
 def normalizer(
     sequences: Sequences, sequence: KeySequence, head: Any, top: ir.Expr, total: ir.Expr
 ) -> ir.Expr:
-    """From a row's weighted sum to its output. The weights are 2^(logit - top), and add up to `total`."""
+    """The factor from a row's weighted sum to its output. The weights, 2^(logit - top), add up to `total`."""
     if sequences.problem.sinks_dtype:
         total = bind(total + exp2(sequences.load(sequences.tensors["sinks"], head) * T.float32(LOG2_E) - top))
     return bind(T.Select(total == T.float32(0), T.float32(0), reciprocal(total)) * sequence.validity)

@@ -1,4 +1,4 @@
-"""Kernels that prepare q, k or v for attention: they rotate each head, quantize it, and put it in its page.
+"""Kernels that prepare q, k or v for attention: they rotate each head and quantize it.
 
 A Hadamard rotation of q and k changes no score, but spreads the few large channels that trained keys have.
 It works on blocks whose size is the largest power of two that divides the width.
@@ -40,19 +40,13 @@ SHARED_SCALE, _SHARING_RANGE = 0.25, (2.0**-5, 112.0)
 
 @dataclass(frozen=True)
 class StoreProblem:
-    """From "x", which is (tokens, heads, width), to "data", and with row scales to "data_scale".
-
-    With `page_tokens`, these are pools of pages, and x holds the last tokens of each sequence, as attention's
-    packed queries do. "lengths" already counts them. A token past the last end is padding. Neither that nor
-    one that has no place in the pool is written.
-    """
+    """From "x", which is (tokens, heads, width), to "data", and with row scales to "data_scale"."""
 
     heads: int
     width: int
     x_dtype: str
     held_as: Encoding | str
     rotates: bool = False
-    page_tokens: int | None = None
     view: View | None = None  # of x, which then has all its heads
     shares_scale: bool = False
 
@@ -79,13 +73,13 @@ class HeadWriter:
         )
 
     def start(self, row: ir.Expr, column: ir.Expr) -> ir.Expr:
-        """In x."""
+        """The flat index of an element in x."""
         if view := self.problem.view:
             row = row // self.problem.heads * view.all_heads + view.first_head + row % self.problem.heads
         return offset(row, self.problem.width, column)
 
     def neighbours(self, buffer: ir.Var, index: ir.Expr, count: int) -> list[ir.Expr]:
-        """A CPU asks for one."""
+        """Loads neighbours as float32. A CPU asks for one at a time."""
         return floats.load(buffer, index, count) if self.on_gpu else [self.load(buffer, index)]
 
     def read(self, row: ir.Expr, column: ir.Expr, count: int) -> list[ir.Expr]:
@@ -95,35 +89,9 @@ class HeadWriter:
         """All that one lane of a GPU holds of a row."""
         return [self.read(row, T.min(at, self.problem.width - self.run), self.run) for at in columns]
 
-    def destination(self, row: ir.Expr, lane: ir.Expr | None) -> tuple[ir.Expr, ir.Expr]:
+    def destination(self, row: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
         """The row of the data, and whether there is one."""
-        if not self.problem.page_tokens:
-            return row, tirx.const(True)
-
-        def has_ended(batch: ir.Expr) -> ir.Expr:
-            return self.load(self.tensors["ends"], batch) <= row // self.problem.heads
-
-        if lane is not None:
-            return self._in_pool(row, ptx.count_in_warp(self.tensors.sizes[2], lane, has_ended))
-        ended = variable(T.int32(0))
-        with T.serial(self.tensors.sizes[2]) as batch:
-            assign(ended, ended + has_ended(batch).astype("int32"))
-        return self._in_pool(row, ended)
-
-    def _in_pool(self, row: ir.Expr, ended: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
-        """`ended` counts the sequences before the row's."""
-        (_, columns, batch, pages), heads, tokens = (
-            self.tensors.sizes,
-            self.problem.heads,
-            self.problem.page_tokens,
-        )
-        own = self.let(T.min(ended, batch - 1))
-        end, length = (self.load(self.tensors[name], own) for name in ("ends", "lengths"))
-        position = self.let(length - (end - row // heads))
-        column = self.let(T.min(T.max(position // tokens, 0), columns - 1))
-        page = self.let(self.load(self.tensors["table"], offset(own, columns, column)))
-        exists = tirx.all(ended < batch, column == position // tokens, page >= 0, page < pages)
-        return self.let((page * heads + row % heads) * tokens + position % tokens), exists
+        return row, tirx.const(True)
 
     def _is_shared(self, largest_bits: ir.Expr) -> ir.Expr:
         if not self.problem.shares_scale:
@@ -155,7 +123,7 @@ class HeadWriter:
                 difference = variable(low - high)
                 assign(low, low + high)
                 assign(high, difference)
-        into, exists = self.destination(row, None)
+        into, exists = self.destination(row)
         with when(exists):
             if self.quantization:
                 largest = variable(T.uint32(0))
@@ -169,15 +137,12 @@ class HeadWriter:
     @property
     def run(self) -> int:
         """The neighbouring columns that a lane takes at once."""
-        width = self.problem.width
-        share = 1 << (ceil_div(width, WARP) - 1).bit_length() if self.problem.page_tokens else MOST_RUN
-        return math.gcd(width, share, MOST_RUN)
+        return math.gcd(self.problem.width, MOST_RUN)
 
     @property
     def lanes(self) -> int:
-        """Those that share a row. With pages it is the whole warp, which also finds the token's sequence."""
-        runs = self.problem.width // self.run
-        return WARP if self.problem.page_tokens else min(WARP, 1 << (runs - 1).bit_length())
+        """The lanes that share a row."""
+        return min(WARP, 1 << (self.problem.width // self.run - 1).bit_length())
 
     @property
     def blocks(self) -> ir.Expr:
@@ -188,7 +153,7 @@ class HeadWriter:
         width, run, lanes = self.problem.width, self.run, self.lanes
         lane, own = thread % lanes, bind(block * (THREADS // lanes) + thread // lanes)
         row = bind(T.min(own, self.rows - 1))  # spare lanes still take part in the shuffles
-        into, has_place = self.destination(row, lane)
+        into, has_place = self.destination(row)
         exists = tirx.all(own < self.rows, has_place)
         columns = [start + lane * run for start in range(0, width, lanes * run)]
         values = [
@@ -207,7 +172,7 @@ class HeadWriter:
                 self._store(offset(into, width, column), values[nth * run : (nth + 1) * run], casts_pairs)
 
     def _divide_by_scale(self, values: list[ir.Expr]) -> ir.Expr:
-        """In their registers. It gives the scale. The shared one is a power of two, and needs no division."""
+        """Divides in place, and gives the scale. The shared one is a power of two, and needs no division."""
         quantization = self.quantization
         assert quantization
         is_native = quantization.encoding.format in NATIVE
@@ -231,7 +196,7 @@ class HeadWriter:
         return scale
 
     def _normalized(self, value: ir.Expr) -> ir.Expr:
-        """Rounded as on a CPU. The compiler would fuse a plain product with the rotation's first sum."""
+        """Rounds as a CPU does. The compiler would fuse a plain product with the rotation's first sum."""
         result = register("float32")
         emit("mul.rn.f32", result, value, self.norm)
         return result

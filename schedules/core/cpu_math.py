@@ -21,7 +21,7 @@ def _number(value: float, like: ir.Expr) -> ir.Expr:
 
 
 def _polynomial(x: ir.Expr, coefficients: Sequence[float]) -> ir.Expr:
-    """They begin with the constant term."""
+    """The coefficients begin with the constant term."""
     x, value = variable(x), _number(coefficients[-1], x)
     for coefficient in reversed(coefficients[:-1]):
         value = value * x + _number(coefficient, x)
@@ -68,7 +68,7 @@ def erf(x: ir.Expr) -> ir.Expr:
 
 
 def rounded(x: ir.Expr, dtype: str) -> ir.Expr:
-    """As float32. TVM would drop a cast to bfloat16 that is widened again."""
+    """Rounds to the dtype, and gives float32. TVM would drop a cast to bfloat16 that is widened again."""
     if dtype != "bfloat16":
         return convert("float32", convert(dtype, x))
     x = variable(x)

@@ -24,8 +24,8 @@ class Load:
 
     name: str  # of the tensor
     kind: Literal["row", "column", "auxiliary"]
-    index: Callable[[Any, Any, Any], Any]  # of a batch, a row and a column
-    # Of an auxiliary tensor: whether it changes down a column, and along a row, where it is then contiguous.
+    index: Callable[[Any, Any, Any], Any]  # takes a batch, a row and a column
+    # Whether an auxiliary tensor changes down a column, and along a row. Along a row it is contiguous.
     by_row: bool = True
     by_column: bool = True
     is_dense: bool = False  # it has the output's shape and order, and is as well aligned
@@ -41,7 +41,7 @@ class Element(NamedTuple):
     total: ir.Expr
     loaded: Mapping[Load, ir.Expr]  # as float32
     operations: Operations
-    second_total: ir.Expr | None = None  # of a gated GEMM, from the second half of B
+    second_total: ir.Expr | None = None  # in a gated GEMM, the sum from the second half of B
 
 
 @dataclass(frozen=True)

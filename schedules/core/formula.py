@@ -34,7 +34,7 @@ OPERATIONS: Operations = {
     "sqrt": tirx.sqrt,
     "rsqrt": tirx.rsqrt,
 }
-# Those that OPERATIONS lacks are shorter ways: see `Step.rounded` and `Formula.steps_with`.
+# The entries that OPERATIONS lacks are shortcuts: see `Step.rounded` and `Formula.steps_with`.
 GPU_OPERATIONS: Operations = {
     **OPERATIONS,
     "sigmoid": floats.sigmoid,
@@ -107,7 +107,7 @@ class Formula:
                 yield Step(f"one_plus_{inner.op}", step.dtype, inner.args)
 
     def steps_with(self, operations: Operations) -> dict[int, Step]:
-        """By their numbers, the steps that are needed if these operations are at hand."""
+        """The steps that are needed if these operations are at hand, by their numbers."""
         needed, found = {len(self.steps) - 1}, {}
         while needed:
             needed.remove(index := max(needed))

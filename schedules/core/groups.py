@@ -27,7 +27,7 @@ class Group(NamedTuple):
 
 
 def most_tiles(rows: Any, groups: int, tile_m: int) -> Any:
-    """That cover the rows, however they are grouped. Each group's last tile may hold a single row."""
+    """The most tiles that any grouping of the rows needs. Each group's last tile may hold a single row."""
     filled = min(rows, groups) if isinstance(rows, int) else T.min(rows, groups)
     return filled + (rows - filled) // tile_m
 
@@ -94,7 +94,7 @@ class GroupTable:
                 assign(self._tile(group + 1), tiles_before + tiles)
 
     def group_of(self, tile: ir.Expr) -> Group:
-        """By bisection, for one of the `tiles`."""
+        """Finds the group of one of the `tiles` by bisection."""
         found = register("int32", T.int32(0))
         for power in reversed(range((self._groups - 1).bit_length())):
             later = bind(T.min(found + (1 << power), self._groups))

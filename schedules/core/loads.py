@@ -9,7 +9,7 @@ from ...intrinsics import floats
 from ...intrinsics.mma import load_words
 from ...intrinsics.ptx import register
 
-Load = Callable[[ir.Var, Any], ir.Expr]  # one integer, or one float as float32
+ScalarLoad = Callable[[ir.Var, Any], ir.Expr]  # one integer, or one float as float32
 
 
 def plain_load(buffer: ir.Var, index: Any) -> ir.Expr:

@@ -69,7 +69,7 @@ class ComputedScales:
     """Any expression that a user's program multiplies the elements by."""
 
     span: int
-    at: Callable[[Tensors, Any, Any, Any], ir.Expr]  # of a batch, a row and k
+    at: Callable[[Tensors, Any, Any, Any], ir.Expr]  # takes a batch, a row and k
 
 
 class BatchAxis(NamedTuple):
@@ -88,10 +88,10 @@ class Matrix:
     name: str  # of its tensor
     format: Format | None  # None is float32
     strides: tuple[Any, Any]  # from one row to the next, and from one k to the next
-    alignment: int  # in bytes, of every line of neighbours in memory
+    alignment: int  # the bytes to which each contiguous line is aligned
     scales: ScaleGrid | ComputedScales | None = None
     batch: tuple[BatchAxis, ...] = ()
-    first_row: Any = 0  # of its tensor and of its scales, for `index` and `load`
+    first_row: Any = 0  # where `index` and `load` start, in its tensor and in its scales
     packed: bool = False  # two neighbours along K share a byte, and the strides count bytes
     factor: float = 1  # a power of two that multiplies its values. A GPU applies A's to B, as it widens that.
 
@@ -105,7 +105,7 @@ class Matrix:
 
     @property
     def bits(self) -> int:
-        """That an element takes in memory."""
+        """The bits that an element takes in memory."""
         return 4 if self.packed else 8 * self.item_bytes
 
     def stored(self, k: Any) -> Any:
@@ -132,7 +132,7 @@ class Matrix:
         return [axis for axis in self.batch if not axis.is_broadcast]
 
     def coordinates(self, batch: Any) -> list[ir.Expr]:
-        """Of a batch, on each of the matrix's own axes."""
+        """Where a batch lies on each of the matrix's own axes."""
         every = unravel(batch, [axis.extent for axis in self.batch])
         return [at for at, axis in zip(every, self.batch, strict=True) if not axis.is_broadcast]
 
@@ -141,7 +141,7 @@ class Matrix:
         return offset(self.first_row + row, self.strides[0], offset(self.stored(k), self.strides[1], start))
 
     def load(self, tensors: Tensors, row: Any, k: Any, lanes: int = 1, along_k: bool = True) -> ir.Expr:
-        """Neighbours in the first batch as float32, with their scales. See `ScaleGrid.along_k`."""
+        """Loads neighbours in the first batch as float32, times their scales. See `ScaleGrid.along_k`."""
         stored = tensors[self.name][spaced(self.index(0, row, k), self.stored(lanes), self.strides[along_k])]
         if self.packed:
             stored = _nibbles(stored) if lanes > 1 else nibble(stored, k)

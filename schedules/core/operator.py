@@ -57,7 +57,7 @@ class Operator(abc.ABC):
 
     @property
     def formats(self) -> Mapping[str, Format]:
-        """Of the operands that a kernel reads or writes as codes."""
+        """The formats of the operands that a kernel reads or writes as codes."""
         return {}
 
     @abc.abstractmethod
@@ -73,7 +73,10 @@ class Operator(abc.ABC):
         return [_GPU_ROWS if is_cuda(target) else _CPU_ROWS, *[_OTHER_SIZES] * (len(self.sizes) - 1)]
 
     def sample_integers(self, name: str, points: Sequence[Sequence[int]]) -> Any:
-        """The one or several that the tuner repeats in an input, for these rising sizes. 1 suits an index."""
+        """The integers with which the tuner fills an input, to time it at these rising sizes.
+
+        It repeats them. The default of 1 suits an index.
+        """
         return 1
 
     def sizes_in(self, shapes: Mapping[str, Sequence[Any]]) -> Sequence[Any]:
@@ -86,7 +89,7 @@ class Operator(abc.ABC):
 
     @property
     def unit_operands(self) -> dict[str, Operand]:
-        """With each free size at 1, for their names, dtypes and ranks."""
+        """The operands with each free size at 1, which is enough for their names, dtypes and ranks."""
         return self.operands(*[1] * len(self.sizes))
 
     def tensors(self, params: Mapping[str, ir.Var]) -> Tensors:

@@ -17,5 +17,5 @@ def grouped(tile: ir.Expr, tiles_m: Any, tiles_n: int, rows: int = GROUP_M) -> t
 
 
 def along_m(tile: ir.Expr, tiles_m: Any, tiles_n: int) -> tuple[ir.Expr, ir.Expr]:
-    """The same, when each column is finished before the next starts, so that B is read once."""
+    """The row and the column of a tile, when each column is finished first, so that B is read once."""
     return tirx.truncmod(tile, tiles_m), tirx.truncdiv(tile, tiles_m)

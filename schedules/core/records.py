@@ -34,7 +34,10 @@ class Pick(NamedTuple):
 
 
 def slowest_times(trials: Sequence[Trial]) -> dict[str, tuple[float, ...]]:
-    """Of one task. A config counts as its worst trial at each size, and not at all if one failed."""
+    """The times of each config of one task.
+
+    A config counts as its worst trial at each size, and is left out if any trial failed.
+    """
     times: dict[str, list[tuple[float, ...]]] = {}
     for trial in trials:
         times.setdefault(trial.config, []).append(trial.seconds)
@@ -122,7 +125,7 @@ class Records:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """For what is compiled inside. TVM's passes lie between, and would not hand on an argument."""
+        """Applies the records to what is compiled inside. TVM's passes would not hand on an argument."""
         token = _in_use.set(self)
         try:
             yield
@@ -149,7 +152,10 @@ def _current(target: Target) -> Records:
 
 
 def variants(op: Operator, target: Target, static: Sequence[int | None]) -> list[Variant]:
-    """For a kernel that is being compiled. `static` holds each free size, or None where it is symbolic."""
+    """The variants of a kernel that is being compiled.
+
+    `static` holds each free size, or None where it is symbolic.
+    """
     return _current(target).for_compiling(op, target, static)
 
 

@@ -14,9 +14,9 @@ from ...support.search import find
 class Resources(NamedTuple):
     """Each is the most that any of a function's kernels takes."""
 
-    registers: int  # of a thread, as it is launched
-    spilled_bytes: int  # that a thread keeps in local memory
-    shared_bytes: int  # of a block
+    registers: int  # for each thread, as it is launched
+    spilled_bytes: int  # what a thread keeps in local memory
+    shared_bytes: int  # for each block
 
 
 def resources_of(func: tirx.PrimFunc, target: Target) -> Resources:

@@ -25,12 +25,12 @@ class WorkTile(NamedTuple):
     end: Any = None
 
     def owns(self, row: ir.Expr, m: Any) -> ir.Expr:
-        """For one of its rows, in an output that has m."""
+        """Whether the tile writes this row, in an output that has m rows."""
         return row < m if self.end is None else tirx.all(row >= self.first, row < self.end)
 
 
 class TileScheduler:
-    """For one matrix of M rows and N columns."""
+    """Schedules the tiles of one matrix of M rows and N columns."""
 
     def __init__(self, shape: tuple[Any, int], tile: tuple[int, int], raster: Raster) -> None:
         self._tile, self._raster = tile, raster
@@ -42,7 +42,7 @@ class TileScheduler:
 
     @property
     def most_tiles(self) -> Any:
-        """As far as the host knows."""
+        """The most tiles that there can be, as far as the host knows."""
         return self.tiles
 
     def work_tile(self, index: ir.Expr) -> WorkTile:
@@ -58,7 +58,7 @@ class TileScheduler:
 
 
 class BatchedTileScheduler(TileScheduler):
-    """For several such matrices, one after another, so that the blocks at work share their operands in L2."""
+    """Takes a batch's matrices one after another, so that the blocks at work share their operands in L2."""
 
     def __init__(self, batches: Any, shape: tuple[Any, int], tile: tuple[int, int], raster: Raster) -> None:
         super().__init__(shape, tile, raster)

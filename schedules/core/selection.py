@@ -58,7 +58,7 @@ def with_kernel(choice: Choice, func: tirx.PrimFunc | Callable[[], tirx.PrimFunc
 
 @functools.cache
 def sm_count() -> int:
-    """Of this machine's GPU. It decides speed alone: a kernel is right on a card with any number."""
+    """The SMs of this machine's GPU. They decide speed alone: a kernel is right with any number."""
     device = tvm.cuda()
     return device.multi_processor_count if device.exist else _H100_SMS
 

@@ -40,7 +40,7 @@ class Tensors:
 
     @property
     def static_sizes(self) -> tuple[int | None, ...]:
-        """With None for each size that is symbolic."""
+        """The free sizes, with None for each that is symbolic."""
         return tuple(each.value if isinstance(each, tirx.IntImm) else None for each in self.extents)
 
     def __getitem__(self, name: str) -> ir.Var:

@@ -83,7 +83,7 @@ def _parse(line: str) -> Trial:
 
 
 def read_trials(folder: Path, target: Target, is_shipped: bool = False) -> list[Trial]:
-    """Those of the target's architecture, oldest first.
+    """The trials of the target's architecture, oldest first.
 
     A test validates the shipped records, which spares every process the import of pydantic.
     """

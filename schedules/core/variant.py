@@ -27,7 +27,8 @@ class Variant:
     family: str = ""
     knobs: Mapping[str, int] = field(default_factory=dict)
     limits: Ranges = ()  # on the first few free sizes
-    cost: Callable[..., Any] | None = None  # of the free sizes; it runs only if no later variant costs less
+    # Its time at the free sizes. The variant runs only if no later one costs less.
+    cost: Callable[..., Any] | None = None
     declined: str = ""
     dependent_launch: bool = False
     tile_m: int = 1
@@ -37,7 +38,7 @@ class Variant:
         return " ".join([self.family, *(f"{name}={int(value)}" for name, value in self.knobs.items())])
 
     def up_to(self, most: int) -> "Variant":
-        """For no more than this many rows."""
+        """The same variant, limited to this many rows."""
         return replace(self, limits=((1, most),))
 
     def takes(self, ranges: Ranges) -> bool:
@@ -48,7 +49,7 @@ class Variant:
         return replace(self, declined="; ".join(filter(None, (reason, self.declined))))
 
     def conditions(self, sizes: Sequence[Any], later: Sequence["Variant"]) -> list[Any]:
-        """Booleans where the sizes are integers, and otherwise expressions."""
+        """What must hold for it to run, as booleans for integer sizes and otherwise as expressions."""
         found = []
         for size, (least, most) in zip(sizes, self.limits, strict=False):
             found += [size >= least] * (least > 1) + [size <= most] * (most < MAX_EXTENT)
@@ -56,7 +57,7 @@ class Variant:
 
 
 def reachable(variants: Sequence[Variant], sizes: Sequence[Any]) -> Iterator[tuple[Variant, list[ir.Expr]]]:
-    """Those that the static sizes do not rule out, each with what is left to test at run time."""
+    """The variants that the static sizes do not rule out, each with what is left to test at run time."""
     for index, variant in enumerate(variants[:-1]):
         conditions = variant.conditions(sizes, variants[index + 1 :])
         if all(each for each in conditions if isinstance(each, bool)):

@@ -50,7 +50,7 @@ class Vectors:
             T.buffer_store(into, row, [self.at(at + i * its_pitch)])
 
     def variables(self, shape: tuple[int, ...], dtype: str = "float32") -> ir.Var:
-        """Vectors that LLVM keeps in registers, as long as only constants index them."""
+        """Allocates vectors that LLVM keeps in registers, as long as only constants index them."""
         return T.alloc_buffer(shape, f"{dtype}x{self.lanes}", layout=None, annotations=ON_THE_STACK)
 
     def zeros(self, rows: int, columns: int) -> ir.Var:
@@ -73,7 +73,7 @@ def vectors_of(target: Target) -> Vectors:
 
 
 def scratch(size: Any, dtype: str = "float32") -> ir.Var:
-    """Memory from TVM's workspace pool, which each thread has its own of."""
+    """Allocates from TVM's workspace pool, of which each thread has its own."""
     return T.alloc_buffer((size,), dtype, layout=None)
 
 

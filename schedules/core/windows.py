@@ -27,7 +27,7 @@ class Slide(NamedTuple):
 
     @property
     def reach(self) -> int:
-        """From the first tap to the last."""
+        """The distance from the first tap to the last."""
         return (self.taps - 1) * self.dilation
 
     def outputs(self, size: Any) -> Any:
@@ -53,17 +53,17 @@ def fits(window: Window) -> bool:
 
 
 def likely_side(slide: Slide, side: Any) -> int:
-    """Of an input. One that is free is guessed, which decides only the speed."""
+    """The side of an input. One that is free is guessed, which decides only the speed."""
     return side if isinstance(side, int) else _LIKELY_SIDE * slide.stride + slide.reach
 
 
 def likely_rows(window: Window, image: Sequence[Any]) -> int:
-    """The pixels of one output."""
+    """The pixels that one image's output is likely to have."""
     return math.prod(max(x.outputs(likely_side(x, side)), 1) for x, side in zip(window, image, strict=True))
 
 
 def spelled(window: Window, gap: str = " ") -> str:
-    """As keys and `explain` have it, such as 3x3 stride 2x2 padding 1+1x1+1."""
+    """The window as keys and `explain` spell it, such as 3x3 stride 2x2 padding 1+1x1+1."""
     parts: dict[str, list[Any]] = {
         "": [each.taps for each in window],
         "stride": [each.stride for each in window],
@@ -121,12 +121,15 @@ class Patches(Matrix):
         return Corner(image, [x * each.stride - each.before for x, each in zip(at, self.window, strict=True)])
 
     def shifts(self, tap: Any) -> list[ir.Expr]:
-        """From a corner."""
+        """How far a tap lies from its window's corner, on each axis."""
         at = unravel(tap, [each.taps for each in self.window])
         return [x * each.dilation for x, each in zip(at, self.window, strict=True)]
 
     def pixel(self, tensors: Tensors, corner: Corner, tap: Any) -> tuple[ir.Expr, ir.Expr]:
-        """Its number, and whether it lies in the image. If not, the number means nothing."""
+        """The number of a tap's pixel, and whether that lies in the image.
+
+        If not, the number means nothing.
+        """
         number, inside = offset(0, 0, corner.image), [tirx.const(True)]
         for first, shift, size, each in zip(
             corner.at, self.shifts(tap), self.image(tensors), self.window, strict=True
@@ -136,7 +139,7 @@ class Patches(Matrix):
         return number, tirx.all(*inside)
 
     def locate(self, tensors: Tensors, row: Any, k: Any) -> tuple[ir.Expr, ir.Expr, ir.Expr]:
-        """The pixel and the channel of an element, and whether it is no padding."""
+        """The pixel and the channel of an element, and whether it lies inside the image."""
         tap, channel = unravel(k, [1, self.channels])
         pixel, is_inside = self.pixel(tensors, self.corner(tensors, row), tap)
         return pixel, channel, is_inside

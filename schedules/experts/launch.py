@@ -8,16 +8,11 @@ from tvm.target import Target
 
 from ...intrinsics import ptx
 from ...intrinsics.ptx import WARP, bind, named, when
-from ...lowering.targets import compute_capability, is_cuda
+from ...lowering.targets import has_dependent_launch, is_cuda
 from ..core.tensors import Tensors, ceil_div
 from ..core.variant import Variant, function
 
 _WARPS = 4
-
-
-def waits(target: Target) -> bool:
-    """Whether a kernel starts while the one before it ends."""
-    return is_cuda(target) and compute_capability(target) >= 90
 
 
 def variant(name: str, target: Target, emit: Callable[[Tensors], None]) -> Variant:
@@ -27,7 +22,7 @@ def variant(name: str, target: Target, emit: Callable[[Tensors], None]) -> Varia
         "general-purpose",
         lambda tensors: function(lambda: emit(tensors)),
         name,
-        dependent_launch=waits(target),
+        dependent_launch=has_dependent_launch(target),
     )
 
 
@@ -35,7 +30,7 @@ def enter(target: Target, blocks: ir.Expr | int, threads: int) -> tuple[ir.Expr,
     """Gives the block and the thread."""
     ptx.enter_device()
     place = named("block", T.cta_id([blocks])), named("thread", T.thread_id([threads]))
-    if waits(target):
+    if has_dependent_launch(target):
         ptx.wait_for_kernel_before()
     return place
 

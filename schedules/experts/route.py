@@ -11,7 +11,7 @@ from tvm.script import tirx as T
 from tvm.target import Target
 
 from ...intrinsics import ptx
-from ...intrinsics.ptx import WARP, assign, bind, emit, register, when
+from ...intrinsics.ptx import WARP, assign, bind, reduce_in_warp, register, when
 from ...lowering.targets import is_cuda
 from ..core.loads import gpu_load
 from ..core.tensors import Tensors, ceil_div
@@ -60,19 +60,13 @@ def _on_cpu(problem: RouteProblem, tensors: Tensors) -> None:
         assign(row, row + 1)
 
 
-def _sum_in_warp(value: ir.Expr) -> ir.Expr:
-    total = register("int32")
-    emit("redux_sync.add.s32", total, value, T.uint32(_ALL_LANES))
-    return total
-
-
 def _on_gpu(problem: RouteProblem, warps: int, target: Target, tensors: Tensors) -> None:
     """Each group has a block, which reads all picks twice. Its warps take one stretch of them each."""
     group, thread = launch.enter(target, problem.experts + 1, warps * WARP)
     warp, lane, turns = thread // WARP, thread % WARP, bind(ceil_div(tensors.m, warps * WARP * _IN_FLIGHT))
 
     def groups_in(turn: ir.Expr) -> list[tuple[ir.Expr, ir.Expr]]:
-        """With the number of each pick. Past the last pick there is no group."""
+        """Each pick's number and its group. Past the last pick there is no group."""
         found = []
         for step in range(_IN_FLIGHT):
             nth = bind(((warp * turns + turn) * _IN_FLIGHT + step) * WARP + lane)
@@ -85,13 +79,16 @@ def _on_gpu(problem: RouteProblem, warps: int, target: Target, tensors: Tensors)
         for _, each in groups_in(turn):
             assign(earlier, earlier + (each < group).astype("int32"))
             assign(own, own + (each == group).astype("int32"))
-    counts, totals = T.alloc_shared((2, warps), "int32"), (_sum_in_warp(earlier), _sum_in_warp(own))
+    counts, totals = (
+        T.alloc_shared((2, warps), "int32"),
+        (reduce_in_warp("add", earlier), reduce_in_warp("add", own)),
+    )
     with when(lane == 0):
         assign(counts[0, warp], totals[0])
         assign(counts[1, warp], totals[1])
     ptx.sync()
     of_lane = [T.Select(lane < warps, counts[kind, lane % warps], 0) for kind in (0, 1)]
-    row = _sum_in_warp(of_lane[0] + T.Select(lane < warp, of_lane[1], 0))
+    row = reduce_in_warp("add", of_lane[0] + T.Select(lane < warp, of_lane[1], 0))
     with when(tirx.all(thread == (warps - 1) * WARP, group < problem.experts)):
         assign(tensors["ends"][group], row + totals[1])
     with T.serial(T.Select(totals[1] > 0, turns, 0), unroll=False) as turn:

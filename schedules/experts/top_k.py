@@ -9,7 +9,7 @@ from tvm import ir, tirx
 from tvm.script import tirx as T
 from tvm.target import Target
 
-from ...intrinsics.ptx import WARP, assign, bind, emit, register, when
+from ...intrinsics.ptx import WARP, assign, bind, reduce_in_warp, when
 from ...lowering.targets import is_cuda
 from ..core.loads import gpu_load, plain_load
 from ..core.tensors import Tensors, ceil_div, offset
@@ -28,14 +28,8 @@ def _rank(value: ir.Expr, let: Callable[[ir.Expr], ir.Expr]) -> ir.Expr:
     return let(T.Select(tirx.all(bits < 0, magnitude < _NAN), 0 - magnitude, magnitude))
 
 
-def _in_warp(kind: str, value: ir.Expr) -> ir.Expr:
-    result = register("int32")
-    emit(f"redux_sync.{kind}.s32", result, value, T.uint32(0xFFFFFFFF))
-    return result
-
-
 def _pick(tensors: Tensors, columns: int, picks: int, row: ir.Expr, lane: ir.Expr | None) -> None:
-    """A CPU has no lanes."""
+    """Finds one row's picks. On a CPU, `lane` is None."""
     let, load, lanes = (variable, plain_load, 1) if lane is None else (bind, gpu_load, WARP)
     last_rank, last_column = let(T.int32(_NAN + 1)), let(T.int32(0))
     with T.serial(picks, unroll=False) as nth:
@@ -46,10 +40,10 @@ def _pick(tensors: Tensors, columns: int, picks: int, row: ir.Expr, lane: ir.Exp
             is_later = tirx.any(rank < last_rank, tirx.all(rank == last_rank, column > last_column))
             assign(chosen, T.Select(tirx.all(is_later, rank > best), column, chosen))
             assign(best, T.Select(is_later, T.max(rank, best), best))
-        assign(last_rank, best if lane is None else _in_warp("max", best))
+        assign(last_rank, best if lane is None else reduce_in_warp("max", best))
         assign(
             last_column,
-            chosen if lane is None else _in_warp("min", T.Select(best == last_rank, chosen, columns)),
+            chosen if lane is None else reduce_in_warp("min", T.Select(best == last_rank, chosen, columns)),
         )
         with when(tirx.const(True) if lane is None else lane == 0):
             value = load(tensors["x"], offset(row, columns, last_column))

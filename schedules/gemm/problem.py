@@ -21,8 +21,8 @@ class Unquantized(NamedTuple):
     """The floats that an A of one row stands for."""
 
     name: str  # of their tensor
-    scale_load: Load  # by which the epilogue gets the row's scale
-    # From the bits of the row's largest magnitude. Without it, the scale is given in that load's tensor.
+    scale_load: Load  # how the epilogue gets the row's scale
+    # Makes the scale from the bits of the row's largest magnitude. If None, that load's tensor holds it.
     find_scale: Callable[[ir.Expr], ir.Expr] | None
 
 
@@ -79,7 +79,7 @@ class Gemm:
 
     @property
     def scheduler_words(self) -> int:
-        """Of shared memory."""
+        """The words of shared memory that the scheduler takes."""
         return GroupTable.words(self.groups) if self.groups else 0
 
     def of_group(self, group: Any, first_row: Any) -> "Gemm":

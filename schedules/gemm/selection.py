@@ -62,7 +62,7 @@ def variants(gemm: Gemm, target: Target) -> list[Variant]:
 
 
 def for_lone_rows(gemms: Sequence[Gemm], target: Target) -> swapped.Config | None:
-    """For one kernel that computes GEMMs with the same `unquantized_a`, if there is one."""
+    """The config of one kernel that computes GEMMs with the same `unquantized_a`, if there is one."""
     has_wgmma = is_cuda(target) and not any(without_wgmma(gemm, target) for gemm in gemms)
     return hopper.for_lone_rows(gemms, sm_count()) if has_wgmma else None
 

@@ -7,7 +7,7 @@ from tvm import ir, tirx
 from tvm.script import tirx as T
 
 from ...compat.script_parser import script
-from ...intrinsics.ptx import WARP, emit, exchange
+from ...intrinsics.ptx import WARP, emit, exchange, reduce_in_warp
 from ...lowering.casts import encode
 from ...lowering.lanes import float_bits
 from ...numerics.formats import NATIVE
@@ -38,7 +38,7 @@ class _Layout:
 
     @property
     def teams(self) -> int:
-        """That share a CUDA block."""
+        """The teams that share a CUDA block."""
         return 128 // self.team if self.team <= WARP else 1
 
 
@@ -114,7 +114,7 @@ def _blocks(op: Quantization, phase: Phase, layout: _Layout, tensors: Tensors) -
                 for power in T.unroll(team.bit_length() - 1):
                     largest = T.max(largest, exchange(largest, 1 << power))
             else:
-                emit("redux_sync.max.u32", largest, largest, T.uint32(0xFFFFFFFF))
+                largest = reduce_in_warp("max", largest)
             if team > WARP:
                 of_warps = T.alloc_shared((team // WARP,), "uint32")
                 if thread % WARP == 0:

@@ -58,7 +58,7 @@ class Quantization:
         return tirx.Select(bits > constant(0x80000000, "uint32", value), all_but_sign, bits & all_but_sign)
 
     def divisor(self, stored: ir.Expr, tensors: Tensors) -> ir.Expr:
-        """Of the values of a block that has this `stored_scale`."""
+        """What a block's values are divided by, if it has this `stored_scale`."""
         scale = scale_value(stored, self.encoding)
         return scale * tensors["tensor_scale"][0] if self.encoding.has_tensor_scale else scale
 

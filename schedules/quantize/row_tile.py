@@ -58,7 +58,7 @@ class RowTile:
         return self.columns[nth] if nth < self._whole else T.min(self.columns[nth], self.k - LANES)
 
     def vectors(self, values: Values) -> Iterator[tuple[ir.Expr, Values]]:
-        """Each with its offset in a matrix. The body of a loop over them runs only for those that exist."""
+        """Gives each vector with its offset in a matrix. A loop over them runs only for those that exist."""
         for nth, column in enumerate(self.columns):
             with contextlib.nullcontext() if nth < self._whole else when(column < self.k):
                 own = [values[(nth * LANES + lane) % len(values)] for lane in range(LANES)]

@@ -2,7 +2,7 @@
 
 from tvm.target import Target
 
-from ...lowering.targets import compute_capability, is_cuda
+from ...lowering.targets import compute_capability, has_dependent_launch, is_cuda
 from ..core.selection import sm_count
 from ..core.variant import Variant
 from ..core.vectors import vectors_of
@@ -22,7 +22,7 @@ def variants(problem: Quantization, target: Target) -> list[Variant]:
         return [cpu.variant(problem, vectors_of(target))]
     if declined := cuda_rows.decline(problem, compute_capability(target)):
         return [cuda_blocks.variant(problem).after_declining(declined)]
-    return cuda_rows.variants(problem, sm_count(), _has_dependent_launch(target))
+    return cuda_rows.variants(problem, sm_count(), has_dependent_launch(target))
 
 
 def cast_variants(problem: RowCast, target: Target) -> list[Variant]:
@@ -30,13 +30,9 @@ def cast_variants(problem: RowCast, target: Target) -> list[Variant]:
         raise NotImplementedError(f"no kernel for {target.kind.name} computes {problem}")
     if not is_cuda(target):
         return [cpu_formula.variant(problem, vectors_of(target))]
-    return cuda_rows.variants(problem, sm_count(), _has_dependent_launch(target))
+    return cuda_rows.variants(problem, sm_count(), has_dependent_launch(target))
 
 
 def candidates(problem: Quantization | RowCast, target: Target) -> list[Variant]:
     configs = cuda_rows.configs(problem) if is_cuda(target) and in_one_pass(problem, target) else ()
-    return [cuda_rows.variant(problem, config, _has_dependent_launch(target)) for config in configs]
-
-
-def _has_dependent_launch(target: Target) -> bool:
-    return compute_capability(target) >= 90
+    return [cuda_rows.variant(problem, config, has_dependent_launch(target)) for config in configs]

@@ -9,7 +9,7 @@ from ...support.search import find
 from ..core.windows import Slide, Window, fits
 from .sums import NotAMatmul, Sum, has, require, require_exact, same, substitute, under_casts
 
-_LARGE_SIDE = 2**20  # that stands for a free side, in working out the padding
+_LARGE_SIDE = 2**20  # stands for a free side while the padding is worked out
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class _Reader:
         return self.analyzer.can_prove_equal(_wide(left), _wide(right))
 
     def number(self, value: ir.Expr, values: Mapping[ir.Var, int]) -> int:
-        """With zero for any other axis."""
+        """The constant that `value` is at these values, with zero for any other axis."""
         known = sym.Analyzer().simplify(substitute(value, dict.fromkeys(self.extents, 0) | dict(values)))
         require(isinstance(known, tirx.IntImm), "its stride, dilation or padding is not a constant")
         return known.value
@@ -88,7 +88,7 @@ class _Reader:
         )
 
     def slide(self, index: ir.Expr, size: ir.Expr, axis: ir.Var, tap: ir.Var) -> Slide:
-        """Along one axis of the image, which has this size."""
+        """How the window moves along one axis of the image, which has this size."""
         start, taps = self.number(index, {}), self.number(self.extents[tap], {})
         stride, dilation = (max(self.number(index, {var: 1}) - start, 1) for var in (axis, tap))
         is_affine = self.are_equal(index, _wide(axis) * stride + _wide(tap) * dilation + start)

@@ -41,7 +41,7 @@ def _matrix_under(factor: ir.Expr, k: ir.Var) -> ir.TensorLoad | None:
 
 
 def matrices_in(found: Sum) -> tuple[Factor, Factor]:
-    """Of a sum over one axis. The second has the output's last axis."""
+    """The two matrices of a sum over one axis. The second has the output's last axis."""
     (k,), factors, axes, extents = found.reduced, found.factors, found.axes, found.extents
     matrices = [(factor, load) for factor in factors if (load := _matrix_under(factor, k)) is not None]
     require(len(matrices) == 2, "it is not a product of two operands, each cast to float32")

@@ -36,7 +36,7 @@ def _flat_index(load: ir.TensorLoad) -> ir.Expr:
 
 
 def _plain_indices(load: ir.TensorLoad) -> list[ir.Expr]:
-    """Less the cast that `substitute` puts around an axis."""
+    """A load's indices, without the cast that `substitute` puts around an axis."""
     return [each.value if isinstance(each, tirx.Cast) else each for each in load.indices]
 
 

@@ -52,7 +52,10 @@ class _Sampler:
         return self.let(logit - self.largest) * self.settings.inverse_temperature
 
     def _time(self, token: ir.Expr) -> ir.Expr:
-        """Exponential, and exact where it is short, since that is how an unlikely token wins."""
+        """A token's exponential time.
+
+        It is exact where it is short, since that is how an unlikely token wins.
+        """
         bits = token.astype("uint32")
         for noise in (self.settings.noise, self.settings.more_noise):
             bits = self.let(bits ^ noise)

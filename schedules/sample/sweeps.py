@@ -24,7 +24,7 @@ def added(a: Values, b: Values) -> Values:
 
 
 def greatest(a: Values, b: Values) -> Values:
-    """Of a score and its token. A tie goes to the lower token."""
+    """The greater of two scores, with its token. A tie goes to the lower token."""
     is_b = T.Or(b[0] > a[0], T.And(b[0] == a[0], b[1] < a[1]))
     return [T.Select(is_b, second, first) for first, second in zip(a, b, strict=True)]
 
@@ -48,7 +48,7 @@ class Sweeps:
             assign(each, value)
 
     def reduce(self, initial: Values, term: Term, combine: Combine) -> Values:
-        """In runs, since one long float32 sum would lose its small terms."""
+        """Reduces in runs, since one long float32 sum would lose its small terms."""
         held = [self.let(each) for each in initial]
         with T.serial(ceil_div(self.vocabulary, _RUN)) as run:
             own = [self.let(each) for each in initial]

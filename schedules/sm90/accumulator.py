@@ -20,7 +20,7 @@ Batches = Iterable[Steps]
 
 
 def shared_steps(a_start: ir.Expr, a_offset: Any, b_start: ir.Expr, b_offset: Any) -> Steps:
-    """Of a K tile whose operands both lie in shared memory, this many bytes past a `wgmma.position`."""
+    """The steps of a K tile whose operands lie in shared memory, these offsets past a `wgmma.position`."""
     return [
         ([wgmma.descriptor(a_start, a_offset + at)], wgmma.advanced(b_start, b_offset + at))
         for at in range(0, SWIZZLE_BYTES, wgmma.STEP_BYTES)
@@ -49,7 +49,7 @@ class Accumulator:
         self._partial = wgmma.registers(instruction_columns(columns, promotes)) if promotes else []
 
     def clear(self) -> None:
-        """Without promotion, the first instruction does it."""
+        """Zeroes the sums. Without promotion, the first instruction does that instead."""
         for value in self.values if self.promotes else ():
             assign(value, T.float32(0))
 

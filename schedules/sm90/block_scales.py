@@ -23,7 +23,7 @@ _STAGES = 2
 
 
 def is_promoted(scales: object) -> TypeGuard[ScaleGrid]:
-    """Whether they can be applied to the sums of a K tile."""
+    """Whether the scales can be applied to the sums of a K tile."""
     if not isinstance(scales, ScaleGrid) or scales.encoding.scale_format:
         return False
     return scales.span % TILE_K == 0 or scales.span >= scales.k
@@ -36,7 +36,7 @@ def rows_per_scale(grid: ScaleGrid, rows: int) -> int:
 
 
 def scale_count(matrix: Matrix, rows: int) -> int:
-    """Of one K tile with this many rows."""
+    """How many scales one K tile with this many rows has."""
     return rows // rows_per_scale(matrix.scales, rows) if is_promoted(matrix.scales) else 0
 
 

@@ -66,7 +66,7 @@ class ConvertingLoader:
         return words, scale
 
     def _terms(self, words: list[ir.Expr], code: ir.Expr | None, count: int) -> list[list[ir.Expr]]:
-        """`code` is that of the scale."""
+        """The bfloat16 terms of a run of values. `code` is the code of their scale."""
         matrix, fmt, scale = self._matrix, self._matrix.format, None
         if isinstance(grid := matrix.scales, ScaleGrid) and grid.encoding.scale_format and code is not None:
             scale = bind(decode(code.astype("uint8"), grid.encoding.scale_format))

@@ -13,7 +13,7 @@ from ..core.formula import GPU_OPERATIONS
 from ..core.tensors import Tensors, offset
 
 Loaded = Mapping[Load, ir.Expr]
-Sums = tuple[ir.Expr, ...]  # of one element
+Sums = tuple[ir.Expr, ...]  # the one or two sums of an element
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Output:
         return floats.load(self.tensors[vector.name], vector.index(batch, *place))[0]
 
     def with_auxiliary(self, batch: Any, row: Any, column: Any, known: Sequence[Loaded]) -> list[Loaded]:
-        """For neighbours in a row, all before column N: what is known of each, and any tensor that it lacks.
+        """Adds the auxiliary tensors' values to what is `known` of neighbours in a row, all before column N.
 
         Past row M it repeats the last row.
         """
@@ -53,7 +53,7 @@ class Output:
     def finish(
         self, batch: Any, row: Any, column: Any, sums: Sequence[Sums], vectors: Sequence[Loaded]
     ) -> list[ir.Expr]:
-        """Of such neighbours, each with its values of the row and column vectors."""
+        """Runs the epilogue on neighbours in a row, each with its values of the row and column vectors."""
         row, vectors = T.min(row, self.m - 1), self.with_auxiliary(batch, row, column, vectors)
         return [
             self.epilogue.compute(

@@ -35,7 +35,7 @@ class FoldedScales:
         self._span, self._is_ragged = min(encoding.block[1] or tile_k, tile_k), bool(grid.k % tile_k)
         self._item, self._across = item_bytes(encoding.scale_dtype), encoding.grid(1, grid.k)[1]
         self._in_a_tile = tile_k // self._span  # of a row
-        self._count = ceil_div(self._in_a_tile, _QUAD)  # that a lane widens
+        self._count = ceil_div(self._in_a_tile, _QUAD)  # the scales that a lane widens
         self._per_word = math.gcd(self._count, self._across, 4 // self._item)
         size = self._in_a_tile * self._item
         alignment = math.gcd(size, self._across * self._item, CHUNK_BYTES)
@@ -52,7 +52,7 @@ class FoldedScales:
         self._stages = pool.alloc((stages, self.stage_bytes), "uint8", align=CHUNK_BYTES)
 
     def prefetch(self, row_of: RowOf, k: Any, length: int, lane: ir.Expr) -> None:
-        """A warp asks L2 for those of so much of K."""
+        """A warp asks L2 for the scales of this `length` of K."""
         per_line = LINE_BYTES // self._item
         lines = ceil_div(self._grid.encoding.grid(1, length)[1], per_line)
         with T.serial(self._rows * lines // WARP, unroll=False) as turn:

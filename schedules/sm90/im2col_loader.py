@@ -13,7 +13,7 @@ from ..core.tensors import Tensors, ceil_div, unravel
 from ..core.windows import Patches, taps_of
 from .loader import TmaLoader
 
-# By the number of the image's axes, as the driver's and PTX's manuals give them.
+# TMA's limits, from the driver's and PTX's manuals. That on a corner depends on the image's axes.
 _MOST_CORNER, _MOST_STRIDE = {1: 2**15 - 1, 2: 2**7 - 1}, 8
 
 

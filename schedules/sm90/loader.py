@@ -52,7 +52,7 @@ class TmaLoader:
         )
 
     def bytes_at(self, row: ir.Expr) -> ir.Expr:
-        """Of one box, in the tile that starts at this row."""
+        """The bytes of one box, in the tile that starts at this row."""
         rows = self._tile_rows if len(self._maps) == 1 else T.min(self._tile_rows, self._rows - row)
         return rows * self._row_bytes
 
@@ -94,7 +94,7 @@ class Box(NamedTuple):
     into: ir.Expr
     row: Any
     k: Any
-    evict_first: bool = False  # from L2, for data that no other block reads
+    evict_first: bool = False  # asks L2 to drop it first, for data that no other block reads
 
 
 def load_stage(pipeline: Pipeline, batch: Any, boxes: Sequence[Box], more_bytes: int = 0) -> None:

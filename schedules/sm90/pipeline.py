@@ -19,7 +19,7 @@ class Pipeline:
         """With `by_lanes`, all of a warp's lanes arrive, which racecheck needs to order cp.async."""
         self._by_lanes = by_lanes
         self.stages, barriers = stages, pool.alloc((2 * stages,), "uint64", align=8)
-        # Held in a register: the compiler would work it out again, slowly, at each turn of a loop.
+        # The address stays in a register, or the compiler would work it out again in each turn of a loop.
         self._first = warp_uniform(T.cuda.cvta_generic_to_shared(barriers.ptr_to([0])))
         self.stage, self._phase = register("int32", T.int32(0)), register("uint32", T.uint32(0))
 

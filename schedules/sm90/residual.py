@@ -35,7 +35,7 @@ class ResidualLoader:
 
     @classmethod
     def of(cls, output: Output, tile: tuple[int, int]) -> "ResidualLoader | None":
-        """For the first auxiliary tensor that TMA can read, if there is one."""
+        """A loader for the first auxiliary tensor that TMA can read, if there is one."""
         for load in output.epilogue.of_kind("auxiliary"):
             row_bytes = output.n * item_bytes(str(output.tensors[load.name].dtype))
             if load.is_dense and output.batches is None and row_bytes % CHUNK_BYTES == 0:
@@ -49,7 +49,10 @@ class ResidualLoader:
         self._stages = [list(zip(tall, self._columns[start:], strict=False)) for start in starts]
 
     def prefetch(self, tile: WorkTile) -> None:
-        """To L2, while the tile is multiplied. Otherwise all blocks would ask the memory at once."""
+        """Prefetches to L2 while the tile is multiplied.
+
+        Otherwise all blocks would ask the memory at once.
+        """
         with ptx.in_one_lane():
             for column in self._columns:
                 self._loader.prefetch_to_l2(0, tile.row, tile.column + column)
@@ -67,7 +70,7 @@ class ResidualLoader:
             pipeline.advance()
 
     def values(self, warp: ir.Expr, lane: ir.Expr) -> Iterator[ir.Expr]:
-        """A consumer's, in the order of its sums. It must ask for one from every stage."""
+        """A consumer's values, in the order of its sums. It must ask for one from every stage."""
         pipeline = self._pipeline
         for stage in self._stages:
             pipeline.consumer_wait()

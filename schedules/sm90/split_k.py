@@ -29,11 +29,11 @@ class SplitKEpilogue:
     def __init__(self, output: Output, tile: tuple[int, int], consumers: int, teams: int, split: int) -> None:
         self._output, self._tile = output, tile
         self._consumers, self._teams, self._split = consumers, teams, split
-        self._starts = [0, tile[1]] if output.is_gated else [0]  # of an element's sums, in a row of them
+        self._starts = [0, tile[1]] if output.is_gated else [0]  # where an element's sums lie in a row
 
     @staticmethod
     def shared_bytes(epilogue: Epilogue, tile: tuple[int, int]) -> int:
-        """Besides the partial sums."""
+        """The shared memory that it takes besides the partial sums."""
         return 4 * tile[0] * len(epilogue.of_kind("row"))
 
     def allocate_partial_sums(self, pool: SMEMPool) -> None:

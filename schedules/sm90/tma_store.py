@@ -45,7 +45,7 @@ class TmaStoreEpilogue:
         self.deferred = self._columns[max(0, len(self._columns) - deferred) :]
         self.residual = ResidualLoader.of(output, tile)
         rank = 2 + self._is_batched
-        # Those of a `WorkTile` that the consumers need.
+        # The fields of a `WorkTile` that the consumers need.
         self._fields = ["row", "column", *["batch"] * self._is_batched, *["first", "end"] * output.is_grouped]
         extents, strides = (
             (output.n, output.m, output.batches),
@@ -124,7 +124,7 @@ class TmaStoreEpilogue:
         }
 
     def store_deferred(self, k_tile: ir.Expr, k_tiles: int) -> None:
-        """For the main loop: one subtile of the tile before leaves at every other K tile."""
+        """The main loop calls this. One subtile of the tile before leaves at every other K tile."""
         with when(tirx.all(k_tile < 2 * len(self._held), self._last.row >= 0)):
             for nth, (column, words) in enumerate(self._held.items()):
                 with when(k_tile == min(2 * nth + 1, k_tiles - 1)):
@@ -158,7 +158,7 @@ class TmaStoreEpilogue:
             emit("cp.async.bulk.wait_group", 0)
 
     def _outputs(self, sums: list[Sums]) -> Iterator[ir.Expr]:
-        """In the order of the sums. Each is computed only when it is asked for."""
+        """The outputs in the order of the sums. Each is computed only when it is asked for."""
         epilogue, tile, thread = self._output.epilogue, self._last, self._thread
         by_row = [
             {
@@ -187,7 +187,7 @@ class TmaStoreEpilogue:
                 yield from (value.astype("float32") for value in values)
 
     def _before_the_edge(self, index: int) -> ir.Expr:
-        """The column of a pair of sums or, if that is past N, another.
+        """The column of a pair of sums, or some column within N if its own is past N.
 
         Most are a constant away from one of two bases, so that their addresses need no registers.
         """

@@ -22,14 +22,14 @@ class TransposedEpilogue:
     def __init__(self, output: Output, tile: tuple[int, int], thread: ir.Expr) -> None:
         self._output, self._height, self._thread = output, tile[0], thread
         self._is_odd, self._lanes = thread // 4 % 2 > 0, 1 if output.is_gated else 2
-        self.rows = [accumulator_position(thread, index)[0] for index in (0, 2)]  # of B, which it multiplies
+        self.rows = [accumulator_position(thread, index)[0] for index in (0, 2)]  # the thread's two rows of B
         self._left = T.Select(self._is_odd, self.rows[1] - 1, self.rows[0])
         if output.is_gated:
             self._left = thread // WARP * 8 + thread % WARP // 4
             self.rows = [self._left, self._left + tile[1] // 2]
 
     def load_vectors(self, tile: WorkTile) -> None:
-        """Before the main loop, which hides the wait. A warp's lanes share out the row vectors."""
+        """Call this before the main loop, which hides the wait. A warp's lanes share out the row vectors."""
         output, of_kind = self._output, self._output.epilogue.of_kind
         self._by_column = [
             {x: output.load_vector(x, tile.batch, tile.column + self._left + nth) for x in of_kind("column")}

@@ -27,7 +27,7 @@ from .accumulator import Steps
 from .block_scales import is_promoted
 from .folded_scales import FoldedScales
 
-PANEL_K, STEP_K = 64, 16  # of 16-bit values: in a row of shared memory, and in one instruction
+PANEL_K, STEP_K = 64, 16  # the 16-bit values in a row of shared memory, and in one instruction
 _COPIES = WARP
 _HEADROOM = 128  # which keeps e4m3's largest scale finite, once it includes the correction of e2m1's bias
 
@@ -83,13 +83,19 @@ class Widening:
 
     @property
     def defers(self) -> bool:
-        """Whether one product both corrects the bias and scales, by values that are made smaller for it."""
+        """Whether one multiply both corrects the bias and applies the scale.
+
+        The scale is divided by `deferred_headroom` to stay finite.
+        """
         is_short = bool(self.folded and self.folded.encoding.scale_format == E4M3)
         return is_short and self.format == E2M1 and not self.has_table
 
     @property
     def deferred_headroom(self) -> float:
-        """A factor that the epilogue undoes gives room enough."""
+        """What the scales are divided by.
+
+        A wide operand's factor, which the epilogue undoes, serves for it.
+        """
         return _HEADROOM if self.wide.factor == 1 else 1 / self.wide.factor
 
     @property
@@ -168,7 +174,10 @@ class NarrowOperand:
         return value
 
     def batches(self, stage: ir.Expr, wide_start: ir.Expr, wide_rows: int, at_once: int) -> Iterator[Steps]:
-        """Of one K tile, each of so many steps. A batch is widened while the one before it is multiplied."""
+        """The batches of one K tile, each of `at_once` steps.
+
+        One is widened while the one before it is multiplied.
+        """
         plan, steps, per_panel = self._plan, self._tile_k // STEP_K, PANEL_K // STEP_K
         stage_start = (stage * (int(self._tiles.shape[1]) * self._row_bytes)).astype("uint32")
         starts = [bind(each + stage_start) for each in self._starts]
@@ -197,7 +206,7 @@ class NarrowOperand:
             yield batch
 
     def _codes(self, start: ir.Expr, steps: range) -> list[ir.Expr]:
-        """Of one row, for each pair: its two bytes, or if it is packed, a word that holds its byte."""
+        """Loads a row's codes. A pair is two bytes or, if it is packed, a word that holds its byte."""
         if self._plan.narrow.packed:
             codes = [register("uint32") for _ in range(2 * len(steps))]
             for nth, step in enumerate(steps[::2]):
@@ -209,7 +218,7 @@ class NarrowOperand:
         return codes
 
     def _pair(self, codes: ir.Expr, row: int, step: int) -> list[ir.Expr]:
-        """Its terms."""
+        """Widens a pair of codes, and gives a word for each of its bfloat16 terms."""
         plan, k, factor = self._plan, step * STEP_K, self._plan.wide.factor
         if self._table is not None:
             word = bind(codes >> self._member * T.uint32(8)) if plan.narrow.packed else codes
@@ -234,6 +243,6 @@ class NarrowOperand:
         return [widen.scale_pair(pair, self.scales.pair(row, k, plan.dtype, factor), plan.dtype)]
 
     def finish(self, sums: Sequence[ir.Expr]) -> None:
-        """After the last K tile."""
+        """Undoes the scales' headroom, after the last K tile."""
         for each in sums if self._plan.defers and self._plan.wide.factor == 1 else ():
             assign(each, each * T.float32(_HEADROOM))

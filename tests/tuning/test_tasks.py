@@ -16,11 +16,14 @@ from typer.testing import CliRunner
 
 import tvm_fp8 as fp8
 from tvm_fp8.cli import app
+from tvm_fp8.cli.tune import layer_of
 from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.ops import Linear, Quantize
+from tvm_fp8.quantization.recipe import NAMED
 from tvm_fp8.runtime.linear import plan_linear
 from tvm_fp8.schedules.rules.matmul import recognised
+from tvm_fp8.torch import quantize_
 from tvm_fp8.tuning.harness import build_library
 from tvm_fp8.tuning.operands import Pools
 from tvm_fp8.tuning.search import propose
@@ -169,6 +172,14 @@ def test_bad_options_are_refused_before_any_work(options, message, tmp_path):
     command = ["tune", "--target", "llvm", "--work-dir", str(tmp_path / "work"), *options.split()]
     assert message in str(CliRunner().invoke(app, command).exception)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", sorted(set(NAMED) - {"static"}))
+def test_a_shape_is_tuned_in_the_encodings_of_a_models_layer(name):
+    model = torch.nn.Sequential(torch.nn.Linear(256, 128, bias=False))
+    quantize_(model, name)
+    op, _ = layer_of("any,128,256", NAMED[name], "float32", "float32")
+    assert (op.x, op.w) == (model[0]._scheme.activations or "float32", model[0]._scheme.weights)
 
 
 def test_a_program_with_no_kernel_of_ours_is_refused(tmp_path):

@@ -33,7 +33,7 @@ def _by_cudnn(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -
 
 
 def _check(name: str, got: torch.Tensor, expected: torch.Tensor, allowed: float) -> None:
-    """For each head of each query, since a whole tensor's norm would hide a few wrong rows."""
+    """Checks each head of each query, since a whole tensor's norm would hide a few wrong rows."""
     errors = (got.float().view(expected.shape) - expected).norm(dim=-1) / expected.float().norm(dim=-1)
     if not errors.max() <= allowed:
         raise RuntimeError(f"{name} attention gives a wrong result for q {tuple(expected.shape)}")
@@ -104,7 +104,7 @@ def time_decode(batch: int, keys: int, heads: int, kv_heads: int, width: int) ->
 def time_cpu(
     batch: int, queries: int, keys: int, heads: int, kv_heads: int, width: int
 ) -> dict[str, float | None]:
-    """Causal. torch gets its operands with the heads first, as it likes them."""
+    """Times causal attention. torch gets its operands with the heads first, as it likes them."""
     torch.manual_seed(0)
     q, k, v = (torch.randn(batch, *each, width) for each in ((queries, heads), *[(keys, kv_heads)] * 2))
     its_q, its_k, its_v = (each.transpose(1, 2).contiguous().transpose(1, 2) for each in (q, k, v))

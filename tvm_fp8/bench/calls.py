@@ -48,7 +48,10 @@ def _eager_call() -> float:
 
 
 def time_calls() -> dict[str, float]:
-    """In seconds. The first two are each in a new process, with an empty cache and then a full one."""
+    """Gives seconds.
+
+    The first two calls are each in a new process, with an empty cache and then a full one.
+    """
     spawn = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as cache,

@@ -16,7 +16,7 @@ from .networks import LLAMA_3_8B
 
 
 def seeded_layers(config: Any) -> Any:
-    """A model of two, whose weights overflow L2."""
+    """A model of two layers, whose weights overflow L2."""
     torch.manual_seed(0)
     config.update({"num_hidden_layers": 2, "vocab_size": 1024})
     with torch.device("cuda"):

@@ -79,7 +79,7 @@ def compiled_mlp() -> tuple[list[torch.Tensor], relax.VirtualMachine, list[Any]]
 
 
 def _check_mlp(got: torch.Tensor, x: torch.Tensor, weights: list[torch.Tensor]) -> None:
-    """In units of what FP8 itself costs a row.
+    """The error is measured in units of what FP8 itself costs a row.
 
     Where the last bit of a row's largest value tips, so does its scale, and the row rounds afresh.
     """

@@ -91,14 +91,14 @@ def _timer(case: Case) -> Callable[[], float]:
 
 
 def milliseconds(case: Case, repeats: int) -> float:
-    """Through `generate`, by the host's clock. Each prefill has a new prompt."""
+    """Times a step through `generate`, by the host's clock. Each prefill has a new prompt."""
     seconds = _timer(case)
     seconds()
     return 1e3 * statistics.median(seconds() for _ in range(repeats))
 
 
 def kernels(case: Case) -> list[dict[str, Any]]:
-    """Of a prefill, or of a whole reply to prompts that are in the cache."""
+    """The profile of a prefill, or of a whole reply to prompts that are in the cache."""
     if case.new > 1:
         return profile_of(lambda: _seconds(_prompts(case.batch, case.length), 1))
     return profile_of(lambda: _seconds(_decoded_prompts(case), _LONG_REPLY))
@@ -109,7 +109,7 @@ def tokens_a_second(count: int, length: int, new: int) -> float:
 
 
 def compile_torch(config: Mapping[str, Any], cases: list[Case]) -> None:
-    """On one layer, while our side needs the GPU's memory."""
+    """Compiles the peers on one layer, since our side still needs the GPU's memory."""
     for in_fp8 in (False, True):
         peer = TorchDecoder({**config, "num_hidden_layers": 1}, in_fp8)
         for case in cases:

@@ -51,7 +51,7 @@ def _one_token(model: Any, ids: torch.Tensor, options: Mapping[str, Any]) -> flo
 
 @torch.no_grad()
 def time_generate(network: Network, compiles: bool = True) -> dict[str, dict[str, float]]:
-    """A token at batch 1 on a GPU. A graph break is an error."""
+    """Times a token at batch 1 on a GPU. A graph break is an error."""
     wide = seeded(network, "cuda")
     ids = torch.randint(wide.config.vocab_size, (1, _PROMPT), device="cuda")
     models, ways = {OURS: _quantized(wide, ids), "bfloat16": wide}, {"generate, eager": dict[str, Any]()}
@@ -71,7 +71,7 @@ def time_generate(network: Network, compiles: bool = True) -> dict[str, dict[str
 
 @torch.no_grad()
 def time_prefill(network: Network) -> dict[str, dict[str, float]]:
-    """On a CPU."""
+    """Times a prefill on a CPU."""
     wide = seeded(network, "cpu")
     ids = torch.randint(wide.config.vocab_size, (1, _PREFILL))
     models = {

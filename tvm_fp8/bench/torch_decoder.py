@@ -66,7 +66,7 @@ def _rest_of_layer(
 
 
 class TorchDecoder:
-    """With seeded weights, of the sizes in a `LlamaConfig`."""
+    """A decoder with seeded weights, of the sizes in a `LlamaConfig`."""
 
     def __init__(self, config: Mapping[str, Any], in_fp8: bool) -> None:
         torch.manual_seed(0)

@@ -29,7 +29,7 @@ class StackKeys(NamedTuple):
     is_split: bool
 
     def of_each_expert(self) -> Iterator["StackKeys"]:
-        """Or of the whole, where the files hold it so."""
+        """The keys of each expert, or those of the whole stack where the files hold it whole."""
         count = len(self.keys) // self.shape[0] if self.is_split else 1
         for start in range(0, len(self.keys), count):
             shape = (1, *self.shape[1:]) if self.is_split else self.shape
@@ -37,17 +37,17 @@ class StackKeys(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """Of each matrix that has scales of its own."""
+        """The rows of each matrix that has scales of its own."""
         return self.shape[0] * self.shape[1] // len(self.keys) if self.is_split else self.shape[1]
 
     def names(self, name: str, key: str) -> tuple[str, str]:
-        """Of one of its keys, in the model and in the files. `name` is the stack's in the model."""
+        """The names of one of its keys, in the model and in the files. `name` is the stack's in the model."""
         prefix = key.removesuffix(".weight")
         own = ".".join([name.rpartition(".")[0], *prefix.split(".")[-2:]]) if self.is_split else name
         return own, prefix
 
     def read(self, checkpoint: Checkpoint) -> Tensor:
-        """A matrix at a time, so that only the result stays in memory."""
+        """Reads one matrix at a time, so that only the result stays in memory."""
         if not self.is_split:
             return checkpoint.read(self.keys[0])
         stack = torch.empty(self.shape, dtype=checkpoint.read(self.keys[0]).dtype)
@@ -76,7 +76,7 @@ class StackKeys(NamedTuple):
 
 
 def split_stacks(shapes: Iterable[tuple[str, tuple[int, ...]]]) -> dict[str, StackKeys]:
-    """Those that these tensors hold in full, matrix by matrix, by the keys they would have if joined."""
+    """The stacks that these tensors hold in full, matrix by matrix, under the joined stacks' keys."""
     found: dict[str, dict[tuple[int, int], tuple[str, tuple[int, ...]]]] = {}
     for key, shape in shapes:
         if (match := _MATRIX.fullmatch(key)) and len(shape) == 2:

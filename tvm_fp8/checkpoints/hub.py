@@ -234,14 +234,17 @@ class Checkpoint:
 
 
 def _classes_for(task: str) -> Any:
-    """By their configs' classes. `task` ends the name of an auto class, as "CausalLM" does."""
+    """A task's model classes, by their configs' classes.
+
+    `task` ends an auto class's name, as "CausalLM" does.
+    """
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", task.replace("Seq2Seq", "SeqToSeqCausal")).upper()
     return getattr(transformers, f"MODEL_FOR_{name}_MAPPING", None) if task else None
 
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """What transformers would print about the keys, we raise."""
+    """Silences transformers' messages about keys, for which we raise errors instead."""
     logging = transformers.utils.logging
     level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

@@ -79,7 +79,7 @@ def _scheme(checkpoint: Checkpoint, layout: Layout, key: str, names: Sequence[st
 
 
 def _matrices(checkpoint: Checkpoint, key: str, encoding: Encoding) -> Iterator[QuantizedTensor]:
-    """The one that the key has, or each of a stack. Their codes map the file."""
+    """The key's one matrix, or each matrix of its stack. Their codes are maps of the file."""
     entry, scale_key = (
         checkpoint.entries[key],
         _scale_key(checkpoint, key.removesuffix(".weight"), _WEIGHT_SCALES),
@@ -152,11 +152,11 @@ def _check_tensors(checkpoint: Checkpoint, layout: Layout, quantized: list[str])
         if is_unknown if prefix in prefixes else part in (*_WEIGHT_SCALES, "weight_packed"):
             raise ValueError(f"{key} in {entry.path} belongs to a kind of quantization that is not read")
     if quantized and any(key.rpartition(".")[2] in _KV_SCALES for key in checkpoint.entries):
-        warnings.warn(f"{checkpoint.name} has scales for an FP8 KV cache: ours stays wide", stacklevel=1)
+        warnings.warn(f"{checkpoint.name} has scales for an FP8 KV cache, which are not used", stacklevel=1)
 
 
 def fp8_weights(checkpoint: Checkpoint, layout: Layout) -> list[str]:
-    """Their keys."""
+    """The keys of the quantized weights."""
     quantized = [
         key
         for key, entry in checkpoint.entries.items()

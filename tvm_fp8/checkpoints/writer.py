@@ -165,7 +165,7 @@ def _write_stack(checkpoint: Checkpoint, keys: StackKeys, plan: LayerPlan, shard
 
 
 def _shared_tensor_scales(checkpoint: Checkpoint, layers: Mapping[str, LayerPlan]) -> dict[str, Tensor]:
-    """For each group of siblings, since a server multiplies by all of them at once. `layers` is by key."""
+    """One second scale for each group of siblings, since a server multiplies by them all at once."""
     scales: dict[str, Tensor] = {}
     for key, layer in layers.items():
         if layer.scheme and layer.scheme.weights.has_tensor_scale:

@@ -63,7 +63,7 @@ def compile_command(
     full_report: options.FullReport = False,
     attention: options.WithAttention = False,
     dtype: Annotated[
-        str | None, typer.Option(help="Of the activations on a GPU: bfloat16, float16 or float32.")
+        str | None, typer.Option(help="The activations on a GPU: bfloat16, float16 or float32.")
     ] = None,
 ) -> None:
     """Quantize and compile a model, save it, and compare it with the original on real text."""

@@ -14,9 +14,11 @@ Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of t
 RecipeName = Annotated[str | None, typer.Option(help=f"One of {', '.join(NAMED)}. The default is rowwise.")]
 FormatName = Annotated[str | None, typer.Option(help="e4m3, or another that `tvm-fp8 formats` lists.")]
 WeightScaling = Annotated[
-    str | None, typer.Option(help="Their scaling: row, tensor, mx, mx-up, nvfp4 or a block, as in 128x128.")
+    str | None, typer.Option(help="Scale weights by row, tensor, mx, mx-up, nvfp4 or a block, as in 128x128.")
 ]
-ActivationScaling = Annotated[str | None, typer.Option(help="Their scaling, or none for weight-only.")]
+ActivationScaling = Annotated[
+    str | None, typer.Option(help="The same for activations, or none for weight-only.")
+]
 Excluded = Annotated[
     list[str] | None, typer.Option(help="A pattern of layer names to leave alone. Repeatable.")
 ]

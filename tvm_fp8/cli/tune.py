@@ -12,10 +12,8 @@ import typer
 
 from ..model import saved
 from ..model.importing import Data, import_program
-from ..numerics.formats import get_format
-from ..numerics.scaling import Encoding
 from ..ops import Linear
-from ..quantization.recipe import Recipe
+from ..quantization.recipe import Recipe, scheme_of
 from ..schedules.core.selection import describe_range
 from ..schedules.core.tensors import FLOAT_DTYPES, MAX_EXTENT
 from ..schedules.core.variant import Range
@@ -44,9 +42,9 @@ def layer_of(shape: str, recipe: Recipe, dtype: str, accumulate: str) -> Wanted:
     ):
         if given not in known:
             raise ValueError(f"{flag} must be one of {', '.join(known)}, not {given!r}")
-    fmt = get_format(recipe.format)
-    x = Encoding(fmt, recipe.activations) if recipe.activations else dtype
-    op = Linear(int(parts[2]), int(parts[3]), x, Encoding(fmt, recipe.weights), None, dtype, accumulate)  # type: ignore[arg-type]
+    n, k = int(parts[2]), int(parts[3])
+    scheme = scheme_of(recipe, k)
+    op = Linear(n, k, scheme.activations or dtype, scheme.weights, None, dtype, accumulate)  # type: ignore[arg-type]
     return op, [None if parts[1] == "any" else int(parts[1])]
 
 
@@ -96,7 +94,7 @@ def tune(
     shape: Annotated[
         list[str] | None, typer.Option(help="M,N,K of a layer; M may be any. Repeatable.")
     ] = None,
-    trials: Annotated[int, typer.Option(help="For each kernel and range of M.")] = 64,
+    trials: Annotated[int, typer.Option(help="The most trials for each kernel and range of M.")] = 64,
     rows: Annotated[
         list[str] | None, typer.Option(help="Where M is not fixed: an M, or a range as in 17-64. Repeatable.")
     ] = None,
@@ -108,7 +106,7 @@ def tune(
     exclude: options.Excluded = None,
     head: options.WithHead = False,
     dtype: Annotated[
-        str, typer.Option(help="For --shape: of the output, and of plain activations.")
+        str, typer.Option(help="For --shape: the dtype of the output, and of plain activations.")
     ] = "float32",
     accumulate: Annotated[str, typer.Option(help="For --shape: float32 or fast.")] = "float32",
     tracker: Annotated[str | None, typer.Option(help="HOST:PORT/KEY, to measure on RPC servers.")] = None,

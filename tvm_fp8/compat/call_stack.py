@@ -35,7 +35,7 @@ def _stack(context: int = 1) -> list[inspect.FrameInfo]:
 
 
 def _getouterframes(frame: FrameType) -> list[inspect.FrameInfo]:
-    """Less `frame` itself, for the same reason. TVM searches the rest for the parser that is running."""
+    """Leaves out `frame` itself, for the same reason. TVM searches the rest for the running parser."""
     return _outer_frames(frame)[1:]
 
 

@@ -30,7 +30,7 @@ def _with_machine_code(blob: bytes, source: str, arch: str) -> bytes:
 
 
 def export_with_machine_code(module: Module, target: Target, path: str) -> None:
-    """For a module built from TIR alone."""
+    """The module must be built from TIR alone."""
 
     def pack(_: Module, __: bool, ___: str, folder: str) -> str:
         (source,) = cuda_sources(module)

@@ -8,7 +8,7 @@ from tvm.runtime import Device
 
 
 def restoring_current_gpu(device: Device) -> AbstractContextManager:
-    """For work on `device`. Without it, a user's next `.cuda()` would go to that GPU."""
+    """Surrounds work on `device`. Without it, a user's next `.cuda()` would go to that GPU."""
     torch = sys.modules.get("torch")
     if device.type == "cuda" and torch and torch.cuda.is_available():
         return torch.cuda.device(device.index)

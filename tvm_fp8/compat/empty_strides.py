@@ -5,7 +5,7 @@ from typing import Any
 
 
 def with_compact_strides(tensor: Any) -> Any:
-    """For a contiguous torch tensor, whose strides count a size of 0 as 1."""
+    """Takes a contiguous torch tensor, whose strides count a size of 0 as 1."""
     if tensor.numel():
         return tensor
     shape = tuple(tensor.shape)

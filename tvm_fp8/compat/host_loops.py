@@ -21,7 +21,7 @@ def _is_launch(statement: tirx.Stmt) -> bool:
 
 
 def host_stores(func: tirx.PrimFunc) -> list[tirx.BufferStore]:
-    """Those outside any kernel that touch a parameter or a buffer that a kernel uses."""
+    """The stores outside any kernel that touch a parameter or a buffer that a kernel uses."""
     kinds = tirx.For, tirx.AttrStmt
     launches = [each for kind in kinds for each in find(func.body, kind) if _is_launch(each)]
     on_device = {*func.params, *(load.source for load in find(launches, ir.TensorLoad))}

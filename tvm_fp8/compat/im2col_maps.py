@@ -25,7 +25,7 @@ def _argument(value: Any) -> ir.Expr:
 
 
 def encode_im2col(arguments: Sequence[Any]) -> None:
-    """They are those of cuTensorMapEncodeIm2col."""
+    """Emits a call of cuTensorMapEncodeIm2col with these arguments."""
     call = T.call_extern("int32", "tvm_fp8_encode_im2col", *map(_argument, arguments))
     with T.attr(0, "pragma_import_llvm", ir.StringImm(_CALL)), T.Assert(call == 0, _FAILED):
         pass

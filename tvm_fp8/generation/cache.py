@@ -36,7 +36,9 @@ class Cache:
         return min(max(pages, 2 * self.pages, pages_for(_LEAST_TOKENS)), self.most_pages)
 
     def grow(self, pages: int) -> None:
-        """A pool at a time, which needs little more memory than the result. One page more is for padding.
+        """Grows one pool at a time, which needs little more memory than the result.
+
+        An extra page is for padding.
 
         The pools keep their old shapes until all have grown, so the cache still works after a failure.
         """

@@ -17,7 +17,7 @@ def pages_for(tokens: int) -> int:
 
 
 def _full_pages(tokens: Sequence[int]) -> Iterator[bytes]:
-    """As bytes, which keep their hash. The GPU waits while a long prompt's pages are looked up."""
+    """Each full page's tokens as bytes, which keep their hash. The GPU waits while they are looked up."""
     words = array.array("i", tokens)
     whole, size = words.tobytes(), PAGE_TOKENS * words.itemsize
     return (whole[end - size : end] for end in range(size, len(whole) + 1, size))

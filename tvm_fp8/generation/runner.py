@@ -32,7 +32,7 @@ _at_own_address = tvm_ffi.get_global_func("vm.builtin.ensure_zero_offset")  # ke
 
 
 def _as_array(tensor: Tensor) -> np.ndarray:
-    """Of memory that the host can reach."""
+    """A NumPy view of memory that the host can reach."""
     return np.ctypeslib.as_array((ctypes.c_int32 * math.prod(tensor.shape)).from_address(tensor.data_ptr()))
 
 

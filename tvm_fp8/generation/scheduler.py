@@ -21,8 +21,8 @@ _LEAST_COLUMNS = 64
 
 
 class Limits(NamedTuple):
-    sequences: int  # that run together
-    tokens: int  # of one step. A longer prompt goes in chunks.
+    sequences: int  # the most that run together
+    tokens: int  # the most in one step. A longer prompt goes in chunks.
     keys: int  # a prefill's sequences times the longest, which is what its kernel copies out of the pages
     pads: bool  # whether decoding rounds its sizes up, so that a few CUDA graphs serve all
 
@@ -30,10 +30,10 @@ class Limits(NamedTuple):
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]  # the prompt, and then the reply so far
-    longest: int  # that it may become
+    longest: int  # the most tokens that it may reach
     end_tokens: Collection[int]
     options: Options
-    key: bytes  # of its random numbers
+    key: bytes  # the seed of its random numbers
     logprobs: list[float] = field(default_factory=list)
     finish: str | None = None  # also "failed", or "dropped" if its caller wants no more
     pages: np.ndarray | None = None
@@ -88,7 +88,7 @@ class Scheduler:
         self.waiting = deque(each for each in self.waiting if not each.finish)
 
     def restart(self, sequences: Iterable[Sequence]) -> None:
-        """After an interruption at any point. Only each sequence's tokens are trusted."""
+        """Recovers from an interruption at any point. Only each sequence's tokens are trusted."""
         self.pages, self.running = Pages(self.pages.count), []
         self.waiting = deque(each for each in sequences if not each.finish)
         for each in self.waiting:
@@ -190,6 +190,6 @@ def _note_an_end(sequence: Sequence) -> None:
 
 
 def _rounded_up(size: int, steps: int) -> int:
-    """To one of so many sizes between two powers of two."""
+    """Rounds up to one of so many sizes between two powers of two."""
     unit = max(1, (1 << size.bit_length() - 1) // steps)
     return -(-size // unit) * unit

@@ -51,7 +51,10 @@ def _fills(signature: Signature) -> dict[int, int]:
 
 
 def _context(signature: Signature) -> int:
-    """A guard may end it early. One on small sizes does not, since a token depends on no later one."""
+    """The longest sequence.
+
+    A guard may end it early, but not one on small sizes, since a token depends on no later one.
+    """
     shapes = {spec.shape for spec in signature.inputs}
     sizes = [size for size in signature.inputs[0].shape if isinstance(size, str)]
     if len(shapes) > 1 or len(sizes) != 2:

@@ -1,4 +1,4 @@
-"""Between text and tokens, with transformers' results and without its imports."""
+"""Converts between text and tokens as transformers does, without importing it."""
 
 import datetime
 import functools

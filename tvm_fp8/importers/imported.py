@@ -34,7 +34,7 @@ class Original(Protocol):
         """Raises if the original does not take these inputs."""
 
     def probes(self, inputs: Mapping[str, np.ndarray]) -> Iterable[Probe]:
-        """In the order in which the layers finish."""
+        """Yields the probes in the order in which their layers finish."""
 
 
 @dataclass(frozen=True)

@@ -106,7 +106,7 @@ class Signature:
         ]
 
     def checked_shapes(self, given: Mapping[str, tuple[np.dtype, Shape]]) -> list[Shape]:
-        """Of every input, given or not. Compiled code trusts its inputs' sizes, so they are checked here."""
+        """The shape of every input, given or not. Compiled code trusts sizes, so they are checked here."""
         shapes: list[Shape] = []
         sizes: dict[str, int] = {}
         for spec in self.inputs:

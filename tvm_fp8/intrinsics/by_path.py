@@ -26,13 +26,13 @@ class Intrinsics:
     store: str
     stage_a: str | None  # on the shared path, for an FP8 operand
     stage_b: str | None
-    a_dtype: str  # of the fragments
+    a_dtype: str  # the dtype of A's fragments
     b_dtype: str
     # For `transform_layout`: from a row and column to a tile's row and column, a lane and an element.
     operand_layout: Callable[[Any, Any], tuple]
     accumulator_layout: Callable[[Any, Any], tuple]
     shape: tuple[int, int, int] = (ROWS, ROWS, DEPTH)  # M, N and K
-    shared_layout: Callable[[Any, Any], tuple] | None = None  # of what wgmma reads from shared memory
+    shared_layout: Callable[[Any, Any], tuple] | None = None  # for wgmma's tiles in shared memory
 
 
 def _tiled(fragment: Fragment, columns: int) -> Callable[[Any, Any], tuple]:

@@ -11,7 +11,7 @@ from tvm import ir, tirx
 from tvm.script import tirx as T
 
 from .mma import CHUNK_BYTES, load_words, store_words
-from .ptx import PTX_TYPES, assign, bind, emit, register, when
+from .ptx import PTX_TYPES, assign, bind, emit, reduce_in_warp, register, when
 
 _WORDS = CHUNK_BYTES // 4
 LOG2_E, _SQRT_2 = 1.4426950216293335, 1.4142135381698608  # the nearest float32
@@ -62,7 +62,7 @@ def to_bfloat16(value: ir.Expr) -> ir.Expr:
 
 
 def pack_fp8(values: Sequence[ir.Expr], dtype: str) -> list[ir.Expr]:
-    """The same, saturating, for e4m3 or e5m2."""
+    """Rounds to e4m3 or e5m2, saturating, and gives 32-bit words."""
     pairs = [register("uint16") for _ in values[::2]]
     for pair, low, high in zip(pairs, values[::2], values[1::2], strict=True):
         emit(f"cvt.rn.satfinite.{PTX_TYPES[dtype]}x2.f32", pair, high, low)
@@ -82,7 +82,7 @@ def store(buffer: ir.Var, index: Any, values: Sequence[ir.Expr]) -> None:
 
 
 def store_if(condition: ir.Expr, buffer: ir.Var, index: Any, values: Sequence[ir.Expr]) -> None:
-    """One value or two, with no branch."""
+    """Stores one value or two under a predicate, with no branch."""
     dtype, size = str(buffer.dtype), len(values) * buffer.dtype.bits
     words = pack([*values, *values][:2] if size == 16 else values, dtype)
     name = {16: "st.global.u16", 32: "st.global.b32", 64: "st.global.v2.b32"}[size]
@@ -90,7 +90,7 @@ def store_if(condition: ir.Expr, buffer: ir.Var, index: Any, values: Sequence[ir
 
 
 def exp2(x: ir.Expr) -> ir.Expr:
-    """In the special-function unit, as `reciprocal` is. Both flush subnormals to zero."""
+    """Runs in the special-function unit, as `reciprocal` does. Both flush subnormals to zero."""
     result = register("float32")
     emit("ex2.approx.ftz.f32", result, x)
     return result
@@ -103,12 +103,12 @@ def reciprocal(x: ir.Expr) -> ir.Expr:
 
 
 def sigmoid(x: ir.Expr) -> ir.Expr:
-    """Within 4 + |x| units of float32's last place."""
+    """Its error is at most 4 + |x| units of float32's last place."""
     return reciprocal(exp2(x * T.float32(-LOG2_E)) + T.float32(1))
 
 
 def _normal_tail(t: ir.Expr) -> ir.Expr:
-    """Within 2^-21, for t from zero to its end."""
+    """The normal distribution's tail beyond t, with an error under 2^-21 for t from 0 to `_TAIL_END`."""
     power = T.float32(_LOG2_TAIL[0])
     for coefficient in _LOG2_TAIL[1:]:
         power = fused(power, t, T.float32(coefficient))
@@ -116,13 +116,13 @@ def _normal_tail(t: ir.Expr) -> ir.Expr:
 
 
 def gelu(x: ir.Expr) -> ir.Expr:
-    """Within 2^-21 |x|, in a third of the instructions that erf takes."""
+    """Its error is under 2^-21 |x|, and it takes a third of the instructions that erf does."""
     t = bind(T.min(T.abs(x), T.float32(_TAIL_END)))
     return fused(_negated(t), _normal_tail(t), maximum(x, T.float32(0)))
 
 
 def one_plus_erf(x: ir.Expr) -> ir.Expr:
-    """Within 2^-20."""
+    """Its error is under 2^-20."""
     tail = bind(_normal_tail(bind(T.min(T.abs(x) * T.float32(_SQRT_2), T.float32(_TAIL_END)))) * T.float32(2))
     return T.Select(x < 0.0, tail, T.Select(x >= 0.0, T.float32(2) - tail, x))
 
@@ -132,7 +132,7 @@ def one_plus_tanh(x: ir.Expr) -> ir.Expr:
 
 
 def maximum(a: ir.Expr, b: ir.Expr) -> ir.Expr:
-    """NaN if either is."""
+    """Gives NaN if either operand is NaN."""
     result = register("float32")
     emit("max.NaN.f32", result, a, b)
     return result
@@ -140,9 +140,7 @@ def maximum(a: ir.Expr, b: ir.Expr) -> ir.Expr:
 
 def largest_in_warp(magnitude: ir.Expr) -> ir.Expr:
     """Magnitudes are in the order of their bits, with NaN last."""
-    bits = bind(T.reinterpret("uint32", magnitude))
-    emit("redux_sync.max.u32", bits, bits, T.uint32(0xFFFFFFFF))
-    return T.reinterpret("float32", bits)
+    return T.reinterpret("float32", reduce_in_warp("max", T.reinterpret("uint32", magnitude)))
 
 
 def fused(a: ir.Expr, b: ir.Expr, c: ir.Expr) -> ir.Expr:

@@ -27,7 +27,7 @@ class Fragment:
         return row % 8 * 4 + column % span // self.run, index
 
 
-# Sums, and 16-bit operands.
+# The layout of accumulators and of 16-bit operands.
 PAIRS = Fragment(2)
 # FP8 operands. Widened where they lie, they reach a 16-bit mma with K in another order, which
 # changes no sum as long as both operands have it.

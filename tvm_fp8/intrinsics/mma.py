@@ -38,7 +38,7 @@ def multiply(name: str, sums: Sequence[ir.Expr], a: Step, b: Step) -> None:
 
 
 def steps_from_rows(upper: Sequence[ir.Expr], lower: Sequence[ir.Expr]) -> list[Step]:
-    """From the registers that a lane holds of its two rows, each in the order of K."""
+    """Makes steps of the registers that a lane holds of its two rows, each in the order of K."""
     return [[upper[i], lower[i], upper[i + 1], lower[i + 1]] for i in range(0, len(upper), 2)]
 
 

@@ -55,7 +55,7 @@ def in_any_lane(condition: ir.Expr) -> ir.Expr:
 
 
 def wait_for_kernel_before() -> None:
-    """For a dependent launch. It also lets the next kernel start."""
+    """The wait of a dependent launch. It also lets the next kernel start."""
     emit("griddepcontrol.launch_dependents")
     emit("griddepcontrol.wait")
 
@@ -90,7 +90,7 @@ def from_lane(value: ir.Expr, lane: Any) -> ir.Expr:
 
 
 def from_neighbour(value: ir.Expr, member: int, lanes: int) -> ir.Expr:
-    """From one of each group of neighbouring lanes, whose size is a power of two."""
+    """The value of one `member` of each group of neighbouring lanes, whose size is a power of two."""
     result, groups = register(str(value.ty.dtype)), T.uint32((WARP - lanes) << 8 | WARP - 1)
     emit("shfl_sync.idx.b32", result, value, T.uint32(member), groups, T.uint32(0xFFFFFFFF))
     return result
@@ -115,6 +115,13 @@ def exchange(value: ir.Expr, lane_mask: Any) -> ir.Expr:
     return result
 
 
+def reduce_in_warp(kind: str, value: ir.Expr) -> ir.Expr:
+    """Gives every lane the "add", "min" or "max" of an int32 or a uint32 over the whole warp."""
+    result = register(dtype := str(value.ty.dtype))
+    emit(f"redux_sync.{kind}.{'u32' if dtype == 'uint32' else 's32'}", result, value, T.uint32(0xFFFFFFFF))
+    return result
+
+
 def count_in_warp(size: ir.Expr, lane: ir.Expr, holds: Callable[[ir.Expr], ir.Expr]) -> ir.Expr:
     """How many indices below `size` meet a condition. The lanes share them, and ask about no other."""
     count = register("uint32", T.uint32(0))
@@ -122,8 +129,7 @@ def count_in_warp(size: ir.Expr, lane: ir.Expr, holds: Callable[[ir.Expr], ir.Ex
         index = turn * WARP + lane
         is_counted = tirx.all(index < size, holds(T.min(index, size - 1)))
         assign(count, count + is_counted.astype("uint32"))
-    emit("redux_sync.add.u32", count, count, T.uint32(0xFFFFFFFF))
-    return count.astype("int32")
+    return reduce_in_warp("add", count).astype("int32")
 
 
 def cluster_address(pointer: ir.Expr, rank: Any) -> ir.Expr:
@@ -142,7 +148,10 @@ def among_lanes(value: ir.Expr, combine: Callable[[ir.Expr, ir.Expr], ir.Expr], 
 
 
 def sync(cluster: bool = False) -> None:
-    """Of the block or its cluster. TVM's own `cluster_sync` lets the compiler move accesses across it."""
+    """A barrier for the block or its cluster.
+
+    TVM's own `cluster_sync` lets the compiler move accesses across it.
+    """
     if cluster:
         emit("barrier.cluster.arrive.release")
         emit("barrier.cluster.wait.acquire")
@@ -151,7 +160,7 @@ def sync(cluster: bool = False) -> None:
 
 
 def sync_threads(count: int) -> None:
-    """Of the first `count` threads of the block."""
+    """A barrier for the first `count` threads of the block."""
     emit("bar.sync", T.uint32(1), T.uint32(count))
 
 

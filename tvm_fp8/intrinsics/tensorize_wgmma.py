@@ -20,7 +20,7 @@ from .wgmma import ROWS
 from .widen import widen_pair
 
 COLUMNS = 128
-_SUMS, _HELD = ROWS * COLUMNS // WARPGROUP, 32  # of each thread: sums, and 16-bit values of A
+_SUMS, _HELD = ROWS * COLUMNS // WARPGROUP, 32  # a thread's sums, and its 16-bit values of A
 _CORE_ROWS, _CHUNKS = 8, SWIZZLE_BYTES // CHUNK_BYTES
 
 
@@ -52,7 +52,7 @@ def _whole(buffer: ir.Var) -> Any:
 
 
 def _descriptors(tile: ir.Var, first_row: int = 0) -> list[ir.Expr]:
-    """One for each step. Its fields lead to the next core matrix along K, and to the next 8 rows."""
+    """A descriptor for each step. Its fields lead to the next core matrix along K, and to the next 8 rows."""
     start = wgmma.position(tile.access_ptr("r"))
     down, across = (stride * tile.dtype.itemsize for stride in list(tile.strides)[:2])
     fields = T.Cast("uint64", down // 16) << T.uint64(32) | T.Cast("uint64", across // 16) << T.uint64(16)

@@ -59,7 +59,7 @@ def im2col_map(
     steps: Sequence[int],
     pixels: int,
 ) -> ir.Expr:
-    """The same for dense images, in boxes of 128 bytes of so many pixels.
+    """On the host: describes dense images that are copied in boxes of 128 bytes of so many pixels.
 
     A box's pixels lie `steps` apart, between `corners` that count from an image's first pixel and its last.
     """
@@ -105,7 +105,7 @@ def load_im2col(
 
 
 def load_bytes(into: ir.Expr, source: ir.Expr, size: int, barrier: ir.Expr) -> None:
-    """A plain run of bytes, whose size and addresses are multiples of 16."""
+    """Copies a plain run of bytes, whose size and addresses are multiples of 16."""
     emit(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes",
         into,
@@ -121,5 +121,5 @@ def store(source: ir.Expr, address: ir.Expr, at: Sequence[Any]) -> None:
 
 
 def wait_for_phase(barrier: ir.Expr, phase: ir.Expr) -> None:
-    """TVM's own takes only a pointer."""
+    """Takes a barrier's address in shared memory. TVM's own wait takes only a pointer."""
     T.evaluate(T.cuda.func_call("wait_for_phase", barrier, phase, source_code=_WAIT))

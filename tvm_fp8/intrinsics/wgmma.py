@@ -26,7 +26,7 @@ def short_name(name: str) -> str:
 
 
 def position(pointer: ir.Expr) -> ir.Expr:
-    """Of a tile in shared memory, in the 16-byte units that a descriptor counts in."""
+    """The address of a tile in shared memory, in the 16-byte units that a descriptor counts in."""
     # Inside a cluster, the high bits of an address hold the block's rank.
     return warp_uniform((T.cuda.cvta_generic_to_shared(pointer) & T.uint32(0x3FFFF)) >> 4)
 

@@ -12,7 +12,7 @@ from .ptx import PTX_TYPES, bind, emit, permute_bytes, register
 
 
 def widen_pair(codes: ir.Expr, source_dtype: str, dtype: str) -> ir.Expr:
-    """Two FP8 codes in a uint16 to two float16 or bfloat16 values in a uint32, with cvt."""
+    """Widens two FP8 codes in a uint16 to two float16 or bfloat16 values in a uint32, with cvt."""
     halves = register("uint32")
     emit(f"cvt.rn.f16x2.{PTX_TYPES[source_dtype]}x2", halves, codes)
     if dtype == "float16":
@@ -24,7 +24,7 @@ def widen_pair(codes: ir.Expr, source_dtype: str, dtype: str) -> ir.Expr:
 
 
 def pack_pair(floats: Sequence[ir.Expr], dtype: str) -> ir.Expr:
-    """Two float32 values that the 16-bit dtype holds exactly."""
+    """Packs two float32 values that the 16-bit dtype holds exactly."""
     if dtype == "bfloat16":
         low, high = (T.reinterpret("uint32", value) for value in floats)
         return permute_bytes(low, high, 0x7632)
@@ -38,7 +38,7 @@ def _both(half: int) -> ir.Expr:
 
 
 def scale_pair(pair: ir.Expr, factor: float | ir.Expr, dtype: str) -> ir.Expr:
-    """By one number, or by another pair."""
+    """Multiplies a pair by one number, or by another pair."""
     result, negative_zero = register("uint32"), _both(0x8000)
     if isinstance(factor, int | float):
         factor = _both(int(np.array(factor, dtype).view(np.uint16)))
@@ -81,20 +81,20 @@ def _widen_with_bits(signed: ir.Expr, fmt: Format, dtype: str, factor: float) ->
 
 
 def widen_bytes(word: ir.Expr, half: int, fmt: Format, dtype: str, factor: float = 1) -> ir.Expr:
-    """The two 8-bit codes in one half of a word, times a power of two."""
+    """Widens the two 8-bit codes in one half of a word, and multiplies them by a power of two."""
     if (fmt, dtype, factor) == (E5M2, "float16", 1):  # it is the top half of one
         return permute_bytes(word, T.uint32(0), (0x1404, 0x3424)[half])
     return _widen_with_bits(permute_bytes(word, word, (0x9180, 0xB3A2)[half]), fmt, dtype, factor)
 
 
 def widen_nibbles(word: ir.Expr, byte: ir.Expr, fmt: Format, dtype: str, factor: float) -> ir.Expr:
-    """The same, for the two 4-bit codes in one byte of a word."""
+    """Widens the two 4-bit codes in one byte of a word, and multiplies them by a power of two."""
     signed = permute_bytes(word << 4, word, byte * T.uint32(0x1111) + T.uint32(0xC480))
     return _widen_with_bits(signed, fmt, dtype, factor)
 
 
 def in_both_halves(pair: ir.Expr, half: int) -> ir.Expr:
-    """One of the two values. In this form, an instruction that reads it needs no other before it."""
+    """Repeats one value of a pair. In this form, an instruction can read it with no move before it."""
     halves, result = [register("uint16"), register("uint16")], register("uint32")
     emit("mov.b32", *halves, pair)
     emit("mov.b32", result, halves[half], halves[half])
@@ -102,7 +102,7 @@ def in_both_halves(pair: ir.Expr, half: int) -> ir.Expr:
 
 
 def widen_powers(word: ir.Expr) -> ir.Expr:
-    """The two e8m0 codes in the low half of a word, to bfloat16."""
+    """Widens the two e8m0 codes in the low half of a word to bfloat16."""
     exponents, result = permute_bytes(word, T.uint32(0), 0x4140) << 7, register("uint32")
     emit("fma.rn.bf16x2", result, exponents, T.uint32(0), exponents)  # infinity becomes NaN
     emit("max.NaN.bf16x2", result, result, _both(0x0040))  # and zero 2^-127
@@ -110,7 +110,7 @@ def widen_powers(word: ir.Expr) -> ir.Expr:
 
 
 def widen_quad(codes: ir.Expr, source_dtype: str, dtype: str, has_cvt: bool) -> list[ir.Expr]:
-    """Four FP8 codes in a uint32 to two pairs."""
+    """Widens four FP8 codes in a uint32 to two pairs."""
     if has_cvt and (source_dtype, dtype) != ("float8_e5m2", "float16"):
         halves = [register("uint16"), register("uint16")]
         emit("mov.b32", *halves, codes)
@@ -119,7 +119,10 @@ def widen_quad(codes: ir.Expr, source_dtype: str, dtype: str, has_cvt: bool) -> 
 
 
 def bfloat16_terms(values: Sequence[ir.Expr], count: int) -> list[list[ir.Expr]]:
-    """float32 values as the sum of `count` terms, the largest first, each as pairs. Three hold any value."""
+    """Splits each float32 into `count` bfloat16 terms that add up to it.
+
+    The largest term comes first, and each is packed in pairs. Three terms hold any value.
+    """
     terms = []
     for _ in range(count):
         heads = [

@@ -47,13 +47,13 @@ def may_use_tiles() -> ir.Expr:
 
 
 def _emit(name: str, *operands: Any) -> None:
-    """Integers are the numbers of tiles."""
+    """An operand that is a Python integer is the number of a tile."""
     arguments = (tirx.const(each, "int8") if isinstance(each, int) else each for each in operands)
     T.evaluate(tirx.call_llvm_intrin("void", f"llvm.x86.{name}", *arguments))
 
 
 def configure_tiles() -> None:
-    """For this thread. Another library may have left them in another shape."""
+    """Sets the shape of this thread's tiles, which another library may have changed."""
     fields = [1, *[0] * 15, *[TILE * _WORD_BYTES, 0] * _TILES, *[0] * 16, *[TILE] * _TILES, *[0] * 8]
     config = T.alloc_buffer((len(fields),), "uint8", layout=None, annotations=ON_THE_STACK)
     for index, value in enumerate(fields):

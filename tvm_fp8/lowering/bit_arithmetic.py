@@ -11,7 +11,7 @@ _NAN_BITS = 0x7FC00000
 
 
 def _decode_through_float16(code: ir.Expr, fmt: Format) -> ir.Expr:
-    """A third of the operations, since the hardware's conversion handles the subnormals."""
+    """Takes a third of the operations, since the hardware's conversion handles the subnormals."""
 
     def u16(value: int) -> ir.Expr:
         return constant(value, "uint16", code)

@@ -136,12 +136,12 @@ def device_of(target: Target) -> tvm.runtime.Device:
 
 
 def on_any_gpu(target: Target) -> Target:
-    """Without the choice of a GPU, which has no effect on the code."""
+    """The same target without the choice of a GPU, which has no effect on the code."""
     return Target({**target.export(), "keys": [key for key in target.keys if not _GPU_NAME.fullmatch(key)]})
 
 
 def environment_for(target: Target) -> dict[str, str]:
-    """For a child process, whose first GPU is then the target's."""
+    """The environment for a child process, whose first GPU is then the target's."""
     if not (index := gpu_index(target)):
         return dict(os.environ)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -152,6 +152,11 @@ def compute_capability(target: Target) -> int:
     return int(re.sub(r"\D", "", target.attrs["arch"]))
 
 
+def has_dependent_launch(target: Target) -> bool:
+    """Whether a kernel can start while the one before it ends."""
+    return is_cuda(target) and compute_capability(target) >= 90
+
+
 def check_cast(cast: Any, target: Target) -> None:
     """Refuses a `cast` argument that names no path, or one that the target lacks."""
     if cast is not None:
@@ -159,5 +164,5 @@ def check_cast(cast: Any, target: Target) -> None:
 
 
 def describe(target: Target) -> str:
-    """Such as "cuda sm_90a" or "llvm znver4"."""
+    """A short name, such as "cuda sm_90a" or "llvm znver4"."""
     return f"{target.kind.name} {target.attrs.get('arch') or target.attrs.get('mcpu', 'generic')}"

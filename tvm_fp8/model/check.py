@@ -79,7 +79,7 @@ def _cases(signature: Signature, original: Original) -> Iterator[tuple[Arrays, A
 
 
 def _other_sizes(signature: Signature, sizes: Mapping[str, int]) -> Iterator[dict[str, int]]:
-    """Those that the guards allow, and first those that differ in every size. Small ones are cheap."""
+    """Other sizes that the guards allow, and first those that differ everywhere. Small ones are cheap."""
     choices = []
     for name, size in sizes.items():
         least, most = signature.bounds[name]
@@ -104,7 +104,7 @@ def _tolerance(main: relax.Function) -> float:
 
 
 def _work(main: relax.Function, inputs: list[np.ndarray]) -> int:
-    """In multiplications of a linear layer. A step of any other operator takes about as long as eight."""
+    """The work of a call, in a linear layer's multiplications. A step of another operator counts as eight."""
     analyzer = sym.Analyzer()
     given = (
         zip(var.ty.shape.values, x.shape, strict=True) for var, x in zip(main.params, inputs, strict=False)

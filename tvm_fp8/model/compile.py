@@ -1,4 +1,4 @@
-"""`compile_model`."""
+"""`compile_model`, which imports, quantizes and compiles a model."""
 
 import dataclasses
 from typing import TYPE_CHECKING, Any

@@ -30,7 +30,7 @@ class CpuRunner:
         self._running = lock_that_delays_forks()
 
     def outputs(self, inputs: Mapping[str, Tensor], like: Tensor, main_only: bool) -> list[Any]:
-        """Of the same kind as `like`: all of them, or else the main one as float32."""
+        """All outputs, or else the main one as float32, as tensors of the same kind as `like`."""
         arrays = self._signature.checked_inputs({name: tensor.numpy() for name, tensor in inputs.items()})
         given = [*map(_argument, arrays), *self._weights]
         use_all_cores()

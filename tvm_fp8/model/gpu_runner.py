@@ -84,7 +84,7 @@ class GpuRunner:
         self._status = (ctypes.c_int64 * 2).from_address(self._pinned.data_ptr())
 
     def outputs(self, inputs: Mapping[str, Tensor], like: Tensor, main_only: bool) -> list[Any]:
-        """Of the same kind as `like`, and on its device: all of them, or else the main one as float32."""
+        """All outputs, or else the main one as float32, of the same kind as `like` and on its device."""
         given = {name: in_reach(tensor, self._arena) for name, tensor in inputs.items()}
         layout = like.device, *((name, each.dtype, each.shape, each.device) for name, each in given.items())
         with self._running, restoring_current_gpu(self._device):
@@ -109,7 +109,7 @@ class GpuRunner:
         return outputs
 
     def _stream(self, given: Mapping[str, Tensor]) -> int:
-        """The caller's, on which the inputs are being written."""
+        """The caller's stream, on which the inputs are being written."""
         streams = [tensor.stream() for tensor in given.values() if tensor.device == self._arena.where]
         # All threads share TVM's pool, which is safe only while its users share a stream.
         stream = streams[0] if streams and self._replays else 0

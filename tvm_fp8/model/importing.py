@@ -38,7 +38,7 @@ class Data(NamedTuple):
     examples: Any = None
     calibration: Any = None
     budget: float | None = None
-    # To judge by, if the model takes text. It stands in for `calibration`, except for static scales.
+    # The text that quality is measured on. It stands in for `calibration`, except for static scales.
     text: str | None = None
     revision: str | None = None
     check: bool = True
@@ -75,7 +75,7 @@ def _check(imported: Imported, data: Data, progress: bool) -> None:
 
 
 def _layers(imported: Imported, recipe: Recipe, ignores_padding: bool) -> tuple[ModuleLayers, dict[str, str]]:
-    """Also says what each attention became."""
+    """The model's layers, and what each attention became."""
     module, notes = fuse_attention(
         imported.module, imported.naming, attention_encoding(recipe), ignores_padding
     )

@@ -34,7 +34,7 @@ class Program:
     signature: Signature
     report: Report
     tokenizer: str | None = None  # the text of a tokenizer.json
-    arch: str | None = None  # of the GPU that it was compiled for, on a machine without one
+    arch: str | None = None  # the GPU's, if it was compiled for one on a machine without it
     decoder: Decoder | None = None
 
     def for_target(self, target: Target) -> tuple[ir.IRModule, list[tuple[str, str]]]:

@@ -13,7 +13,7 @@ from .model import Model
 
 
 def inputs_in(batch: Mapping[str, Any], signature: Signature) -> dict[str, np.ndarray]:
-    """Checked, in order, and with the defaults filled in. Whatever else the batch holds is left out."""
+    """A batch's inputs, checked, in order and with defaults filled in. Anything else is left out."""
     names = [spec.name for spec in signature.inputs]
     given = {name: wrap(batch[name], name).numpy() for name in names if name in batch}
     return dict(zip(names, signature.checked_inputs(given), strict=True))

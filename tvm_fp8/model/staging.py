@@ -22,7 +22,7 @@ def in_reach(tensor: Tensor, arena: Arena) -> Tensor:
 
 
 class Staging:
-    """For the calls whose inputs have the shapes, dtypes and devices of `given`.
+    """Brings the inputs of those calls that have the shapes, dtypes and devices of `given`.
 
     The host checks and converts its own inputs. For the others, `convert` launches kernels, which set the
     flag `refused` if a value is one that the model does not take.

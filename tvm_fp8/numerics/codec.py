@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 from .formats import Format, get_format
 
 Rounding = Literal["nearest_even", "toward_zero", "stochastic"]
-# From how far each value is on its way to the next one out, and whether a tie goes there: whether it goes.
+# Says whether each value rounds away from zero. It gets the fraction of the way to the next value, and
+# whether a tie rounds away.
 _RoundsOut = Callable[[NDArray, NDArray], NDArray]
 
 

@@ -24,7 +24,7 @@ def holds(wide: Format | None, fmt: Format | None) -> bool:
 
 @functools.cache
 def significant_bits(fmt: Format | None) -> int:
-    """The most that any of its values has, from the first one to the last."""
+    """The most significant bits that any value of the format has, from its first 1 to its last."""
     if fmt is None:
         return 24
     significands = np.ldexp(np.frexp(finite_values(fmt))[0], 24).astype(np.int64)
@@ -33,6 +33,6 @@ def significant_bits(fmt: Format | None) -> int:
 
 
 def bfloat16_terms(*factors: Format | None) -> int:
-    """How many add up to any product of values of these formats. Three hold any float32."""
+    """How many bfloat16 values add up to any product of values of these formats. Three hold any float32."""
     bits = sum(count for count in map(significant_bits, factors) if count > 1)
     return min(3, max(1, -(-bits // 8)))

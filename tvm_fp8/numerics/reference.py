@@ -65,7 +65,10 @@ def _blocks(
 
 
 def _tensor_scale(x: NDArray[np.float32], fmt: Format, block_format: BlockFormat) -> np.float32:
-    """It gives the largest block the largest scale. As an inverse, it is exact in a file that inverts it."""
+    """Gives the largest block the largest scale.
+
+    It is computed as an inverse, so that a file that stores the inverse loses nothing.
+    """
     if not block_format.has_tensor_scale:
         return np.float32(1)
     reach = fmt.max * (block_format.scale_format.max if block_format.scale_format else 1)

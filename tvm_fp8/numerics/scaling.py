@@ -40,7 +40,7 @@ class BlockFormat:
     scale_rounding: ScaleRounding = "nearest"
     # A second scale, in float32, for the whole tensor, which brings the others into their format's range.
     has_tensor_scale: bool = False
-    is_joined: bool = False  # of several tensors, so that each row has its own tensor's scale
+    is_joined: bool = False  # several tensors were joined, and each row keeps its own tensor's scale
 
 
 BLOCK_FORMATS = {
@@ -102,7 +102,7 @@ class Encoding:
 
     @functools.cached_property
     def key(self) -> str:
-        """For every eager call: text keeps its hash, and a dataclass works it out again."""
+        """A quick key for eager calls: a string keeps its hash, but a dataclass computes it each time."""
         return repr(self)
 
     @property
@@ -138,7 +138,7 @@ class Encoding:
         return (*shape[:-1], shape[-1] // 2) if self.packed else shape
 
     def value_shape(self, *stored: Any) -> tuple[Any, ...]:
-        """The reverse."""
+        """The shape of a tensor whose codes are stored in this shape."""
         return (*stored[:-1], stored[-1] * 2) if self.packed else stored
 
     def tensor_scale_shape(self, rows: Any) -> tuple[Any, int]:
@@ -146,7 +146,7 @@ class Encoding:
 
     @property
     def joined(self) -> "Encoding":
-        """That of several such matrices, one below another, where each keeps the scale that spans it."""
+        """The encoding of several such matrices, one below another, where each keeps its own scales."""
         return dataclasses.replace(self, scaling=stored_scaling(_JOINED.get(self.scaling, self.scaling)))
 
     def grid(self, rows: Any, columns: Any) -> tuple[Any, Any]:
@@ -165,12 +165,15 @@ class Encoding:
 
     @property
     def data_dtype(self) -> str:
-        """As kernels take it. Not every library has a name for every format, so most go as codes."""
+        """The dtype in which kernels take the data.
+
+        Not every library names every format, so most go as codes.
+        """
         return self.format.name if self.format in NATIVE else self.format.storage
 
     @property
     def scale_dtype(self) -> str:
-        """As kernels take it: a scale that has a format goes as its codes."""
+        """The dtype in which kernels take the scales. A scale that has a format goes as its codes."""
         return self.scale_format.storage if self.scale_format else "float32"
 
     @property
@@ -184,7 +187,7 @@ class Encoding:
         return self.block[1] is None and self.multiplies_unscaled
 
     def to_json(self) -> str:
-        """Complete, so that a saved model needs no format to be registered."""
+        """Describes a custom format in full, so that a saved model needs no format to be registered."""
         fmt = self.format.name if is_built_in(self.format) else dataclasses.asdict(self.format)
         return json.dumps(
             {"format": fmt, "scaling": self.scaling} | ({"packed": True} if self.packed else {})

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from tvm.target import Target
 
-from ..lowering.targets import compute_capability, is_cuda
+from ..lowering.targets import has_dependent_launch, is_cuda
 from ..numerics.formats import Format
 from ..numerics.scaling import Encoding
 from ..schedules.attention.append_heads import AppendProblem, cpu_variant, gpu_variant
@@ -71,11 +71,14 @@ class AppendHeads(AppendProblem, GraphOperator):
         return shapes["slots"][0], positions, shapes["k_pages"][0]
 
     def variants(self, target: Target) -> list[Variant]:
-        return [gpu_variant(self, compute_capability(target) >= 90) if is_cuda(target) else cpu_variant(self)]
+        return [gpu_variant(self, has_dependent_launch(target)) if is_cuda(target) else cpu_variant(self)]
 
     @property
     def attributes(self) -> dict[str, str]:
-        """Of a Relax call. It has a rotary embedding if the tables follow its other arguments."""
+        """The attributes of a Relax call.
+
+        It has a rotary embedding if the tables follow its other arguments.
+        """
         parts = {name: getattr(self, name).attributes for name in "qkv"}
         return {"options": json.dumps(parts | {"page_tokens": self.page_tokens})}
 

@@ -193,7 +193,7 @@ class Attention(AttentionProblem, GraphOperator):
 
     @property
     def attributes(self) -> dict[str, str]:
-        """Of a Relax call, which takes the `inputs` and gives a tuple: the result, and then scratch."""
+        """The attributes of a Relax call, which takes the `inputs` and gives the result and then scratch."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {
             "options": json.dumps(

@@ -107,7 +107,10 @@ class Linear(GraphOperator):
 
     @property
     def headroom(self) -> float:
-        """Codes are summed before they are scaled. Divided by this, they make no activation overflow."""
+        """A power of two that the codes are divided by.
+
+        They are summed before they are scaled, and a large activation would otherwise overflow.
+        """
         w = self.encodings.get("w")
         if (
             self.x not in ("bfloat16", "float32")
@@ -135,7 +138,7 @@ class Linear(GraphOperator):
 
     @property
     def rows_of_a_batch(self) -> int:
-        """Of w, its scales and the bias."""
+        """The rows from one batch to the next in w, its scales and the bias."""
         return 0
 
     def variants(self, target: Target) -> list[Variant]:
@@ -181,7 +184,7 @@ def _matrix(name: str, held_as: HeldAs, k: int) -> Matrix:
 
 
 def _scales(held_as: HeldAs, of_each_row: Load) -> list[Load]:
-    """One that spans K, and so waits for the whole sum, or none."""
+    """The load of an operand's scale that spans K, and so can wait for the whole sum, if it has one."""
     if isinstance(held_as, str) or not (held_as.scales_the_sum or held_as.has_tensor_scale):
         return []
     load = dataclasses.replace(of_each_row, name=of_each_row.name + held_as.parts[-1])

@@ -38,7 +38,7 @@ def formats_of(encodings: Mapping[str, Encoding]) -> dict[str, Format]:
 
 
 def held_key(held_as: HeldAs) -> str:
-    """As an operator's key spells it."""
+    """An encoding or a dtype, as an operator's key spells it."""
     if isinstance(held_as, str):
         return held_as
     return f"{held_as.format.name}/{scaling_name(held_as.scaling)}{'/packed' * held_as.packed}"

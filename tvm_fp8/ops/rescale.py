@@ -16,7 +16,7 @@ from . import rounding
 def _scales(
     m: ir.Var, k: int, encoding: Encoding
 ) -> tuple[list[te.Tensor], Callable[[ir.Expr, ir.Expr], ir.Expr]]:
-    """Their tensors, and the scale of the element at a row and a column."""
+    """The scales' tensors, and a function that gives the scale at a row and a column."""
     grid = te.placeholder(encoding.grid(m, k), encoding.scale_dtype, "scale")
     second = te.placeholder(encoding.tensor_scale_shape(m), "float32", "tensor_scale")
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from tvm.target import Target
 
-from ..lowering.targets import compute_capability, is_cuda
+from ..lowering.targets import has_dependent_launch, is_cuda
 from ..schedules.attention.problem import View
 from ..schedules.attention.rotary import RotaryProblem, cpu_variant, gpu_variant
 from ..schedules.core.operator import Operand, make_key
@@ -57,11 +57,11 @@ class Rotary(RotaryProblem, GraphOperator):
         return math.prod(list(shapes["x"])[:-2]), math.prod(list(shapes["cos"])[:-1])
 
     def variants(self, target: Target) -> list[Variant]:
-        return [gpu_variant(self, compute_capability(target) >= 90) if is_cuda(target) else cpu_variant(self)]
+        return [gpu_variant(self, has_dependent_launch(target)) if is_cuda(target) else cpu_variant(self)]
 
     @property
     def attributes(self) -> dict[str, str]:
-        """Of a Relax call, which takes x as (..., heads, width), and each table as (..., rotated)."""
+        """The attributes of a Relax call. Its x is (..., heads, width), and its tables (..., rotated)."""
         options = {"heads": self.heads, "first_head": self.view.first_head, "out_dtype": self.out_dtype}
         return {"options": json.dumps(options)}
 

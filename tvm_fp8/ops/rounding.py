@@ -20,7 +20,7 @@ _MULTIPLIER, _MODULUS = 0x2360ED051FC65DA44385DF649FCCF645, 2**128
 
 @functools.cache
 def neighbours(fmt: Format) -> np.ndarray:
-    """For each code, those of the next finite values below and above it. The last ones have themselves."""
+    """For each code, the codes of the next finite values below and above. At either end it has itself."""
     values = codec.decode(np.arange(len(fmt.values) or 1 << fmt.bits), fmt)
     if fmt.values:
         codes = codec.sorted_table(fmt)[1]
@@ -80,7 +80,7 @@ def uniform(tables: list[te.Tensor], row: ir.Expr, column: ir.Expr) -> ir.Expr:
 
 
 def directed(value: ir.Expr, fmt: Format, table: te.Tensor, random: Callable[[], ir.Expr] | None) -> ir.Expr:
-    """The code toward zero, or with `random` the one beyond it, as often as the value is near to that."""
+    """The code toward zero. With `random` it may be the next one out, the likelier the nearer that is."""
     code = encode(value, fmt)
     below, above = (
         tirx.Select(is_past, table(code.astype("int64"), side).astype(fmt.storage), code)

@@ -1,4 +1,4 @@
-"""The operator that rotates and quantizes q, k or v, and that appends k and v to a paged cache."""
+"""The operator that rotates and quantizes q, k or v."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from tvm.target import Target
 
-from ..lowering.targets import compute_capability, is_cuda
+from ..lowering.targets import has_dependent_launch, is_cuda
 from ..numerics.formats import E4M3, Format
 from ..numerics.scaling import Encoding
 from ..schedules.attention.problem import MOST_WIDTH, View
@@ -22,8 +22,6 @@ from .operands import float_dtype, formats_of, held_key, tensor_operands
 
 @dataclass(frozen=True)
 class StoreHeads(StoreProblem, GraphOperator):
-    """It writes pages in place, and leaves every other slot as it was. A Relax call has no pages."""
-
     name, arities, outputs = "store_heads", (1,), ("data", "data_scale")
 
     def __post_init__(self) -> None:
@@ -46,59 +44,42 @@ class StoreHeads(StoreProblem, GraphOperator):
             raise ValueError(f"x cannot have {self.heads} of {in_all} heads from head {first} on")
 
     def __str__(self) -> str:
-        pages = f", into pages of {self.page_tokens}" if self.page_tokens else ""
         how = f"{', rotated' * self.rotates}, as {self.held_as}{', sharing a scale' * self.shares_scale}"
-        return f"store {self.heads} heads of {self.width}{how}{pages}"
+        return f"store {self.heads} heads of {self.width}{how}"
 
     @property
     def key(self) -> str:
-        shape = {"heads": self.heads, "width": self.width, "page_tokens": self.page_tokens}
         return make_key(
             "store_heads",
             x=self.x_dtype,
             data=held_key(self.held_as),
             rotates=self.rotates,
             shares_scale=self.shares_scale,
-            **shape,
+            heads=self.heads,
+            width=self.width,
         )
 
     @property
     def sizes(self) -> tuple[str, ...]:
-        return ("tokens", "table columns", "batch", "pages") if self.page_tokens else ("tokens",)
+        return ("tokens",)
 
     @property
     def formats(self) -> Mapping[str, Format]:
         return formats_of({"data": self.held_as}) if isinstance(self.held_as, Encoding) else {}
 
-    def operands(
-        self, tokens: Any, columns: Any = None, batch: Any = None, pages: Any = None
-    ) -> dict[str, Operand]:
-        shape = tokens, self.heads, self.width
+    def operands(self, tokens: Any) -> dict[str, Operand]:
         x = Operand((tokens, self.view.all_heads if self.view else self.heads, self.width), self.x_dtype)
-        if not self.page_tokens:
-            return {"x": x} | tensor_operands("data", self.held_as, shape)
-        places = {"lengths": (batch,), "ends": (batch,), "table": (batch, columns)}
-        inputs = {"x": x} | {name: Operand(each, "int32") for name, each in places.items()}
-        return inputs | tensor_operands(
-            "data", self.held_as, (pages, self.heads, self.page_tokens, self.width)
-        )
+        return {"x": x} | tensor_operands("data", self.held_as, (tokens, self.heads, self.width))
 
     def sizes_in(self, shapes: Mapping[str, Sequence[Any]]) -> Sequence[Any]:
-        tokens = math.prod(list(shapes["x"])[:-2])
-        return (
-            (tokens, shapes["table"][1], shapes["table"][0], shapes["data"][0])
-            if self.page_tokens
-            else (tokens,)
-        )
+        return (math.prod(list(shapes["x"])[:-2]),)
 
     def variants(self, target: Target) -> list[Variant]:
-        return [gpu_variant(self, compute_capability(target) >= 90) if is_cuda(target) else cpu_variant(self)]
+        return [gpu_variant(self, has_dependent_launch(target)) if is_cuda(target) else cpu_variant(self)]
 
     @property
     def attributes(self) -> dict[str, str]:
-        """Of a Relax call, which takes x as (..., heads, width), and gives the data and any scales."""
-        if self.page_tokens:
-            raise ValueError("a Relax call cannot write pages")
+        """The attributes of a Relax call, which takes x as (..., heads, width) and gives data and scales."""
         options = {
             "heads": self.heads,
             "held_as": self.held_as

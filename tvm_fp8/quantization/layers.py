@@ -17,7 +17,7 @@ class LayerSpec:
     is_head: bool = False
     is_shared: bool = False  # another operator reads the weight, so the wide one would stay too
     is_router: bool = False
-    reuse: float | None = None  # of a convolution: the products that each value of its input takes part in
+    reuse: float | None = None  # in a convolution, the products that each input value takes part in
     stored: Prequantized | None = None  # the FP8 weight that the model came with
 
 

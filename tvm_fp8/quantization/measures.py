@@ -15,7 +15,7 @@ Array = Any
 Batch = Mapping[str, Any]
 
 _CHUNK = 2**20  # elements that are widened to float64 at a time, since logits may fill gigabytes
-_ORDERED_VALUES = 2048  # whose pairs are compared
+_ORDERED_VALUES = 2048  # the order of each pair of these is compared
 
 
 class Measure(abc.ABC):
@@ -98,7 +98,7 @@ class Classes(Measure):
         return self._divergence(self.log_softmax(before), self.log_softmax(after))
 
     def _divergence(self, before: Array, after: Array) -> Sequence[Array]:
-        """Of log-probabilities. Also gives whether the top class is the same."""
+        """The KL divergence between log-probabilities, and whether the top class is the same."""
         # A class whose logit is minus infinity adds nothing, where plain arithmetic would give NaN.
         change = self.xp.where(before == -math.inf, 0, before) - self.xp.where(before == -math.inf, 0, after)
         return (self.xp.exp(before) * change).sum(1), before.argmax(1) == after.argmax(1)
@@ -132,7 +132,7 @@ class NextTokens(Classes):
         return batch.get("attention_mask", self.xp.ones_like(batch["input_ids"])) != 0
 
     def _next(self, values: Array, batch: Batch) -> Array:
-        """Those that belong to a pair of real tokens in a row."""
+        """The values that belong to two real tokens in a row."""
         real = self._real(batch)
         return values[real[:, :-1] & real[:, 1:]]
 

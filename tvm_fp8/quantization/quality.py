@@ -99,7 +99,7 @@ def compare(
 
 
 class _WholeBatches(Embeddings):
-    """For one number a sample, whose own cosine would be only its sign."""
+    """Takes the cosine of a whole batch. With one number for each sample, its own would be only a sign."""
 
     def rows(self, output: Array, batch: Batch) -> Array:
         return output.reshape(1, -1)
@@ -139,7 +139,7 @@ def _error(figures: Quality) -> float:
 
 
 def sentences(quality: Quality, most: int | None = None) -> list[str]:
-    """One for each output. Of more than `most`, the main one and the worst of the others are told."""
+    """A sentence for each output. Of more than `most`, it tells the main one and the worst others."""
     outputs = by_output(quality)
     names = list(outputs)
     if most is not None and len(names) > most:

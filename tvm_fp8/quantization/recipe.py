@@ -76,13 +76,16 @@ def check_recipe(recipe: Recipe | str | None) -> Recipe:
 
 
 def attention_encoding(recipe: Recipe) -> Encoding | None:
-    """Beside weights of fewer than eight bits, its default is e4m3."""
+    """How the recipe quantizes attention, if it does.
+
+    Beside weights under eight bits, the default is e4m3.
+    """
     is_narrow = recipe.activation_format is None and get_format(recipe.format).bits < E4M3.bits
     return Encoding(E4M3 if is_narrow else _activation_format(recipe), "row") if recipe.attention else None
 
 
 def scheme_of(recipe: Recipe, k: int = 0) -> Scheme:
-    """For a layer with this K. Where that or a block's width is odd, each code keeps a byte."""
+    """The scheme of a layer with this K. Where K or a block's width is odd, each code keeps a byte."""
     activations = Encoding(_activation_format(recipe), recipe.activations) if recipe.activations else None
     weights = Encoding(get_format(recipe.format), recipe.weights)
     packs = weights.format.bits == 4 and k % 2 == (weights.block[1] or 0) % 2 == 0

@@ -49,7 +49,7 @@ class Report:
         return json.dumps(dataclasses.asdict(self), indent=1)
 
     def plot(self, path: str | os.PathLike) -> None:
-        """The most sensitive layers, or without sensitivities those whose weights changed most."""
+        """Plots the most sensitive layers, or without sensitivities those whose weights changed most."""
         check_plot_path(Path(path), name="plot")
         measure = "sensitivity" if self._has_sensitivities() else "error"
         measured = (layer for layer in self.layers if getattr(layer, measure) is not None)

@@ -13,7 +13,7 @@ class Scheme:
     weights: Encoding
     activations: Encoding | None
     is_static: bool = False
-    limit: float | None = None  # that activations are clamped to, before their scale is taken
+    limit: float | None = None  # activations are clamped to this before their scale is taken
 
     def to_json(self) -> str:
         encodings = [each and each.to_json() for each in (self.weights, self.activations)]

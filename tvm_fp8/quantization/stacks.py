@@ -22,12 +22,12 @@ MATRICES = {GATE_UP: 2, DOWN: 1}
 
 
 def matrix_rows(name: str, n: int) -> int:
-    """Of each matrix in the stack of this name, which has N rows for each expert."""
+    """The rows of each matrix in the stack of this name, which has N rows for each expert."""
     return n // MATRICES[name.rpartition(".")[2]]
 
 
 def stack_encoding(encoding: Encoding, rows: int) -> Encoding:
-    """That of a stack of matrices, each of which has so many rows and this encoding."""
+    """The encoding of a stack of matrices, each of which has so many rows and this encoding."""
     height, width = encoding.block
     if height == 1:
         return encoding.joined
@@ -42,7 +42,7 @@ def spread(scale: Any, encoding: Encoding, rows: int, stacked: Encoding) -> Any:
 
 
 def gathered(scale: Any, encoding: Encoding, rows: int, stacked: Encoding) -> Any:
-    """The reverse, for scales that repeat as this encoding needs."""
+    """Undoes `spread`, for scales that repeat as this encoding needs."""
     return scale[:: (encoding.block[0] or rows) // (stacked.block[0] or rows)]
 
 

@@ -25,7 +25,7 @@ class Study(abc.ABC):
         return {}
 
     def quality(self, layers: Sequence[LayerPlan]) -> Mapping[str, float]:
-        """That of the model with these layers as they are planned, and all others wide."""
+        """The quality of the model with these layers as they are planned, and all others wide."""
         quantized = [layer for layer in layers if layer.scheme]
         key = frozenset(layer.spec.name for layer in quantized)
         if key not in self._qualities:

@@ -96,7 +96,7 @@ def _attention(report: "Report", is_grouped: bool) -> list[str]:
 
 
 def _other_weights(report: "Report", is_grouped: bool) -> list[str]:
-    """Those that no layer of the report holds. The largest come first."""
+    """Lines on the weights that no layer of the report holds. The largest come first."""
     sizes = collections.Counter[str]()
     for name, size in report.other_weights.items():
         sizes[re.sub(r"(?<=\.)\d+(?=\.)", "*", name) if is_grouped else name] += size

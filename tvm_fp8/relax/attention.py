@@ -29,7 +29,7 @@ class _Operand(NamedTuple):
 def fuse_attention(
     mod: ir.IRModule, naming: Naming, held_as: Encoding | None = None, ignores_padding: bool = False
 ) -> tuple[ir.IRModule, dict[str, str]]:
-    """Also says what each attention became, or why not, by its name. `held_as` quantizes q, k and v.
+    """Gives the module, and by name what each attention became, or why not. `held_as` quantizes q, k and v.
 
     `ignores_padding` is that of `MaskReader.read`.
     """
@@ -76,7 +76,7 @@ class _Fuser(PyExprMutator):
         return all(len(graph.shape_of(each) or ()) >= 2 for each in (value, *value.args))
 
     def _name(self, result: ir.Var) -> str:
-        """That of the module which holds the layers before it."""
+        """Names an attention after the module that holds the layers before it."""
         names = [self._layer_before(each) for each in self.bindings[result].args]
         paths = [re.split(r"(?=[./])", name)[:-1] for name in names]
         shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(*paths, strict=False))

@@ -56,7 +56,7 @@ def call_kernels(mod: ir.IRModule, library: Library) -> ir.IRModule:
     """Functions that a user has partitioned are left to their code generators."""
     caller, calling = _Caller(mod, library), mod.clone()
     for name, func in graph.functions_of(mod).items():
-        if not {"Codegen", "Composite"} & set(func.attrs.keys()):
+        if not graph.is_partitioned(func):
             calling[name] = relax.analysis.remove_all_unused(caller.visit_expr(func))
     if not library.kernels:
         return mod

@@ -5,7 +5,7 @@ from tvm import ir, relax, tirx
 from ..compat.vm_memory import callee, with_provided_memory
 from ..support.search import find
 
-# The main function of such a model has this name, so that a library from the kernel cache tells its kind.
+# The main function of such a model has this name, so a library from the kernel cache shows which kind it is.
 REPLAYABLE = "replayable_main"
 # What the virtual machine does without touching a tensor's elements.
 _BUILTINS = (

@@ -71,7 +71,7 @@ class _Mover(BlockRewriter):
         return self._permuted(var, range(var.ty.ndim))
 
     def _permuted(self, tensor: ir.Expr, axes: Sequence[int]) -> ir.Expr:
-        """Of a tensor of the old graph, by one transposition at most."""
+        """Permutes a tensor of the old graph, by one transposition at most."""
         if tensor in self.last:
             source, axes = self.last[tensor], _places(axes, len(axes))
         elif (before := graph.producer(tensor, "permute_dims", self.bindings)) is not None:
@@ -81,7 +81,7 @@ class _Mover(BlockRewriter):
         return source if list(axes) == sorted(axes) else R.permute_dims(source, list(axes))
 
     def _operand(self, tensor: ir.Expr, rank: int) -> ir.Expr:
-        """With its channels last, for broadcasting to this rank."""
+        """An operand with its channels last, ready to be broadcast to this rank."""
         if not (shape := graph.shape_of(tensor)):
             return self.visit_expr(tensor)
         *others, channels = _moved([*[1] * (rank - len(shape)), *shape])
@@ -117,7 +117,7 @@ class _Mover(BlockRewriter):
         return self._of_one(call) if name and call.args and call.args[0] in self.last else None
 
     def _of_one(self, call: ir.Call) -> ir.Expr | None:
-        """For an operator whose first operand has its channels last."""
+        """Rewrites an operator whose first operand has its channels last."""
         name, attrs, (before, *rest) = graph.op_name(call), call.attrs, call.args
         x, rank, rest = self.last[before], before.ty.ndim, [*map(self.visit_expr, rest)]
         if name in views.RESHAPES and tvm_ffi.structural_equal(

@@ -16,7 +16,9 @@ AXES = {"nn.conv1d": "W", "nn.conv2d": "HW"}
 
 
 def is_convolution(value: ir.Expr) -> bool:
-    """Of floats, in one or two dimensions, with filters of a known shape, and in a usual layout."""
+    """Whether it convolves floats in one or two dimensions, in a usual layout and with filters of a known
+    shape.
+    """
     if (axes := AXES.get(graph.op_name(value))) is None or graph.shape_of(value.args[0]) is None:
         return False
     attrs, filters = value.attrs, graph.static_shape_of(value.args[1])
@@ -42,7 +44,7 @@ def is_ready(value: ir.Expr) -> bool:
 
 
 def window_of(value: ir.Expr) -> Window | None:
-    """Of a convolution that our kernels take."""
+    """The window of a convolution that our kernels take, and None for anything else."""
     if not is_ready(value) or value.attrs.groups != 1:
         return None
     attrs, (_, *taps, channels) = value.attrs, graph.static_shape_of(value.args[1]) or []

@@ -58,12 +58,12 @@ class Compilation:
         return list(self._choices or ())
 
     def check(self) -> None:
-        """For a GPU that is elsewhere: raises the CUDA compiler's error, if it has one."""
+        """Compiles for a GPU that is elsewhere, and raises the CUDA compiler's error if it has one."""
         with _in_parallel() as submit:
             build(self._lowered(lambda _, generate: submit(build, generate(), self._target)), self._target)
 
     def load(self) -> Module:
-        """For a `relax.VirtualMachine`."""
+        """Gives the library for a `relax.VirtualMachine`."""
         is_built = False
 
         def compile_graph() -> Executable:

@@ -57,7 +57,7 @@ class Filters:
         self._taken = {str(param.name) for func in functions for param in func.params}
         self.module = channels_last(relax.transform.DecomposeOpsForInference()(mod)).clone()
         for name, func in graph.functions_of(self.module).items():
-            if not {"Codegen", "Composite"} & set(func.attrs.keys()):
+            if not graph.is_partitioned(func):
                 self.module[name] = self._folded(
                     func, list(func.attrs.get("params", [])) * replaces_parameters
                 )

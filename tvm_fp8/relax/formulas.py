@@ -82,7 +82,7 @@ class Columns(NamedTuple):
 
 
 def sliced_columns(value: ir.Expr, bindings: Bindings) -> Columns | None:
-    """For a slice or a part of a split that takes a known range of a tensor's columns."""
+    """The columns that a slice or a part of a split takes, if they are a known range."""
     if (
         isinstance(value, relax.TupleGetItem)
         and (split := producer(value.tuple_value, "split", bindings)) is not None

@@ -12,8 +12,13 @@ from tvm.runtime import Tensor
 Bindings = Mapping[ir.Var, ir.Expr]
 
 
+def is_partitioned(func: relax.Function) -> bool:
+    """Whether a user has set the function aside for another code generator."""
+    return bool({"Codegen", "Composite"} & set(func.attrs.keys()))
+
+
 def functions_of(mod: ir.IRModule) -> dict[str, relax.Function]:
-    """The Relax ones, in the order of their names."""
+    """A module's Relax functions, in the order of their names."""
     items = sorted(mod.functions_items(), key=lambda item: item[0].name_hint)
     return {name.name_hint: func for name, func in items if isinstance(func, relax.Function)}
 
@@ -70,7 +75,7 @@ def dtype_of(expr: ir.Expr) -> str:
 
 
 def shape_of(expr: ir.Expr) -> list[int | ir.Expr] | None:
-    """With an int for each dimension that is known. None if the shape is not."""
+    """The shape, with an int for each dimension that is known. None if the shape is not known."""
     if not isinstance(expr.ty, relax.TensorType) or not isinstance(expr.ty.shape, relax.ShapeExpr):
         return None
     return [int(size) if isinstance(size, tirx.IntImm) else size for size in expr.ty.shape.values]
@@ -113,7 +118,7 @@ def number(expr: ir.Expr) -> float | None:
 
 
 def integers(expr: ir.Expr) -> list[int | None]:
-    """Those of a tuple, with None for each that is not known."""
+    """The integers of a tuple, with None for each that is not known."""
     fields = expr.fields if isinstance(expr, relax.Tuple) else [None]
     return [int(each) if isinstance(each, tirx.IntImm) else None for each in fields]
 

@@ -43,7 +43,7 @@ class _Viewer(PyExprMutator):
 def view_heads(mod: ir.IRModule) -> ir.IRModule:
     viewing = mod.clone()
     for name, func in mod.functions_items():
-        if isinstance(func, relax.Function) and not {"Codegen", "Composite"} & set(func.attrs.keys()):
+        if isinstance(func, relax.Function) and not graph.is_partitioned(func):
             bindings = graph.bindings_of(func)
             if operators.READ_HEADS & set(map(graph.op_name, bindings.values())):
                 viewing[name] = relax.analysis.remove_all_unused(_Viewer(bindings).visit_expr(func))

@@ -42,7 +42,7 @@ class Library:
         self.choices: list[Choice] = []
 
     def symbol(self, name: str, description: str) -> str:
-        """For a new kernel of the operator `name`."""
+        """The symbol of a new kernel of the operator `name`."""
         return f"tvm_fp8_kernel{len(self.kernels)}"
 
     def add(

@@ -73,7 +73,10 @@ class _Pipeline:
         return mod
 
     def run_codegen(self, mod: ir.IRModule) -> ir.IRModule:
-        """For what a user has partitioned. Our code generator cannot hand its choices back through TVM."""
+        """Compiles what a user has partitioned.
+
+        Our code generator cannot hand its choices back through TVM.
+        """
         library = Library(self.target, self.cast)
         for _, func in sorted(mod.functions_items(), key=lambda item: item[0].name_hint):
             if func.attrs.get("Codegen") == BACKEND:

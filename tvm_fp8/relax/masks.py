@@ -16,7 +16,7 @@ from . import graph, views
 from .views import Axes, Size
 
 HIDES = -1e4  # what a graph adds or fills in to hide a key is at most this
-_LEAST_BIAS = -(2.0**90)  # which the kernels take, and which swallows any logit
+_LEAST_BIAS = -(2.0**90)  # the least that the kernels take, which swallows any logit
 _COMPARISONS = {"greater_equal": (1, 0), "greater": (1, -1), "less_equal": (-1, 0), "less": (-1, -1)}
 
 
@@ -282,7 +282,7 @@ class MaskReader:
         return mask._replace(bias=bias, spans=self._spans(bias))
 
     def _as_logits(self, term: Term) -> ir.Expr:
-        """With four axes, of size 1 where it repeats."""
+        """The term with the logits' four axes, each of size 1 where it repeats."""
         for source, axes in reversed(list(views.sources(*term, self.bindings))):
             for kept in itertools.product((False, True), repeat=4):
                 if views.covers(axes, list(itertools.compress(self.own, kept))):

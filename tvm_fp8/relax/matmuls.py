@@ -38,7 +38,7 @@ class Naming:
 
 
 def _all_bindings(body: relax.SeqExpr) -> Iterator[tuple[ir.Var, ir.Expr]]:
-    """Those in branches and in local functions too."""
+    """Every binding, including those in branches and in local functions."""
     for block in body.blocks:
         for binding in block.bindings:
             if isinstance(value := binding.value, relax.If):
@@ -54,7 +54,7 @@ def _has_wide_experts(value: ir.Expr) -> bool:
 
 
 class Matmuls:
-    """Those of one function. `values` holds its weights that are parameters, and `specs` is by result."""
+    """The matmuls of a function. `values` has its weights that are parameters, and `specs` goes by result."""
 
     def __init__(self, func: relax.Function, naming: Naming) -> None:
         self.naming, self.bindings = naming, dict(_all_bindings(func.body))

@@ -42,7 +42,7 @@ def _linear(call: ir.Call) -> Linear:
 
 
 def _operands(call: ir.Call) -> tuple[list[ir.Expr], list[ir.Expr]]:
-    """Those of x, and those of w."""
+    """The operands that make up x, and those that make up w."""
     count = len(_linear(call).encodings["w"].parts)
     return list(call.args)[:-count], list(call.args)[-count:]
 
@@ -87,7 +87,7 @@ class _Finder:
         return len(self.users[weight]) == 1 if is_parameter else graph.constant_value(weight) is not None
 
     def sources(self) -> set[Hashable]:
-        """Of the weights that the function reads."""
+        """The sources of the weights that the function reads."""
         operands = [arg for value in self.bindings.values() for arg in getattr(value, "args", ())]
         return {
             source_of(each, self.values) for each in (*relax.analysis.free_vars(self.func.body), *operands)

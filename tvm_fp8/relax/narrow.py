@@ -25,7 +25,7 @@ _PRODUCTS = (*_LAYERS, operators.ATTENTION, "matmul", "nn.conv1d", "nn.conv2d", 
 
 
 def narrow_activations(main: relax.Function, inputs: int, dtype: str) -> tuple[relax.Function, list[str]]:
-    """Also names the weight that each parameter after the inputs takes, converted to its own dtype."""
+    """Gives the new function, and the name of the weight that each of its parameters is converted from."""
     narrower = _Narrower(main, inputs, dtype)
     body = narrower.visit_expr(main.body)
     sources = {weight: weight for weight in list(main.params)[inputs:]}

@@ -33,7 +33,7 @@ def call(name: str, args: list[ir.Expr], **attrs: str) -> ir.Call:
 
 
 def call_of(op: Any, args: list[ir.Expr]) -> ir.Call:
-    """For an operator that has its `attributes`."""
+    """A Relax call to an operator that has `attributes`."""
     return call(f"tvm_fp8.{op.name}", args, **op.attributes)
 
 

@@ -27,7 +27,7 @@ class CannotPack(Exception):
 
 
 class StepInputs(NamedTuple):
-    """In int32. The first four have an element for each token, and the rest a row for each sequence."""
+    """All are int32. The first four have an element for each token, and the rest a row for each sequence."""
 
     tokens: ir.Expr  # as one row. -1 - n stands for the token that the step before chose in its row n.
     positions: ir.Expr
@@ -123,7 +123,7 @@ class _Packer:
                 self.picked[var] = self.builder.emit(self._rebuilt(value, picks=True))
 
     def _attention(self, value: ir.Expr) -> ir.Call | None:
-        """The call that it is the result of."""
+        """The call to attention that `value` is the result of, if there is one."""
         is_item = isinstance(value, relax.TupleGetItem)
         return graph.producer(value.tuple_value, operators.ATTENTION, self.bindings) if is_item else None
 
@@ -139,7 +139,7 @@ class _Packer:
             self.values[var] = self.builder.emit(everywhere)
 
     def _needed(self) -> list[ir.Var]:
-        """In order. The checks are left out, since the host has seen the tokens and their positions."""
+        """The bindings that the logits need. Checks are left out, since the host has seen the tokens."""
         needed = {self.logits}
         for var, value in reversed(list(self.bindings.items())):
             if var in needed:

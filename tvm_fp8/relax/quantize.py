@@ -174,7 +174,7 @@ class _Rewriter(PyExprMutator):
         )
 
     def report_lines(self, still_wide: Collection[Hashable]) -> dict[LayerSpec, Layer]:
-        """After the weights are loaded, which measures their errors."""
+        """Call this after the weights are loaded, which measures their errors."""
         lines = {}
         for plan, stored in self.layers:
             before = 0 if stored.quantization and stored.source in still_wide else stored.bytes_before

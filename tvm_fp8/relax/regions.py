@@ -22,7 +22,7 @@ from .formulas import (
 from .matching import match_bias, match_call, match_convolution, match_unquantized
 from .operators import CAST_ROWS, Match
 
-# The operators that a kernel has the registers for, less casts and reshapes.
+# How many operators a kernel has the registers for, not counting casts and reshapes.
 _MOST_BEFORE, _MOST_AFTER = 24, 12
 
 
@@ -125,7 +125,7 @@ class _Finder:
         return Region(fused, sources | dict(others), [result, root] if keeps else [result])
 
     def formulas_alone(self, operands: set[ir.Expr]) -> Iterator[Region]:
-        """Those that no kernel has taken in: any normalization, and a gate that gives one of `operands`."""
+        """Kernels for what no other took in: any normalization, and a gate that gives one of `operands`."""
         for operand in list(operands):
             while operand in self.free and keeps_rows(self.bindings[operand]):
                 operands.add(operand := self.bindings[operand].args[0])
@@ -208,7 +208,7 @@ class _Finder:
         return self._fused(chain, layer) if used >= {0, half} else None
 
     def _chain(self, product: ir.Var, follows: Callable[[ir.Var], bool]) -> list[ir.Var]:
-        """The longest one from the product in which only the last value is needed elsewhere."""
+        """The longest chain from the product in which only the last value is needed elsewhere."""
         chain, waiting = [product], self.users[product] & self.free
         while waiting and self._work(chain) <= _MOST_AFTER:
             waiting.remove(var := min(waiting, key=self.place.__getitem__))

@@ -24,7 +24,7 @@ class _Joiner(BlockRewriter):
 
 
 def join_reshapes(mod: ir.IRModule) -> ir.IRModule:
-    """TVM fuses a chain of them into a kernel, which it no longer knows for a reshape."""
+    """TVM would fuse a chain of reshapes into a kernel, which it then no longer knows for a reshape."""
     return rewrite_blocks(mod, _Joiner())
 
 

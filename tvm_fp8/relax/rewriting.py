@@ -14,7 +14,7 @@ class BlockRewriter(PyExprMutator):
         self.bindings: graph.Bindings = {}
 
     def finds_work(self) -> bool:
-        """Is asked once for each block, which is left alone if not."""
+        """It is asked once for each block. If it is false, the block is left alone."""
         return True
 
     def visit_dataflow_block_(self, block: relax.DataflowBlock) -> relax.BindingBlock:
@@ -37,7 +37,7 @@ def rewrite_blocks(mod: ir.IRModule, rewriter: BlockRewriter) -> ir.IRModule:
     """Functions that a user has partitioned are left to their code generators."""
     rewritten = mod.clone()
     for name, func in mod.functions_items():
-        is_ours = isinstance(func, relax.Function) and not {"Codegen", "Composite"} & set(func.attrs.keys())
+        is_ours = isinstance(func, relax.Function) and not graph.is_partitioned(func)
         if is_ours and not (changed := rewriter.visit_expr(func)).same_as(func):
             rewritten[name] = relax.analysis.remove_all_unused(changed)
     return rewritten

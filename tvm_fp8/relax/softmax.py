@@ -66,7 +66,7 @@ def _finds_empty_rows(condition: ir.Expr, logits: ir.Expr, bindings: graph.Bindi
 
 
 def _shapes_after(softmax: ir.Call, weights: ir.Expr, bindings: graph.Bindings) -> list[Any]:
-    """Those of the weights on their way from the softmax to the second matmul."""
+    """The shapes of the weights on their way from the softmax to the second matmul."""
     shapes = [graph.shape_of(weights)]
     while not (value := bindings[weights]).same_as(softmax):
         if _keeps_matrices(value):

@@ -44,5 +44,5 @@ class _Finder(BlockRewriter):
 
 
 def find_static_scales(mod: ir.IRModule, target: Target) -> ir.IRModule:
-    """A graph spells one as a division by a constant and a cast, which any target can compute."""
+    """A graph spells a static scale as a division by a constant and a cast, which any target can compute."""
     return rewrite_blocks(mod, _Finder(target))

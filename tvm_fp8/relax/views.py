@@ -121,7 +121,7 @@ def regrouped(digits: Sequence[Digit], shape: Sequence[Any]) -> Axes | None:
 
 
 def own_axes(shape: Sequence[Any]) -> Axes:
-    """Those of the tensor that a walk starts from."""
+    """The axes of the tensor that a walk starts from."""
     sizes = [Size.of(size) for size in shape]
     units = [Size.of(*shape[axis + 1 :]) for axis in range(len(shape))]
     return [[Digit(size, unit, size)] * (size != ONE) for size, unit in zip(sizes, units, strict=True)]
@@ -201,7 +201,7 @@ def gathered(source: ir.Expr, axes: Axes, shape: Sequence[Any], builder: relax.B
 
 
 def _order(digits: Sequence[Digit]) -> list[int]:
-    """Their places, the most significant first. Each unit divides all greater ones."""
+    """The digits' places, with the most significant first. Each unit divides all greater ones."""
     moving = [place for place, digit in enumerate(digits) if digit.count != ONE]
     ranked = iter(
         sorted(moving, key=lambda at: (len(digits[at].unit.symbols), digits[at].unit.number), reverse=True)
@@ -217,7 +217,7 @@ def covers(axes: Axes, expected: Axes) -> bool:
 
 
 def columns(expr: ir.Expr, bindings: graph.Bindings) -> tuple[ir.Expr, int, int] | None:
-    """For (batch, tokens, heads, width): a tensor with more heads, the first of them, and their number."""
+    """If `expr` is a run of heads in a wider tensor: that tensor, the first head, and all its heads."""
     *rows, heads, width = shape = graph.shape_of(expr) or []
     found, own = None, own_axes(shape)
     for source, axes in sources(expr, own, bindings):

@@ -45,7 +45,7 @@ class Weight:
 
     @staticmethod
     def joined(weights: Sequence["Weight"]) -> "Weight":
-        """Along their first axis."""
+        """Joins weights along their first axis."""
         shape = sum(each.shape[0] for each in weights), *weights[0].shape[1:]
         return Weight(shape, weights[0].dtype, [part for each in weights for part in each.parts])
 
@@ -60,7 +60,7 @@ class Weight:
         return self.parts[0](device) if len(self.parts) == 1 else self.load(tvm.cpu()).numpy()
 
     def load(self, device: Device) -> Tensor:
-        """A copy of its own."""
+        """Reads the weight into a new tensor on the device."""
         with restoring_current_gpu(device):
             tensor, start = memory.empty(self.shape, self.dtype, device, "the model's weights"), 0
             for part in self.parts:
@@ -106,7 +106,7 @@ class Quantization:
     def __init__(self, name: str, matrix: Weight, is_n_by_k: bool, encoding: Encoding) -> None:
         self._name, self._matrix, self._is_n_by_k, self._encoding = name, matrix, is_n_by_k, encoding
         self._is_a_stack = len(matrix.shape) == 3
-        # Of the result, in which a stack's scales are one grid.
+        # The encoding of the result, in which a stack's scales are one grid.
         self.encoding = (
             stack_encoding(encoding, matrix_rows(name, matrix.shape[1])) if self._is_a_stack else encoding
         )

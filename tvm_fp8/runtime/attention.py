@@ -106,7 +106,7 @@ def plan_attention(
 
 
 def run_attention(op: Attention, inputs: dict[str, Tensor], records: Folder = None, key: Any = None) -> Any:
-    """For pages too, with inputs that have been checked. A call with a `key` may be repeated."""
+    """Runs attention, with or without pages, on checked inputs. A call with a `key` may be repeated."""
     sizes = op.sizes_in({name: tensor.shape for name, tensor in inputs.items()})
     outputs = {
         name: inputs["q"].new(*each) for name, each in op.operands(*sizes).items() if name in op.outputs

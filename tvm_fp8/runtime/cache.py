@@ -44,7 +44,7 @@ def announcing(text: str) -> Iterator[None]:
 
 @functools.cache
 def _compiler_fingerprint() -> str:
-    """Of TVM's release and all our source. Unlike a glob, the walk follows the link to schedules/."""
+    """A hash of TVM's release and all our source. Unlike a glob, the walk follows the link to schedules/."""
     package = Path(__file__).parents[1]
     digest = hashlib.sha256((version("apache-tvm") + version("apache-tvm-ffi")).encode())
     paths = (Path(folder, name) for folder, _, names in os.walk(package, followlinks=True) for name in names)

@@ -21,7 +21,7 @@ def limit_in_bytes() -> int:
 
 
 def libraries(folder: Path) -> dict[Path, int]:
-    """Their sizes in bytes, with the most recently used first. The folder may hold a user's files too."""
+    """The libraries and their sizes, with the most recently used first. Other files are left out."""
     found = {}
     for path in folder.glob(f"{'[0-9a-f]' * KEY_DIGITS}.so"):
         with contextlib.suppress(FileNotFoundError):  # another process has just dropped it

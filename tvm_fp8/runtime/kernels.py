@@ -61,7 +61,7 @@ def compiled(op: Operator, device: Device, folder: Folder = None) -> Callable[..
 def compiled_by_rules(
     name: str, function: Callable[[], tirx.PrimFunc], device: Device
 ) -> Callable[..., None]:
-    """For an unscheduled function, which `name` identifies."""
+    """The kernel of an unscheduled function, which `name` identifies."""
     target = target_of(device)
     return eager_kernel(name, target, lambda: build(apply_rules(function(), target)[0], target))
 

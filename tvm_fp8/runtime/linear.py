@@ -21,7 +21,7 @@ from .tensors import Tensor, require_same_device, wrap
 
 
 def dtype_name(dtype: object) -> str:
-    """Of a string, a NumPy type or a torch dtype."""
+    """The name of a dtype that is given as a string, a NumPy type or a torch dtype."""
     return np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
 
 

@@ -1,14 +1,17 @@
 """A layer's keys and values in pages, for a caller that keeps the table. It is not public.
 
-Nothing here reads the device, so a step can be captured in a CUDA graph.
+It runs the kernels of generation without a model.
+A CUDA graph can hold `attend`, which never reads the device.
 """
 
 from dataclasses import dataclass
 from typing import Any
 
-from ..ops import Attention
+import numpy as np
+import tvm
+
+from ..ops import AppendHeads, Attention, StoreHeads
 from ..ops.operands import HeldAs, tensor_operands
-from ..ops.store_heads import StoreHeads
 from .attention import run_attention
 from .kernels import run
 from .quantized import QuantizedTensor
@@ -17,7 +20,7 @@ from .tensors import Tensor, wrap
 
 @dataclass(frozen=True)
 class Batch:
-    """int32 tensors on the cache's device. Tokens past the last of the `ends` are padding."""
+    """int32 tensors on the cache's device."""
 
     ends: Any  # the cumulative count of each sequence's new tokens
     lengths: Any  # of each sequence, the new tokens included
@@ -25,6 +28,13 @@ class Batch:
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: wrap(value, name) for name, value in vars(self).items()}
+
+    def slots(self, page_tokens: int) -> np.ndarray:
+        """Each new token's place in the pool."""
+        ends, lengths, table = (each.numpy() for each in self.tensors().values())
+        sequence = np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))
+        column, within = np.divmod((lengths - ends)[sequence] + np.arange(len(sequence)), page_tokens)
+        return (table[sequence, column] * page_tokens + within).astype("int32")
 
 
 def store_heads(x: Any, held_as: HeldAs, rotates: bool, shares_scale: bool = False) -> Any:
@@ -73,19 +83,20 @@ class PagedCache:
 
     def append(self, k: Any, v: Any, batch: Batch) -> None:
         """`k` and `v` are (tokens, heads, width)."""
-        for name, x in (("k", wrap(k, "k")), ("v", wrap(v, "v"))):
-            op = StoreHeads(
-                self.heads,
-                self.width,
-                x.dtype,
-                self.held_as,
-                self.rotates and name == "k",
-                self.page_tokens,
-                shares_scale=self.shares_scale,
-            )
-            tensors = {"x": x} | batch.tensors()
-            tensors |= {f"data{own[1:]}": pool for own, pool in self.pools.items() if own[0] == name}
-            run(op, op.sizes_in({own: each.shape for own, each in tensors.items()}), tensors)
+        keys, values = wrap(k, "k"), wrap(v, "v")
+        stores = [
+            StoreHeads(self.heads, self.width, x.dtype, self.held_as, rotates, shares_scale=self.shares_scale)
+            for x, rotates in ((keys, self.rotates), (values, False))
+        ]
+        # The kernel also prepares q. The keys stand in for it, and that result is dropped.
+        op = AppendHeads(stores[0], stores[0], stores[1], self.page_tokens)
+        slots = tvm.runtime.tensor(batch.slots(self.page_tokens), tvm.device(*keys.device))
+        tensors = {"q": keys, "k": keys, "v": values, "slots": wrap(slots, "slots")}
+        tensors |= {f"{name[0]}_pages{name[1:]}": pool for name, pool in self.pools.items()}
+        tensors |= {
+            name: keys.new(*x) for name, x in tensor_operands("data", self.held_as, keys.shape).items()
+        }
+        run(op, op.sizes_in({name: each.shape for name, each in tensors.items()}), tensors)
 
     def attend(
         self,

@@ -35,7 +35,7 @@ def _encoder(
 def _encode(
     values: Tensor, into: QuantizedTensor, rounding: Rounding = "nearest_even", seed: Any = None
 ) -> QuantizedTensor:
-    """Writes its data, by its scales. What they cannot reach saturates."""
+    """Writes the data of `into`, by its scales. What they cannot reach saturates."""
     encoding, (m, k) = into._encoding, matrix_shape(values)
     if m * k:
         tables = [neighbours(encoding.format)] if rounding != "nearest_even" else []
@@ -57,7 +57,7 @@ def _encode(
 
 
 def quantize_by(x: Any, scale: Any, encoding: Encoding) -> QuantizedTensor:
-    """For a layer's static scale, of the shape (1, 1)."""
+    """Quantizes by a layer's static scale, which has the shape (1, 1)."""
     values = wrap(x, "x")
     values.require_dtype(FLOAT_DTYPES)
     require_same_device(values, wrap(scale, "the scale"))
@@ -68,7 +68,7 @@ def quantize_by(x: Any, scale: Any, encoding: Encoding) -> QuantizedTensor:
 
 
 def _with_given_scale(values: Tensor, scale: Any, encoding: Encoding) -> QuantizedTensor:
-    """Its data is not written yet. A number stands for the scale of every block."""
+    """A result whose data is not written yet. A number stands for the scale of every block."""
     if encoding.has_tensor_scale or (isinstance(scale, numbers.Real) and encoding.scale_format):
         raise ValueError(
             f"{encoding.scaling!r} scaling does not take this scale: leave it to quantize to find"
@@ -132,7 +132,7 @@ def plan_quantize(
 
 
 def quantize_to(x: Any, encoding: Encoding, tensor_scale: Any = None, key: Any = None) -> QuantizedTensor:
-    """A second scale is that of x, unless one is given. A `key` lets later calls take the short way."""
+    """Finds the second scale from x, unless one is given. A `key` lets later calls take the fast path."""
     op, m, tensors = plan_quantize(x, encoding.format, encoding.scaling, packed=encoding.packed)
     values, scale_format = tensors["x"], encoding.scale_format
     if encoding.has_tensor_scale:

@@ -44,7 +44,7 @@ class QuantizedTensor:
     with two 4-bit codes in each byte and the even column in the low bits.
     """
 
-    _tensor_scale: Any = None  # which one that an earlier release pickled lacks
+    _tensor_scale: Any = None  # a tensor that an earlier release pickled has none
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class QuantizedTensor:
         return sum(each.nbytes for each in self._parts)
 
     def _operands(self, name: str) -> dict[str, Tensor]:
-        """As an operator names them."""
+        """Its tensors, under the names that an operator gives them."""
         pairs = zip(self._encoding.parts, self._parts, strict=True)
         return {name + part: wrap(each, name + part.replace("_", ".", 1)) for part, each in pairs}
 

@@ -1,7 +1,7 @@
-"""A short way for a call on torch tensors that repeats an earlier one, and so has passed its checks.
+"""A fast path for a call on torch tensors that repeats an earlier one, and so has passed its checks.
 
 A key holds what picks the kernel and the outputs. The kernel itself refuses any other shape, dtype or
-device, and then the call goes the long way, whose checks name the cause.
+device, and then the call takes the usual path, whose checks name the cause.
 """
 
 import functools
@@ -17,7 +17,7 @@ from .quantized import QuantizedTensor
 from .tensors import GPU_ALIGNMENT, Tensor
 
 MOST_KEPT = 4096
-# From a value that is no dense torch tensor, an option that has no hash, or the kernel's own checks.
+# These come from a value that is no dense torch tensor, an option with no hash, or the kernel's checks.
 UNUSUAL = AttributeError, BufferError, RuntimeError, TypeError, ValueError
 
 known: dict[Hashable, "Repeat"] = {}
@@ -53,7 +53,10 @@ class Repeat:
         ]
 
     def run(self, inputs: list[Any]) -> Sequence[Any]:
-        """Gives no outputs if it cannot run. Plain loops, as each comprehension costs a share of the call."""
+        """Gives no outputs if it cannot run.
+
+        It uses plain loops, since comprehensions cost measurable time.
+        """
         for value in inputs:
             if value.data_ptr() % GPU_ALIGNMENT or not value.is_contiguous():
                 return ()

@@ -29,7 +29,7 @@ def check_folder(folder: Path) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path, writer: str) -> Iterator[None]:
-    """Against another `writer`. The lock ends with its process, even after a kill."""
+    """Locks the folder against another `writer`. The lock ends with its process, even after a kill."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:

@@ -17,7 +17,10 @@ def return_freed_memory() -> None:
 
 @contextlib.contextmanager
 def few_full_collections() -> Iterator[None]:
-    """Each walks all of torch and transformers. Young objects are still collected as they were."""
+    """Makes full collections rare, since each walks all of torch and transformers.
+
+    Young objects are still collected as usual.
+    """
     young, middle, old = gc.get_threshold()
     gc.set_threshold(young, middle, max(old, _SELDOM))
     try:

@@ -54,7 +54,7 @@ def run(
 
 
 def run_several(x: Tensor, operands: list[Any], scheme: str) -> list[Tensor]:
-    """For a single token. Each layer has its codes, scales, bias and static scale in `operands`."""
+    """Runs several layers on one token. Each has its codes, scales, bias and static scale in `operands`."""
     key: tuple = x.shape, x.dtype, x.device, scheme
     for start in range(0, len(operands), _OPERANDS):  # the kernel itself checks the rest
         key += operands[start].shape, operands[start + 2] is not None and operands[start + 2].dtype
@@ -164,7 +164,7 @@ def _apart(
     second: Any,
     _: object,
 ) -> tuple[Tensor, None]:
-    """For a weight-only layer, an empty one, or a static scale that no kernel of rows takes."""
+    """Makes separate calls, for a weight-only or empty layer, or a static scale that no row kernel takes."""
     operand = (
         quantize_by(x, input_scale, scheme.activations) if scheme.activations and scheme.is_static else x
     )
@@ -174,7 +174,10 @@ def _apart(
 
 
 class _Together:
-    """For inputs of one shape. The kernel itself refuses operands of any other shape, dtype or device."""
+    """Quantizes and multiplies in one call, for inputs of one shape.
+
+    The kernel refuses any other operands.
+    """
 
     def __init__(
         self, first: Quantize | CastRows, op: Linear, m: int, x: Tensor, device: Device, limit: float | None

@@ -1,4 +1,4 @@
-"""`quantize_checkpoint`."""
+"""Quantizes a Hugging Face model into a new checkpoint, one tensor at a time."""
 
 import dataclasses
 import os

@@ -36,7 +36,7 @@ class Routing(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """Of one stack. The scheme's weights are the encoding of the whole stack."""
+    """The operands of one stack. The scheme's weights are the encoding of the whole stack."""
 
     data: Tensor
     scale: Tensor
@@ -126,7 +126,7 @@ def _sorted(x: Tensor, stack: Operands, tokens: Tensor) -> Sequence[Tensor]:
 
 
 def _gate(activation: str, op: GroupedLinear, source: Source | None) -> Formula:
-    """Of the two halves of the product, or of a tensor that holds it. It rounds where torch does."""
+    """The gate of a product's two halves, or of a tensor that holds them. It rounds where torch does."""
     draft, dtype = Draft(), op.out_dtype
     gate, up = (
         draft.put(Step("load" if source else "product", dtype, source=source, start=start))

@@ -30,7 +30,7 @@ _UNUSUAL = {
 
 
 def expert_modules(model: Module) -> dict[str, Module]:
-    """Those that take their forward pass from the interface, which marks them so."""
+    """The modules that take their forward pass from transformers' interface for experts, which marks them."""
     return {name: each for name, each in model.named_modules() if "is_concatenated" in vars(each)}
 
 

@@ -56,7 +56,7 @@ class Held(Module):
 
     @property
     def _shape(self) -> torch.Size:
-        """Of the weight's values."""
+        """The shape of the weight's values."""
         return torch.Size(self._encoding.value_shape(*self.weight_data.shape))
 
     def quantized(self) -> QuantizedTensor:
@@ -82,12 +82,12 @@ class Held(Module):
         return super()._apply(keeping_bits, recurse)
 
     def get_extra_state(self) -> Tensor:
-        """A tensor, so that safetensors can hold it."""
+        """The scheme and its version as a tensor, so that safetensors can hold it."""
         text = json.dumps({"version": _STATE_VERSION, "scheme": self._scheme_text})
         return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        """It has been checked by now, and holds nothing to set."""
+        """`_load_from_state_dict` has checked the state, which holds nothing to set."""
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         if (state := state_dict.get(f"{prefix}_extra_state")) is not None:

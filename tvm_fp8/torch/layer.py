@@ -25,7 +25,7 @@ class Quantized(Held):
     _hf_quantized_needs_local_tp = True  # transformers then passes plain tensors to a shard
 
     def dequantized(self, codes: Tensor | None = None) -> Tensor:
-        """In float32, as (N, K). `codes` may stand for `weight_data`."""
+        """The weight in float32, as (N, K). `codes` may stand for `weight_data`."""
         codes = self.weight_data if codes is None else codes
         return operators.dequantize(codes, self.weight_scale, self._scheme_text, self.weight_tensor_scale)
 

@@ -57,7 +57,7 @@ def _adapters(model: Module) -> set[Module]:
 
 
 def embedding_tables(model: Module) -> set[int]:
-    """Their addresses, which tell whether a layer shares its weight with one."""
+    """The addresses of the embedding tables, which tell whether a layer shares its weight with one."""
     return {each.weight.data_ptr() for each in model.modules() if isinstance(each, torch.nn.Embedding)} - {0}
 
 
@@ -87,7 +87,7 @@ def stack_obstacle(name: str, module: Module, own: str) -> str:
 
 
 def wide_stacks(model: Module) -> dict[str, WideStack]:
-    """Those that can be quantized, each as a layer that is no part of the model."""
+    """The stacks that can be quantized, each as a layer that is no part of the model."""
     found = stacks_of(model).items()
     return {name: WideStack(getattr(*place)) for name, place in found if not stack_obstacle(name, *place)}
 
@@ -100,7 +100,7 @@ def other_weights(model: Module) -> dict[str, int]:
 
 
 def layer_specs(model: Module) -> list[LayerSpec]:
-    """Of the linear layers, and then of the stacks of experts."""
+    """Describes the linear layers, and then the stacks of experts."""
     embeddings, heads, adapters, specs = embedding_tables(model), set(heads_of(model)), _adapters(model), []
     routers = routers_of(model)
     for name, layer in linear_layers(model).items():
@@ -128,7 +128,7 @@ def layers_to_quantize(recipe: Recipe, specs: Sequence[LayerSpec]) -> list[Layer
 
 
 def quantized_layer(layer: Module, plan: LayerPlan) -> tuple[Held, float]:
-    """With the relative error of its weight."""
+    """The new layer, and the relative error of its weight."""
     assert plan.scheme
     if isinstance(layer, WideStack):
         weight, error = quantize_stack(plan.spec.name, layer.weight.detach(), plan.scheme.weights)
@@ -169,7 +169,7 @@ def _share_inputs(parent: Module) -> None:
 
 
 def replace(model: Module, new: Mapping[Module, Module]) -> None:
-    """Under every name that each has."""
+    """Replaces modules under every name that each has."""
     for parent in list(model.modules()):
         for name, child in parent._modules.items():
             if child in new:

@@ -29,7 +29,7 @@ def linear(
 
 @torch.library.custom_op("tvm_fp8::linears", mutates_args=())
 def linears(x: Tensor, operands: list[Tensor | None], scheme: str) -> list[Tensor]:
-    """Of several layers, for a single token."""
+    """The results of several layers for a single token."""
     return run_several(x, operands, scheme)
 
 
@@ -51,7 +51,7 @@ def linear_of_codes(
 
 @torch.library.custom_op("tvm_fp8::dequantize", mutates_args=())
 def dequantize(data: Tensor, scale: Tensor, scheme: str, tensor_scale: Tensor | None = None) -> Tensor:
-    """In float32."""
+    """Gives the values in float32."""
     return QuantizedTensor._unchecked(scheme_in(scheme).weights, data, scale, tensor_scale).dequantize()
 
 

@@ -62,7 +62,7 @@ def _without_padding(x: torch.Tensor, batch: Batch, routing: Routing | None = No
 
 @torch.no_grad()
 def largest_inputs(model: Module, layers: Mapping[str, Module], batches: Sequence[Batch]) -> dict[str, float]:
-    """Of the layers that the data reaches, at the tokens that are not padding."""
+    """The largest input of each layer that the data reaches, leaving out the padding."""
     largest: dict[str, torch.Tensor] = {}
 
     def note(name: str, _: torch.Tensor, x: torch.Tensor, *routing: Routing) -> None:
@@ -79,7 +79,7 @@ def largest_inputs(model: Module, layers: Mapping[str, Module], batches: Sequenc
 def sensitivities(
     model: Module, layers: Mapping[str, Module], quantized: Mapping[str, Module], batches: Sequence[Batch]
 ) -> dict[str, float]:
-    """For all layers in one backward pass, where measuring each would take a forward pass of its own.
+    """Estimates all layers in one backward pass, where measuring each would take a forward pass of its own.
 
     To second order, a small change costs half the expected square of its projection on a random direction,
     which `_directions` draws to suit each measure. A layer's sensitivity is that of its worst output.
@@ -120,7 +120,7 @@ def sensitivities(
 
 @torch.no_grad()
 def _measures(model: Module, batches: Sequence[Batch]) -> dict[str, Measure]:
-    """Those of the outputs that have a slope. The measures of values have seen how much they vary."""
+    """The measures of the outputs that have a slope. Those of values have seen how much they vary."""
     measures = measures_for(outputs_of(model, batches[0]), batches[0], task_of(model), torch)
     values = {key: measure for key, measure in measures.items() if isinstance(measure, Values)}
     for batch in batches if values else ():

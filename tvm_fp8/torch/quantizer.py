@@ -43,12 +43,12 @@ class FP8Config(QuantizationConfigMixin):
         return scheme_of(self.recipe, k)
 
     def to_dict(self) -> dict[str, Any]:
-        """For people to read. A saved model has compressed-tensors' config in its place."""
+        """This is for people to read. A saved model has compressed-tensors' config in its place."""
         return {"quant_method": _METHOD, "recipe": str(self.recipe)}
 
 
 class StoredLayers(FP8Config):
-    """For `load_checkpoint`, whose layers are quantized already. They are by their names in the model."""
+    """The config of `load_checkpoint`. It holds the quantized layers by their names in the model."""
 
     def __init__(self, layers: Mapping[str, Prequantized]) -> None:
         super().__init__()
@@ -206,7 +206,7 @@ class _Quantize(ConversionOps):
 
 
 def adopt(model: Module) -> None:
-    """After layers have been quantized. Each transformers model within it then saves them properly."""
+    """Call this after layers are quantized, so that each transformers model within it saves them properly."""
     prepare_parents(model)
     for each in model.modules():
         if isinstance(each, PreTrainedModel) and getattr(each, "hf_quantizer", None) is None:

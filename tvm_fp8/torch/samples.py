@@ -137,7 +137,10 @@ def batches_of(data: Any, model: Module, tokenizer: Any) -> list[Batch]:
 
 
 def _decoder_inputs(batch: Batch, model: Module) -> Batch:
-    """For a batch that has none. The decoder reads the encoder's text, or else takes only its first step."""
+    """Inputs for a decoder, if the batch has none.
+
+    It reads the encoder's text, or takes only its first step.
+    """
     config: Any = getattr(model, "config", None)
     start = getattr(config, "decoder_start_token_id", None)
     is_needed = "decoder_input_ids" in inspect.signature(model.forward).parameters
@@ -164,7 +167,7 @@ def _check_ids(ids: torch.Tensor, model: Module) -> None:
 
 
 def judged(batches: Sequence[Batch], model: Module) -> Sequence[Batch]:
-    """Those that quality is measured on. All of them set static scales."""
+    """The batches that quality is measured on. Static scales come from all batches."""
     if not predicts_tokens(model):
         return batches[:JUDGED_BATCHES]
     starts = itertools.accumulate((batch["input_ids"].numel() for batch in batches), initial=0)

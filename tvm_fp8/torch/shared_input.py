@@ -34,7 +34,7 @@ def is_open() -> bool:
 
 
 def layers_named(names: Sequence[str]) -> list[Any]:
-    """In the parent, with None for one that it lacks. peft wraps a layer in one of its own."""
+    """The parent's layers of these names, with None for one that it lacks. peft wraps a layer in its own."""
     children = [_call.parent._modules.get(name) for name in names]
     return [None if each is None else each._modules.get("base_layer", each) for each in children]
 

@@ -63,7 +63,7 @@ _experts.register_fake(lambda x, picks, shares, held, *_: x.new_empty(x.shape[0]
 
 
 def wide_product(x: Tensor, ends: Tensor, stack: Tensor, transposes: bool = True) -> Tensor:
-    """In plain torch, which waits for the ends."""
+    """The grouped product in plain torch, which waits for the ends to reach the host."""
     limits = [0, *ends.tolist()]
     parts = [
         x[start:end] @ (stack[expert].T if transposes else stack[expert])
@@ -105,7 +105,7 @@ class Stack(Held):
         return self._shape
 
     def dequantized(self, codes: Tensor | None = None, expert: Any = ...) -> Tensor:
-        """In float32, of all experts or of one. `codes` may stand for `weight_data`."""
+        """The weights of all experts or of one, in float32. `codes` may stand for `weight_data`."""
         codes, scales = self.weight_data if codes is None else codes, self.quantized()._parts[1:]
         scale, *second = scales if expert is ... else (each.chunk(self.shape[0])[expert] for each in scales)
         return operators.dequantize(codes[expert], scale, self._stacked_text, *second)
@@ -131,6 +131,6 @@ class WideStack(Module):
 def whole_layer(
     x: Tensor, picks: Tensor, shares: Tensor, gate_up: Stack, down: Stack, activation: str
 ) -> Tensor:
-    """In the fewest kernels, with no gradient."""
+    """Runs a whole layer of experts in the fewest kernels, with no gradient."""
     schemes = gate_up._stacked_text, down._stacked_text
     return _experts(x, picks, shares, [*gate_up.stored(), *down.stored()], *schemes, activation)

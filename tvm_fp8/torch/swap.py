@@ -1,4 +1,4 @@
-"""`quantize_`."""
+"""`quantize_`, which swaps a torch model's layers for quantized ones."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

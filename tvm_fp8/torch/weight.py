@@ -111,7 +111,7 @@ class Weight(Tensor):
         return self
 
     def numpy(self, *, force: bool = False) -> Any:
-        """Read-only, since NumPy's writes would not reach the layer."""
+        """The array is read-only, since NumPy's writes would not reach the layer."""
         values = self._values().numpy(force=force)
         values.flags.writeable = False
         return values
@@ -121,7 +121,7 @@ class Weight(Tensor):
 
     @functools.cached_property
     def _copy(self) -> Tensor:
-        """For code that reads memory itself. It lives as long as this view does."""
+        """A wide copy, for code that reads memory itself. It lives as long as this view does."""
         return self._values()
 
     def data_ptr(self) -> int:

@@ -94,7 +94,7 @@ class Pools:
         return list(itertools.chain.from_iterable((span.start, *shape) for span, shape in pairs))
 
     def samples(self) -> tuple[np.ndarray, np.ndarray]:
-        """For `fill_function`: each argument's drawn bytes, and whose each block of a set is."""
+        """The inputs of `fill_function`: each argument's drawn bytes, and the owners of a set's blocks."""
         random = np.random.default_rng(0)
         drawn = np.zeros((2, len(self.arguments), _DRAWN_BYTES), np.uint8)
         owners = np.zeros(self.set_bytes // _ALIGNMENT, np.uint8)
@@ -113,7 +113,7 @@ class Pools:
         return drawn, owners
 
     def agree(self, got: np.ndarray, expected: np.ndarray) -> bool:
-        """To one step of the output's format, since kernels may round a mean or a sigmoid differently."""
+        """Whether two outputs agree to one step of their format. Kernels may round a mean differently."""
         if np.array_equal(got, expected):
             return True
         between = np.ones(len(got), bool)

@@ -27,7 +27,7 @@ Done = TypeVar("Done")
 
 
 class Failure(Exception):
-    """Of a call. `kind` is the name of its exception, or "timeout" or "crash"."""
+    """A call failed. `kind` is the name of its exception, or "timeout" or "crash"."""
 
     def __init__(self, kind: str, reason: str) -> None:
         super().__init__(reason)
@@ -106,7 +106,7 @@ class Pool:
         self._threads = concurrent.futures.ThreadPoolExecutor(size)
 
     def map(self, run: Callable[[Worker, Job], Done], jobs: Sequence[Job]) -> Iterator[Done]:
-        """As they finish."""
+        """Gives the results as the jobs finish."""
 
         def on_idle_worker(job: Job) -> Done:
             worker = self._idle.get()

@@ -36,7 +36,7 @@ class Task:
 
     @property
     def title(self) -> str:
-        """All but the rows."""
+        """Names the operator and every range but that of the rows."""
         others = zip(self.ranges[1:], self.op.sizes[1:], strict=True)
         return ", ".join([self.op.title, *(describe_range(*each, name) for each, name in others)])
 

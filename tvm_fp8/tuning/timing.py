@@ -19,7 +19,7 @@ from .operands import UNWRITTEN, Pools
 from .tasks import Task
 
 _TURNS = 5
-_HOPELESS = {"cpu": 1.5, "cuda": 1.15}  # times the default, after which one turn is enough
+_HOPELESS = {"cpu": 1.5, "cuda": 1.15}  # a candidate so much slower than the default gets only one turn
 _TURN_SECONDS = {"cpu": 0.02, "cuda": 0.004}
 _MOST_CALLS = 1024
 _GRAPH_CALLS = 8  # or more, if it takes more to get through the sets of inputs

@@ -38,7 +38,7 @@ class Result:
 
 
 class _Run:
-    """Of one task."""
+    """The tuning of one task."""
 
     def __init__(self, task: Task, target: Target, database: Database, workers: Workers) -> None:
         self.task, self.target, self.database, self.workers = task, target, database, workers

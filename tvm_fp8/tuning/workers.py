@@ -67,7 +67,7 @@ class Workers(contextlib.ExitStack):
         self.callback(self._runners.close)
 
     def build(self, task: Task, configs: Sequence[str]) -> list[Outcome]:
-        """Gives those that failed."""
+        """Builds the configs, and gives the outcomes of those that failed."""
 
         def job(worker: Worker, config: str) -> Outcome:
             path = str(Path(self._folder, f"{uuid.uuid4().hex}.so"))

@@ -183,7 +183,7 @@ class Consumer:
         self._finish_products()
 
     def _finish_products(self) -> None:
-        """The first has been issued."""
+        """Waits for the first product with v, which has been issued, and runs any others."""
         for first in range(0, len(self.sums), len(self.product.values)):
             if first:
                 self._issue_product(first)
@@ -214,7 +214,7 @@ class Consumer:
         scores.issue(steps, keep_sums=False)
 
     def _product_steps(self, weights: list[ir.Expr], first: int, ahead: int) -> Steps:
-        """For the sums from `first` on."""
+        """The steps of the product with v, for the sums from `first` on."""
         start = self.stages.offset("v", ahead) + 2 * first * SWIZZLE_BYTES
         step = wgmma.STEP_BYTES if self.in_fp8 else 16 * SWIZZLE_BYTES
         return [

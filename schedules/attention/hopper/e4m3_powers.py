@@ -16,7 +16,7 @@ from ....intrinsics import floats
 from ....intrinsics.ptx import bind, emit, permute_bytes, register
 
 _BIAS = 7.0
-_UNIT = 2.0**-17  # of an exponent: 8 codes, of 16 parts, of float16's least value
+_UNIT = 2.0**-17  # one step of the exponent is 8 codes, and a code is 16 of float16's least value
 _SAG = 87 / 256  # 1 + f - 2^f is near this times f (1 - f)
 _FRACTIONS = 0x007F007F
 
@@ -32,13 +32,13 @@ def _result(instruction: str, *operands: ir.Expr) -> ir.Expr:
 
 
 def scaled_exponent(factor: ir.Expr, shift: ir.Expr) -> Callable[[ir.Expr], ir.Expr]:
-    """From x to the form in which `powers_of_2` takes the exponent `x * factor + shift`."""
+    """Gives what turns x into the exponent `x * factor + shift`, in the form that `powers_of_2` takes."""
     slope, start = (bind(each * T.float32(_UNIT)) for each in (factor, shift + T.float32(_BIAS)))
     return lambda x: floats.fused(x, slope, start)
 
 
 def powers_of_2(exponents: Sequence[ir.Expr]) -> ir.Expr:
-    """Four codes in a word. No exponent may pass 8.75."""
+    """Gives four codes in a word. No exponent may pass 8.75."""
     pairs = []
     for low, high in zip(exponents[::2], exponents[1::2], strict=True):
         line = _result("cvt.rn.relu.f16x2.f32", high, low)

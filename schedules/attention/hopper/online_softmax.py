@@ -27,7 +27,7 @@ Rows = Sequence[ir.Expr]  # a value for each of a thread's two rows
 
 
 class Scores:
-    """Of one tile. Each row's positive factor turns them into logits."""
+    """The scores of one tile. Each row's positive factor turns them into logits."""
 
     def __init__(self, problem: AttentionProblem, values: list[ir.Expr], factors: Rows) -> None:
         self._problem, self._values, self._factors = problem, values, [bind(each) for each in factors]
@@ -70,7 +70,7 @@ class Scores:
             assign(score, T.Select(is_seen(column, bounds[nth // 2 % 2]), score, MINUS_INFINITY))
 
     def largest_logits(self) -> Rows:
-        """Among this lane's."""
+        """Each row's largest logit among those that this lane holds."""
         return [
             bind(tree(T.max, row) * factor) for row, factor in zip(self._rows, self._factors, strict=True)
         ]
@@ -81,7 +81,7 @@ class Scores:
             assign(score, exp2(floats.fused(score, self._factors[nth // 2 % 2], shifts[nth // 2 % 2])))
 
     def totals(self) -> Rows:
-        """Of this lane's weights."""
+        """Each row's sum of the weights that this lane holds."""
         return [tree(operator.add, row) for row in self._rows]
 
     def _fours(self) -> list[tuple[int, list[ir.Expr]]]:
@@ -99,7 +99,7 @@ class Scores:
         return floats.pack_fp8([each for _, four in self._fours() for each in four], dtype)
 
     def e4m3_weights(self, shifts: Rows) -> list[ir.Expr]:
-        """As `exponentiate` and `packed`, but the slow special-function unit takes only the second row."""
+        """Does `exponentiate` and `packed`, but the slow special-function unit takes only the second row."""
         shifts = [bind(T.Select(T.abs(each) < T.float32(_MOST_SHIFT), each, NAN)) for each in shifts]
         exponent, words = scaled_exponent(self._factors[0], shifts[0]), []
         for half, four in self._fours():
@@ -114,7 +114,7 @@ class Scores:
 class Step(NamedTuple):
     shifts: Rows  # a weight is 2^(logit + shift)
     rescales: Rows  # the factors of the sums so far
-    shares: Rows  # and of this step's
+    shares: Rows  # the factors of this step's products
 
 
 class OnlineSoftmax:
@@ -138,7 +138,10 @@ class OnlineSoftmax:
         return Step(shifts, rescales, shares)
 
     def _headroom(self, largest: ir.Expr) -> ir.Expr:
-        """Beside a huge bias, it might be rounded up to more than e4m3 holds."""
+        """The exponent of the largest weight.
+
+        Beside a huge bias it is 0, or rounding could pass e4m3's largest value.
+        """
         is_small = T.abs(largest) < T.float32(2**22) if self._problem.bias else True
         return T.Select(is_small, T.float32(_FP8_TOP), T.float32(0))
 

@@ -35,7 +35,7 @@ def staged(problem: AttentionProblem) -> str:
 
 
 def dtype_of(problem: AttentionProblem, name: str) -> str:
-    """In shared memory. A widened v is bfloat16, in whose range the weights can carry its row scales."""
+    """The dtype in shared memory. A widened v is bfloat16, so that the weights can carry its row scales."""
     if is_widened(problem):
         return "bfloat16" if name == "v" else str(problem.q)
     return problem.encodings[name].format.name if problem.encodings else str(problem.q)

@@ -8,10 +8,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tvm import ir, tirx
+from tvm import ir
 from tvm.script import tirx as T
 
-from ....intrinsics.ptx import WARP, assign, bind, emit, register, when
+from ....intrinsics.ptx import assign, bind, count_in_warp, register, when
 from ...core.tensors import ceil_div
 from ..sequences import Sequence, Sequences
 from .operands import element_bytes, staged, tile_keys
@@ -42,7 +42,7 @@ class QueryScheduler:
         self.tiles = self._heads * self._down
 
     def _first_tile(self, batch: ir.Expr, first_query: ir.Expr) -> ir.Expr:
-        """Of a sequence of packed queries."""
+        """The first tile of a sequence of packed queries."""
         return (first_query + batch * (self._tile_m - 1)) // self._tile_m
 
     def _position(self, index: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
@@ -55,14 +55,11 @@ class QueryScheduler:
 
     def _find_packed(self, tile: ir.Expr, lane: ir.Expr) -> tuple[Sequence, ir.Expr]:
         """The last sequence that starts at or before a tile, and how far that is from the sequence's end."""
-        sequences, count = self._sequences, register("uint32", T.uint32(0))
-        with T.serial(ceil_div(sequences.batch, WARP), unroll=False) as turn:
-            batch = turn * WARP + lane
-            first_query = sequences.end(T.min(batch, sequences.batch) - 1)
-            has_started = tirx.all(batch < sequences.batch, self._first_tile(batch, first_query) <= tile)
-            assign(count, count + has_started.astype("uint32"))
-        emit("redux_sync.add.u32", count, count, T.uint32(0xFFFFFFFF))
-        sequence = sequences.at(bind(count.astype("int32") - 1))
+        sequences = self._sequences
+        started = count_in_warp(
+            sequences.batch, lane, lambda batch: self._first_tile(batch, sequences.end(batch - 1)) <= tile
+        )
+        sequence = sequences.at(bind(started - 1))
         own = tile - self._first_tile(sequence.batch, sequence.first_query)
         return sequence, bind(ceil_div(sequence.queries, self._tile_m) - 1 - own)
 

@@ -60,14 +60,14 @@ class Stages:
         return self.pipelines[name].following() if ahead else self.pipelines[name]
 
     def offset(self, name: str, ahead: int = 0) -> ir.Expr:
-        """Of the current stage or the next, in bytes."""
+        """The offset of the current stage or the next, in bytes."""
         return self._pipeline(name, ahead).stage * self.bytes[name]
 
     def wait(self, name: str, ahead: int = 0) -> None:
         self._pipeline(name, ahead).consumer_wait()
 
     def units(self, ahead: int) -> list[ir.Expr]:
-        """Of a tile's row scales: that of v, and that of k."""
+        """The units of a tile's row scales, for v and for k. `staging.py` describes them."""
         return [bind(self.scales[self._pipeline("k", ahead).stage, at]) for at in (V_UNIT, K_UNIT)]
 
     def release(self, name: str, lane: ir.Expr) -> None:

@@ -15,7 +15,7 @@ from tvm.script import tirx as T
 
 from ....intrinsics import floats, ptx
 from ....intrinsics.mma import load_words, store_words
-from ....intrinsics.ptx import WARP, assign, bind, emit, named, permute_bytes, register, when
+from ....intrinsics.ptx import WARP, assign, bind, named, permute_bytes, reduce_in_warp, register, when
 from ....intrinsics.widen import widen_quad
 from ....numerics.scaling import MIN_SCALE
 from ...core.operator import Operand
@@ -39,7 +39,7 @@ def padded_keys(problem: AttentionProblem, keys: Any) -> Any:
 
 
 def shift(problem: AttentionProblem, sequence: Sequence) -> ir.Expr:
-    """From a key to its place among the staged ones."""
+    """How far a key moves to its place among the staged ones."""
     return padded_keys(problem, sequence.shown) - sequence.shown
 
 
@@ -64,7 +64,7 @@ def scratch(problem: AttentionProblem, batch: Any, keys: Any) -> dict[str, Opera
 
 
 def scales_start(sequences: Sequences, batch_head: ir.Expr, place: ir.Expr) -> ir.Expr:
-    """Of the tile that starts at this place."""
+    """Where the scales begin for the tile that starts at this place."""
     keys = tile_keys(sequences.problem)
     return offset(offset(batch_head, ceil_div(sequences.most_keys, keys), place // keys), SCALE_FLOATS)
 
@@ -74,7 +74,7 @@ def _key_at(place: Any) -> Any:
 
 
 def _transposed(words: list[ir.Expr]) -> list[ir.Expr]:
-    """Of four bytes by four."""
+    """Transposes a square of four bytes by four."""
     low, high = (
         [permute_bytes(words[at], words[at + 1], pick) for at in (0, 2)] for pick in (0x5140, 0x7362)
     )
@@ -200,12 +200,11 @@ class Staging:
         return store
 
     def _largest(self, value: ir.Expr) -> ir.Expr:
-        """Among the tile's keys. None is negative, and NaN is the largest."""
+        """The largest value among the tile's keys. None is negative, and NaN counts as the largest."""
         largest, of_warps = (
-            bind(T.reinterpret("uint32", value)),
+            reduce_in_warp("max", T.reinterpret("uint32", value)),
             T.alloc_shared((self.keys // WARP,), "uint32"),
         )
-        emit("redux_sync.max.u32", largest, largest, T.uint32(0xFFFFFFFF))
         with when(T.And(self.thread < self.keys, self.thread % WARP == 0)):
             assign(of_warps[self.thread // WARP], largest)
         ptx.sync()

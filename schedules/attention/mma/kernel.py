@@ -26,21 +26,21 @@ from ...core.variant import Variant, function
 from ..problem import NO_KEY_YET, AttentionProblem
 from ..sequences import gpu_sequences
 from ..softmax import MINUS_INFINITY, across_quad, capped, in_base_2, tree
-from .loader import KEYS, Layout, Loader, RingLoader, Steps, own_slots, prefetch
+from .loader import KEYS, Layout, Loader, PipelinedLoader, Steps, own_slots, prefetch
 from .operands import Operand, Terms, split
 from .queries import Queries
 from .tiles import MOST_SPLIT_BLOCKS, MOST_SPLITS, QUAD, Partial, PartialRow, Tiles, merged
 
-_LEAST_SHARED_BYTES = 99 * 1024  # that any GPU from sm_80 on gives a block
-_RESERVED_BYTES = 1024  # by the driver, for each block
+_LEAST_SHARED_BYTES = 99 * 1024  # any GPU from sm_80 on gives a block this much
+_RESERVED_BYTES = 1024  # the driver keeps this much for each block
 _HEADROOM = 2.0**14  # puts the largest weight high in float16's range
 
 
 @dataclass(frozen=True)
 class Config:
     warps: int = 4
-    blocks_per_sm: int = 2  # that the splits aim for, and that share the SM's shared memory
-    # Of each warp's ring, if they fit. Rings that leave room for a further block are slower: a dependent
+    blocks_per_sm: int = 2  # the splits aim for this many, which share the SM's shared memory
+    # The stages of each warp, if they fit. Leaving room for a further block is slower: a dependent
     # launch then puts three blocks on some SMs, and one on others.
     stages: int = 5
     prefetch: int = 2  # steps that a warp asks for in L2 while the kernel before ends
@@ -87,7 +87,7 @@ class _Kernel:
         self.stages = self._fitting_stages() if self.layout.is_aligned else 0
 
     def _fitting_stages(self) -> int:
-        """Fewer blocks share an SM where each would have less than two."""
+        """The stages that fit. Fewer blocks share an SM where each would have less than two."""
         whole = SHARED_MEMORY_BYTES if self.capability == 90 else _LEAST_SHARED_BYTES
         shared, alone = (
             (whole // blocks - self.queries.shared_bytes - _RESERVED_BYTES)
@@ -97,7 +97,7 @@ class _Kernel:
         return min(self.config.stages, shared) if shared >= 2 else min(alone, 2)
 
     def splits(self, sm_count: int) -> ir.Expr:
-        """As many as fill the card, and leave each warp a step."""
+        """The keys are split as often as fills the card, as long as each warp still has a step."""
         keys = T.min(self.sequences.most_keys, self.problem.window or self.sequences.most_keys)
         room = T.truncdiv(min(MOST_SPLIT_BLOCKS, sm_count * self.config.blocks_per_sm), self.tiles.count)
         return T.max(T.min(T.min(room, keys // (self.config.warps * KEYS)), MOST_SPLITS), 1)
@@ -111,7 +111,7 @@ class _Kernel:
         pool = SMEMPool()
         self.queries.allocate(pool, self.lane)
         start = pool.offset
-        self.rings = pool.alloc(
+        self.stage_buffers = pool.alloc(
             (self.config.warps, self.stages * self.layout.stage_bytes or 1), "uint8", align=128
         )
         pool.move_base_to(start)
@@ -126,7 +126,7 @@ class _Kernel:
         self.tile = self.tiles.at(self.index, self.lane)
         with when(self.tile.rows > 0):
             self._attend(Steps(self.sequences, self.tile, turn, stride))
-            ptx.sync()  # the shares lie over the rings
+            ptx.sync()  # the shares lie over the stages
             self._share()
             ptx.sync()
             self._merge_warps(splits)
@@ -134,7 +134,7 @@ class _Kernel:
     def _warm_l2(self, turn: ir.Expr, stride: ir.Expr) -> None:
         """While the kernel before ends, it follows the table to a warp's first steps.
 
-        What it reads may be out of date, so that passes L1 by, and serves only to prefetch.
+        What it reads may be out of date, so the loads bypass L1 and serve only to prefetch.
         """
         guess = replace(self.sequences, load=functools.partial(gpu_load, space="global.cg"))
         batch, kv_head = self.tiles.likely_sequence(self.index), self.tiles.kv_head(self.index)
@@ -145,7 +145,9 @@ class _Kernel:
     def _attend(self, steps: Steps) -> None:
         sequences, tile = self.sequences, self.tile
         self.loader = (
-            RingLoader(self.layout, steps, self.lane, self.rings.ptr_to([self.warp, 0]), self.stages)
+            PipelinedLoader(
+                self.layout, steps, self.lane, self.stage_buffers.ptr_to([self.warp, 0]), self.stages
+            )
             if self.stages
             else Loader(self.layout, steps, self.lane)
         )
@@ -174,7 +176,7 @@ class _Kernel:
             emit(mma.instruction(dtype, dtype), *sums, *a[left], *b[right], *sums)
 
     def _logits(self, keys: list[ir.Expr], biases: list[list[ir.Expr]]) -> list[list[ir.Expr]]:
-        """For each of a lane's two rows, those of its own four keys."""
+        """The logits of a lane's own four keys, for each of its two rows."""
         scores, run = (
             [[register("float32", T.float32(0)) for _ in range(4)] for _ in range(2)],
             self.layout.runs["k"],
@@ -200,7 +202,7 @@ class _Kernel:
         return logits
 
     def _weights(self, logits: list[list[ir.Expr]]) -> Terms:
-        """As mma's A, times v's row scales. It also brings the sums so far to their unit."""
+        """Gives the weights times v's row scales, as mma's A. It also rescales the sums so far."""
         factors, growth = [T.float32(_HEADROOM)] * 4, T.float32(1)
         if scales := self.scales.get("v"):
             unit = bind(T.max(self.v_unit, across_quad(tree(T.max, [T.abs(each) for each in scales]), T.max)))

@@ -43,7 +43,10 @@ class Layout:
         self.is_aligned = problem.width * math.gcd(k_bytes, v_bytes) % CHUNK_BYTES == 0
 
     def place(self, name: str, slot: Any, byte: Any) -> Any:
-        """In a stage. Chunks are swizzled, so that the rows that lanes read together share no bank."""
+        """Where a byte lies in a stage.
+
+        Chunks are swizzled, so that rows that are read together share no bank.
+        """
         if self.row_bytes[name] % _LINE_BYTES == 0:
             chunk = slot % 2 * 4 if name == "k" else slot // 2 % 4 * 2
             byte = byte // _LINE_BYTES * _LINE_BYTES + (byte % _LINE_BYTES ^ chunk * CHUNK_BYTES)
@@ -59,7 +62,7 @@ def own_slots(lane: ir.Expr) -> list[Any]:
 
 
 class Steps:
-    """A warp's. The warps of all a tile's splits take its steps in turn."""
+    """The steps of one warp. The warps of all a tile's splits take its steps in turn."""
 
     def __init__(self, sequences: Sequences, tile: Tile, turn: ir.Expr, stride: ir.Expr) -> None:
         self.sequences, self.tile, self.stride = sequences, tile, stride
@@ -71,7 +74,10 @@ class Steps:
         return self.sequences.page(self.tile.sequence, T.min(step, self.stop - 1) * KEYS)
 
     def row(self, name: str, step: ir.Expr, page: ir.Expr, slot: Any) -> ir.Expr:
-        """In k or v. A key that no query of the tile sees may be NaN, so another is read in its place."""
+        """A key's row in k or v.
+
+        A key that no query of the tile sees may be NaN, so another is read instead.
+        """
         key = T.min(T.max(step * KEYS + slot, self._begin), self._end - 1)
         return bind(self.sequences.stored_row(name, self.sequences.key_row(page, key, self.tile.kv_head)))
 
@@ -91,7 +97,7 @@ def prefetch(layout: Layout, sequences: Sequences, batch: ir.Expr, kv_head: ir.E
 
 
 class Loader:
-    """Straight from global memory to registers, for rows that are not aligned, or too wide for a ring."""
+    """Loads straight to registers. It is for rows that are not aligned, or too wide for shared memory."""
 
     def __init__(self, layout: Layout, steps: Steps, lane: ir.Expr) -> None:
         self.layout, self.steps, self.lane, self.tensors = layout, steps, lane, steps.sequences.tensors
@@ -111,20 +117,20 @@ class Loader:
         return words
 
     def scales(self, name: str) -> list[ir.Expr]:
-        """Of a lane's own keys."""
+        """The row scales of a lane's own keys."""
         rows = [self.steps.row(name, self._step, self._page, slot) for slot in own_slots(self.lane)]
         return [self.steps.sequences.load(self.tensors[f"{name}_scale"], row) for row in rows]
 
 
-class RingLoader(Loader):
-    """Through a ring in shared memory, which cp.async fills some steps ahead.
+class PipelinedLoader(Loader):
+    """Loads through stages of shared memory, which cp.async fills some steps ahead.
 
     Each warp has its own, so the warps of a block never wait for each other.
     """
 
-    def __init__(self, layout: Layout, steps: Steps, lane: ir.Expr, ring: ir.Expr, stages: int) -> None:
+    def __init__(self, layout: Layout, steps: Steps, lane: ir.Expr, buffer: ir.Expr, stages: int) -> None:
         super().__init__(layout, steps, lane)
-        self._stages, self._first_stage = stages, bind(T.cuda.cvta_generic_to_shared(ring))
+        self._stages, self._first_stage = stages, bind(T.cuda.cvta_generic_to_shared(buffer))
         self._stage = register("uint32", self._first_stage)
         self._pages, self._requests = register("int32", T.int32(0)), register("int32", T.int32(0))
         with T.serial(stages - 1, unroll=False):

@@ -21,7 +21,7 @@ Terms = list[list[ir.Expr]]  # pairs, for each of the terms that add up to the v
 
 
 def term_count(fmt: Format | None, dtype: str) -> int:
-    """Of values that lie within the dtype's range."""
+    """How many values of the dtype add up to one of the format that lies within the dtype's range."""
     bits = 24 if fmt is None or fmt.values else fmt.mantissa_bits + 1
     return 1 if holds(BUILT_IN[dtype], fmt) else ceil_div(bits, BUILT_IN[dtype].mantissa_bits + 1)
 
@@ -50,7 +50,7 @@ class Operand:
 
     @property
     def dtype(self) -> str:
-        """That it is multiplied in."""
+        """The dtype that it is multiplied in."""
         return "float16" if holds(BUILT_IN["float16"], self.format) else "bfloat16"
 
     @property
@@ -86,7 +86,7 @@ class Operand:
         return [bind(decode(code.astype(self.format.storage), self.format)) for code in codes]
 
     def pairs(self, words: Sequence[ir.Expr]) -> Terms:
-        """Of neighbours."""
+        """Makes pairs of the neighbours in a row."""
         if self.format == BUILT_IN[self.dtype]:
             return [list(words)]
         if self.format and self.format in NATIVE:
@@ -95,7 +95,7 @@ class Operand:
         return split(self.values(words), self.dtype, self.terms)
 
     def pairs_across(self, first: Sequence[ir.Expr], second: Sequence[ir.Expr]) -> Terms:
-        """Of each element of one row with the same element of another."""
+        """Pairs each element of one row with the same element of another."""
         both = list(zip(first, second, strict=True))
         if self.item_bytes == 4:
             return self.pairs([word for pair in both for word in pair])

@@ -8,7 +8,7 @@ from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.script import tirx as T
 
 from ....intrinsics.mma import ROWS, load_words
-from ....intrinsics.ptx import WARP, assign, bind, emit, register, when
+from ....intrinsics.ptx import WARP, assign, bind, reduce_in_warp, register, when
 from ..sequences import Sequences
 from .loader import Layout
 from .operands import Operand, Terms, split, term_count
@@ -55,8 +55,7 @@ class Queries:
         ]
         if self._dtype == "float16":
             own = functools.reduce(T.max, map(T.abs, values), T.float32(2.0**-100))
-            largest = bind(T.reinterpret("uint32", own))
-            emit("redux_sync.max.u32", largest, largest, T.uint32(0xFFFFFFFF))
+            largest = reduce_in_warp("max", T.reinterpret("uint32", own))
             exponent = bind(T.min(largest >> 23, T.uint32(254)))
             up, down = (
                 T.reinterpret("float32", each << 23)

@@ -41,7 +41,7 @@ class Partial(NamedTuple):
 
 
 class PartialRow(NamedTuple):
-    """In memory: a quad that starts with the top logit and the total, and then the sums."""
+    """A `Partial` in memory: a quad that starts with the top logit and the total, and then the sums."""
 
     space: str
     pointer: Callable[[Any], ir.Expr]
@@ -80,11 +80,11 @@ class Tile(NamedTuple):
     sequence: KeySequence
     kv_head: ir.Expr
     first_row: ir.Expr
-    rows: ir.Expr  # that exist, which may be none
+    rows: ir.Expr  # how many exist, which may be none
     first_column: Any
 
     def row(self, row: Any) -> ir.Expr:
-        """Among the sequence's. Rows that do not exist repeat the last."""
+        """A row's number among those of its sequence. Rows that do not exist repeat the last."""
         return self.first_row + T.min(row, self.rows - 1)
 
     def query_row(self, sequences: Sequences, row: Any) -> ir.Expr:
@@ -115,11 +115,14 @@ class Tiles:
         self.count = down * (self._slices * self.problem.kv_heads)
 
     def _first_tile(self, batch: ir.Expr, first_query: ir.Expr) -> ir.Expr:
-        """Of a sequence of packed queries. It leaves room for each one before to round its rows up."""
+        """The first tile of a sequence of packed queries.
+
+        Each one before it has room to round its rows up.
+        """
         return (first_query * self.problem.group + batch * self._spare_rows) // ROWS
 
     def likely_sequence(self, index: ir.Expr) -> ir.Expr:
-        """That of a tile, if each sequence has one packed query."""
+        """The sequence of a tile, if each sequence has one packed query."""
         tile = index // (self.problem.kv_heads * self._slices)
         return bind(
             T.min(
@@ -162,7 +165,7 @@ class Tiles:
         )
 
     def store(self, tile: Tile, row: ir.Expr, column: ir.Expr, whole: Partial) -> None:
-        """A quad of the output."""
+        """Stores a quad of the output."""
         sequences, width, out = self.sequences, self.problem.width, self.sequences.tensors["out"]
         at, run = bind(tile.query_row(sequences, row)), math.gcd(width, QUAD)
         factor = normalizer(sequences, tile.sequence, at % self.problem.heads, whole.top, whole.total)

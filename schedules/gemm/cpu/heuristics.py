@@ -12,8 +12,8 @@ from . import dots, nibbles, panels
 from .dots import Dots
 from .products import ON_TILES, Panels, product_of, takes_tiles
 
-_DOT_TOKENS = 8  # past which panels with one vector of tokens are faster
-_LARGE_LAYER = 2**23  # weights, for which that is worth one more kernel to compile
+_DOT_TOKENS = 8  # past this, panels with one vector of tokens are faster
+_LARGE_LAYER = 2**23  # from this many weights on, those panels are worth one more kernel to compile
 
 
 def variant(gemm: Gemm, vectors: Vectors, config: Dots | Panels) -> Variant:

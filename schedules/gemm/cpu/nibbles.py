@@ -37,7 +37,7 @@ def takes(gemm: Gemm, vectors: Vectors) -> bool:
 
 
 def _column(place: ir.Expr) -> ir.Expr:
-    """Within a step: the column whose weight comes out at this place."""
+    """The column of a step whose weight comes out at this place."""
     run, half, lane = place // _RUN, place // _LANES % 2, place % _LANES
     return run * _RUN + lane % 4 * 4 + half * 2 + lane // 4
 
@@ -102,7 +102,7 @@ class _Kernel:
         self, sums: ir.Var, x: ir.Var, scales: ir.Var, tile: tuple[list, list], step: ir.Expr
     ) -> None:
         (tokens, rows), k, span = tile, self.gemm.k, self.grid.span if self.grid else _STEP
-        shared = math.gcd(span, _STEP)  # by the products that are summed before they are scaled
+        shared = math.gcd(span, _STEP)  # so many products are summed before they are scaled
         for j, row in enumerate(rows):
             weights = list(self._weights(row, step))
             for (i, token), start in itertools.product(enumerate(tokens), range(0, _STEP, shared)):

@@ -33,7 +33,7 @@ class _Kernel:
         return T.min(self.config.depth, self.gemm.k - block * self.config.depth)
 
     def start_of(self, group: Any, block: ir.Expr) -> ir.Expr:
-        """In the activations, which are [group of tokens][word][token]."""
+        """Where a block starts in the activations, which lie as [group of tokens][word][token]."""
         return (
             offset(group, self.all_words, block * (self.config.depth // self.product.per_word))
             * self.product.tokens

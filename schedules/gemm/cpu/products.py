@@ -42,7 +42,10 @@ class Place(NamedTuple):
 
 
 class Product:
-    """In float32. The sums are [row][token], the panel [row][word], and the activations [word][token]."""
+    """Multiplies in float32.
+
+    The sums lie as [row][token], the panel as [row][word], and the activations as [word][token].
+    """
 
     per_word, task_tokens, name = 1, 256, "float32 multiply-add"
 
@@ -53,7 +56,7 @@ class Product:
         self.pitch = config.depth // self.per_word + vectors.lanes
 
     def words(self, values: ir.Expr) -> ir.Expr:
-        """A vector of them, from float32."""
+        """Turns float32 values into a vector of words."""
         return values
 
     def in_kernel(self) -> contextlib.AbstractContextManager:

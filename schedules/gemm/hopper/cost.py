@@ -24,9 +24,9 @@ _SWAPPED = {(16, 64): 130, (32, 64): 140, (64, 64): 165, (128, 64): 234, (64, 12
 _SWAPPED |= {(tokens, 128): time for tokens, time in zip(swapped.HALF_TILES, (250, 315, 390), strict=True)}
 _MIXED = {(16, 64): 220, (32, 64): 260, (64, 64): 335, (128, 64): 455, (32, 128): 460, (64, 128): 560}
 _MIXED |= {(tokens, 128): 250 + 21 * tokens // 5 for tokens in transposed.TOKENS}
-# More for a K tile that has scales of its own, unless a second team hides that.
+# The extra time of a K tile that has scales of its own, unless a second team hides it.
 _WIDE_SCALES, _SWAPPED_SCALES = 70, 120
-# To finish a tile, for each 128 x 128 of it and at least. Joining a split K takes more.
+# The time to finish 128 x 128 of a tile, and the least that any tile takes. Joining a split K takes more.
 _FINISH, _SWAPPED_FINISH, _LEAST_FINISH, _SPLIT, _MIXED_SPLIT = 1300, 3200, 1000, 3000, 1500
 _LIKELY_BATCHES = 8  # where they are a free size
 
@@ -71,7 +71,7 @@ def nanoseconds(gemm: Gemm, config: Config, sm_count: int, m: Any, batches: Any 
 
 
 def worth_keeping(times: Sequence[np.ndarray], most: int, least_gain: float, fixed: int = 0) -> list[int]:
-    """Of configs with these times at the likely sizes, it drops one by one that which would be missed least.
+    """Chooses configs by their times at the likely sizes, dropping the least useful one by one.
 
     A config's gain is the sum, over the sizes, of the share of the time that it saves.
     The first `fixed` configs stay.

@@ -120,7 +120,7 @@ def _for_few_tokens(gemm: Gemm, tokens: int, sm_count: int) -> swapped.Config:
 
 
 def for_lone_rows(gemms: Sequence[Gemm], sm_count: int) -> swapped.Config | None:
-    """For one kernel that computes them all and quantizes A too, unless its codes take too much room."""
+    """The config of one kernel that quantizes A and computes all the GEMMs, if A's codes have room."""
     first = max(gemms, key=lambda gemm: len(gemm.epilogue.loads))
     if parts.is_mixed(first) or first.a.scales or first.k > _LONGEST_LONE_ROW:
         return None

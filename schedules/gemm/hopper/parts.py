@@ -38,13 +38,13 @@ def converts_a(gemm: Gemm) -> bool:
 
 
 def swapped_instruction(gemm: Gemm, tokens: int) -> str:
-    """Where B fills wgmma's rows."""
+    """The instruction of a kernel in which B fills wgmma's rows."""
     dtypes = [widening(gemm).dtype] * 2 if is_mixed(gemm) else [gemm.b.dtype, gemm.a.dtype]
     return wgmma.instruction(tokens, *dtypes)
 
 
 def has_block_scales(gemm: Gemm) -> bool:
-    """That are applied to the sums of each K tile."""
+    """Whether it has scales that are applied to the sums of each K tile."""
     return is_promoted(gemm.a.scales) or is_promoted(gemm.b.scales)
 
 
@@ -65,7 +65,10 @@ def promotes(gemm: Gemm) -> bool:
 
 
 def knobs(config: Any, original: int) -> dict[str, int]:
-    """Records name the first few always, and later ones only where they differ from their defaults."""
+    """The knobs by which records name a config.
+
+    Those after the `original` ones count only where they differ from their defaults.
+    """
     fields = enumerate(dataclasses.fields(config))
     return {
         x.name: value
@@ -75,7 +78,7 @@ def knobs(config: Any, original: int) -> dict[str, int]:
 
 
 def output_tile(gemm: Gemm, tile: tuple[int, int]) -> tuple[int, int]:
-    """Of a tile of sums. In a gated GEMM, each half of its columns comes from one half of B."""
+    """The output of a tile of sums. In a gated GEMM, each half of the sums comes from one half of B."""
     return tile[0], tile[1] // gemm.parts_of_b
 
 
@@ -101,7 +104,7 @@ def rows_of_scales(gemm: Gemm, tensors: Tensors, tile: WorkTile) -> list[tuple[A
 
 
 def b_boxes(gemm: Gemm, loader: TmaLoader, tiles: ir.Var, stage: Any, tile: WorkTile, k: Any) -> list[Box]:
-    """They fill a stage of `tiles`, which is (stages, rows, bytes)."""
+    """The copies that fill a stage of `tiles`, which is (stages, rows, bytes)."""
     rows = int(tiles.shape[1]) // gemm.parts_of_b
     return [
         Box(loader, tiles.ptr_to([stage, part * rows, 0]), tile.column + part * gemm.out_columns, k)

@@ -35,16 +35,16 @@ class Stages:
         )
         self.producers = 1 + WARPGROUP * self.converts
         self.reads_b_once = self.holds_scales = False
-        self.steps_at_once = 4  # that a consumer widens
+        self.steps_at_once = 4  # the steps that a consumer widens together
 
     @staticmethod
     def panels(gemm: Gemm, tile_k: int) -> int:
-        """Of A, in a stage."""
+        """How many 128-byte columns of A a stage holds."""
         return 0 if gemm.unquantized_a else 1
 
     @staticmethod
     def other_bytes(gemm: Gemm) -> int:
-        """That `allocate_rest` takes."""
+        """The shared memory that `allocate_rest` takes."""
         return 0
 
     @classmethod
@@ -57,7 +57,7 @@ class Stages:
             self.a_tiles = pool.alloc((stages, panels, self._tile[0], SWIZZLE_BYTES), "uint8", align=1024)
 
     def allocate_rest(self, pool: SMEMPool) -> None:
-        """What nothing else may overlap."""
+        """Allocates what nothing else may overlap."""
 
     def initialize(self, thread: ir.Expr, threads: int) -> None:
         """The whole block calls this, before a barrier."""
@@ -87,10 +87,10 @@ class Stages:
     def _load_scales(
         self, pipeline: Pipeline, tile: WorkTile, k: Any, thread: ir.Expr, leads: ir.Expr
     ) -> None:
-        """Those that a stage holds."""
+        """Loads the scales that a stage holds, if there are any."""
 
     def prefetch_scales(self, tile: WorkTile, k: Any, length: int, thread: ir.Expr) -> None:
-        """One warp asks L2 for them, over so much of K."""
+        """One warp asks L2 for the scales of this `length` of K."""
 
     def end_loads(self) -> None:
         """The producers call this last."""
@@ -102,14 +102,14 @@ class Stages:
             self._a_start = wgmma.position(self.a_tiles.ptr_to([0, 0, 0, 0]))
 
     def begin_tile(self, tile: WorkTile) -> None:
-        """It calls this for each tile of the output."""
+        """A consumer calls this for each tile of the output."""
 
     def batches(self, stage: ir.Expr, k: Any) -> Batches:
         a_offset, b_offset = (stage * (rows * SWIZZLE_BYTES) for rows in self._tile)
         return [shared_steps(self.b_start, b_offset, self._a_start, a_offset)]
 
     def end_tile(self, sums: Sequence[ir.Expr]) -> None:
-        """After the main loop."""
+        """A consumer calls this after the main loop."""
 
 
 class MixedStages(Stages):
@@ -146,7 +146,7 @@ class MixedStages(Stages):
         self._narrow.initialize(thread, threads)
 
     def _row_of_b(self, tile: WorkTile, row: ir.Expr) -> ir.Expr:
-        """Among those of all groups. Past the edge, the last is repeated."""
+        """A tile's row among the rows of all groups. Past the edge, the last is repeated."""
         gemm, half = self._gemm, self._tile[1] // self._gemm.parts_of_b
         own = row // half * gemm.out_columns + row % half if gemm.is_gated else row
         return T.min(tile.column + own, gemm.n - 1) + (tile.batch * gemm.n if gemm.groups else 0)

@@ -1,4 +1,6 @@
-"""Hopper, small M, where reading B, the weights, is the whole cost. Also what no other kernel takes.
+"""Hopper's kernel for small M, where reading B, the weights, is the whole cost.
+
+It also takes what no other kernel does.
 
 The operands trade places: B fills wgmma's 64 rows, and A's tokens its columns. When B has too few rows to
 occupy the card, a cluster splits K.
@@ -31,9 +33,9 @@ from . import lone_row, parts
 from .stages import stages_of
 
 _PREFETCHED_BYTES, _PREFETCHED_PACKED_BYTES = 512, 128  # of each row of B
-HALF_TILES = 80, 112, 144  # of tokens, two of which fit an M that is just past a multiple of 128
+HALF_TILES = 80, 112, 144  # tiles of tokens, two of which fit an M just past a multiple of 128
 _FEW_TOKENS = 32  # with tiles no wider, one tile nearly always holds all of A
-# For the barriers, the epilogue's row vectors, and what the driver keeps for each block.
+# Room for the barriers, the epilogue's row vectors, and what the driver keeps for each block.
 _SPARE_BYTES, _DRIVER_AND_BARRIER_BYTES = 2048, 1536
 
 
@@ -77,11 +79,11 @@ class Config:
         return parts.tile_k(gemm) * self.depth
 
     def k_tiles(self, gemm: Gemm) -> int:
-        """The most that a block takes."""
+        """The most K tiles that a block takes."""
         return ceil_div(gemm.k, self.tile_k(gemm) * self.split)
 
     def stages(self, gemm: Gemm) -> int:
-        """A multiple of the teams, since only one who sees all of a barrier's phases can tell them apart."""
+        """The stages are a multiple of the teams, since a team must see every phase of its barriers."""
         taken = max(
             _SPARE_BYTES, _DRIVER_AND_BARRIER_BYTES + SplitKEpilogue.shared_bytes(gemm.epilogue, self.tile)
         )
@@ -197,7 +199,7 @@ class _Share:
         self.rank, self.thread, self.warp = rank, thread, ptx.warp_uniform(thread // WARP)
         self.first_k = k_tiles * rank // split
         self.k_tiles = k_tiles * (rank + 1) // split - self.first_k
-        if isinstance(self.scheduler, GroupedTileScheduler):  # whose tiles the kernel before may decide
+        if isinstance(self.scheduler, GroupedTileScheduler):  # the kernel before may decide its tiles
             self._initialize()
             emit("griddepcontrol.wait")
             self.scheduler.start(self.table, block, self.blocks, thread, config.threads(self.gemm))

@@ -1,4 +1,4 @@
-"""Hopper, large M: persistent blocks in which B fills wgmma's rows, and A's tokens its columns.
+"""A Hopper kernel for large M: persistent blocks in which B fills wgmma's rows, and A its columns.
 
 So narrow weights can be widened in registers, once for up to 256 tokens. And a tile can fit an M that is just
 past a multiple of 128, which would leave much of the wide kernel's last tiles empty.
@@ -67,7 +67,7 @@ def decline(gemm: Gemm) -> str:
 
 
 def configs(gemm: Gemm) -> Iterator[Config]:
-    """Terms take up registers, and the room of stages."""
+    """Operands of several terms get smaller tiles, since they take more registers and shared memory."""
     if not decline(gemm):
         most = 192 if parts.is_mixed(gemm) and parts.widening(gemm).narrow_terms > 1 else TOKENS[-1]
         for tokens in (each for each in TOKENS if each <= most):

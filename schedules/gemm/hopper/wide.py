@@ -1,4 +1,4 @@
-"""Hopper, large M, operands of one width: persistent blocks, each with three warpgroups.
+"""A Hopper kernel for large M and operands of one width: persistent blocks of three warpgroups.
 
 Two consumer warpgroups multiply 64 rows each. While one promotes its partial sums, the other keeps the
 tensor cores busy. In the producer, one warp drives TMA, one serves the epilogue and one fetches block scales.
@@ -99,7 +99,7 @@ def other_configs(gemm: Gemm) -> Iterator[Config]:
 
 
 def _deferred_subtiles(gemm: Gemm) -> int:
-    """As many as the registers have room for."""
+    """The epilogue defers as many subtiles as the registers have room for."""
     if parts.promotes(gemm) or gemm.groups:
         return 0
     return 2 if not gemm.epilogue.is_affine else 3 if len(gemm.epilogue.of_kind("column")) > 1 else 4

@@ -14,7 +14,7 @@ from ....intrinsics.ptx import assign
 from .operand import Operand
 from .plan import Plan, folds_scale
 
-# Of one tile of 16 rows: the steps of each term.
+# The steps of each term, for one tile of 16 rows.
 Terms = Sequence[Sequence[mma.Step]]
 # Gives the operand's row, from a tile and a row of its fragment.
 RowOf = Callable[[Any, Any], Any]

@@ -22,8 +22,8 @@ from .operand import Operand, Run, operands_of
 from .plan import TILE_K, Plan
 from .tiles import Tiles
 
-WARPS = 8  # and as many sums in each lane's share of a tile
-_LOADED_REGISTERS = 64  # that a lane fills before it uses any, to hide the latency
+WARPS = 8  # which is also the number of a tile's sums that a lane holds
+_LOADED_REGISTERS = 64  # a lane fills so many before it uses any, to hide the latency
 
 
 def kernel(plan: Plan, tile_n: int, tensors: Tensors) -> tirx.PrimFunc:

@@ -69,7 +69,10 @@ def _deepened(config: Config, plan: Plan) -> Config:
 
 
 def _configs(plan: Plan) -> list[Config]:
-    """For middling M, and then for large M, unless decoding or single loads are the whole cost."""
+    """A config for middling M and one for large M.
+
+    Where decoding or single loads are the whole cost, one does.
+    """
     if any(map(folds_scale, plan.matrices)) or all(plan.terms(matrix) > 1 for matrix in plan.matrices):
         return [_SMALL_IN_MORE_WARPS]
     if any(plan.terms(matrix) > 1 or matrix.alignment < 4 for matrix in plan.matrices):
@@ -84,7 +87,7 @@ def _configs(plan: Plan) -> list[Config]:
 
 
 def candidates(gemm: Gemm, capability: int) -> list[Variant]:
-    """On each path that the operands allow, or on the one that was asked for."""
+    """The variants on each path that the operands allow, or on the one that was asked for."""
     plans, found = [], []
     for path in [gemm.cast] if gemm.cast else get_args(Path):
         with contextlib.suppress(ValueError):

@@ -25,7 +25,7 @@ class Run:
     k: Any
     count: int
     along_k: bool = True
-    # Added to row and k. Kept apart, it becomes a constant in each instruction.
+    # This is added to row and k. Since it is kept apart, it becomes a constant in each instruction.
     lead: tuple[int, int] = (0, 0)
 
     def shift(self, index: int) -> tuple[int, int]:
@@ -63,7 +63,9 @@ class Operand:
         return unit if unit >= 4 else size
 
     def accesses(self, run: Run) -> Iterator[tuple[int, ir.Expr, ir.Expr]]:
-        """The byte of the run where each starts, its index in the buffer, and whether it exists."""
+        """For each access: the byte of the run where it starts, its index in the buffer, and whether it
+        exists.
+        """
         across, along = self.matrix.strides
         origin = bind(self.matrix.index(self.batch, run.row, run.k))
         rows_left, ks_left = bind(self.rows - run.row), bind(self.plan.gemm.k - run.k)
@@ -76,7 +78,7 @@ class Operand:
             )
 
     def read(self, run: Run) -> list[ir.Expr]:
-        """Its bytes as uint32 words."""
+        """Loads a run's bytes as uint32 words."""
         buffer, unit = self.buffer, self.unit(run)
         words = [register("uint32", T.uint32(0)) for _ in range(run.count * self.matrix.bits // 32)]
         for byte, index, exists in self.accesses(run):

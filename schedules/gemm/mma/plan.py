@@ -50,7 +50,7 @@ class Plan:
         return mma.instruction(self.wide_dtype, self.wide_dtype)
 
     def terms(self, matrix: Matrix) -> int:
-        """How many 16-bit values add up to each of its own."""
+        """How many 16-bit values add up to each value of the matrix."""
         if folds_scale(matrix):
             return matrix.scaled_terms
         return 1 if holds(BUILT_IN[self.wide_dtype], matrix.format) else max(2, bfloat16_terms(matrix.format))

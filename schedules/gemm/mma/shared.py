@@ -85,7 +85,7 @@ class SharedTiles:
         return 4 * self._item * self._terms
 
     def steps(self, words: Sequence[ir.Expr]) -> list[list[mma.Step]]:
-        """For each term. This is where the register path casts."""
+        """The steps of each term. This is where the register path casts."""
         if self._item == 2:
             return [[words[at : at + 4], words[at + 4 : at + 8]] for at in range(0, len(words), 8)]
         halves = [words[0::2], words[1::2]]

@@ -21,8 +21,7 @@ from tvm import relax, tirx
 import tvm_fp8 as fp8
 from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
-from tvm_fp8.ops import Attention
-from tvm_fp8.ops.store_heads import StoreHeads
+from tvm_fp8.ops import AppendHeads, Attention, StoreHeads
 from tvm_fp8.relax import operators
 from tvm_fp8.runtime.attention import plan_attention
 from tvm_fp8.schedules.attention.problem import KEY_BIAS, BiasAxes, View
@@ -48,7 +47,7 @@ def attention(q, kv, width=128, **options):
             "sm_80",
             ["HMMA", "MUFU.EX2"],
         ),
-        (StoreHeads(8, 128, BF16, ROW, rotates=True, page_tokens=16), "sm_90a", ["SHFL.BFLY"]),
+        (AppendHeads(*[StoreHeads(8, 128, BF16, ROW, rotates=True)] * 3, 16), "sm_90a", ["SHFL.BFLY"]),
     ],
     ids=str,
 )

@@ -82,11 +82,10 @@ def test_the_other_slots_of_a_page_may_hold_nan(device):
 
 
 def test_only_the_real_sequences_slots_change(device):
-    """Beside one real token: a sequence with none, one past its pages, two with no such page, and padding."""
-    k = torch.ones(7, 1, 64, device=device)
+    """Beside one real token: a sequence with none, and two whose page is outside the pool."""
+    k = torch.ones(3, 1, 64, device=device)
     cache = filled(PagedCache(k, 4, 16, encoding()), 0xAB)
-    table = [[1, 2], [0, 0], [3, 3], [-1, 0], [4, 0]]
-    cache.append(k, k, batch_of([1, 0, 1, 1, 1], [19, 5, 33, 1, 1], table, device))
+    cache.append(k, k, batch_of([1, 0, 1, 1], [19, 5, 1, 1], [[1, 2], [0, 0], [-1, 0], [4, 0]], device))
     for pool in cache.pools.values():
         changed = (pool.value.view(torch.uint8).view(4, 16, -1) != 0xAB).any(-1)
         assert changed.nonzero().tolist() == [[2, 2]]

@@ -140,7 +140,7 @@ class Builder:
         return weight
 
     def normalize(self, value: ir.Expr) -> ir.Expr:
-        """Gives it its type, and binds the calls among its operands to variables."""
+        """Infers the value's type, and binds the calls among its operands to variables."""
         if isinstance(value, ir.Call) and any(isinstance(arg, ir.Call) for arg in value.args):
             args = [self.emit(arg) if isinstance(arg, ir.Call) else arg for arg in value.args]
             value = ir.Call(value.op, args, attrs=value.attrs)

@@ -86,7 +86,7 @@ class Walker:
         return self._body(graph.node, [each.name for each in graph.output], scope, opset)
 
     def variables(self, scope: Scope) -> list[Result]:
-        """Of the results of the main graph's nodes, in their order."""
+        """The variables for the results of the main graph's nodes, in their order."""
         return [
             Result(_label(node), name, str(value.variable.name))
             for node in self._nodes

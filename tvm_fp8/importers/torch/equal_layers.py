@@ -52,7 +52,7 @@ class _Layer:
         self.first = self  # of those that are equal to it
 
     def inputs(self) -> list[fx.Node]:
-        """The tensors. Equal layers read the very same sizes."""
+        """The tensors that the layer reads. Sizes are left out, since equal layers read the same ones."""
         inside = set(self.nodes)
         read = dict.fromkeys(each for node in self.nodes for each in node.all_input_nodes)
         return [each for each in read if each not in inside and _is_tensor(each)]

@@ -66,12 +66,12 @@ class FreeSizes:
                     self._sizes.append(size)
 
     def variables(self) -> dict[str, ir.Var]:
-        """By symbol. Their names go into generated code, so they are not the user's."""
+        """A variable for each symbol. Its name goes into generated code, so it is not the user's."""
         by_label = {label: tirx.Var(f"size{nth}", "int64") for nth, label in enumerate(self.labels.values())}
         return {symbol: by_label[label] for symbol, label in self.labels.items() if isinstance(symbol, str)}
 
     def signature(self, more: Iterable[Guard]) -> Signature:
-        """As torch has it, which takes every free size to be at least 2."""
+        """The signature by torch's rules, which take every free size to be at least 2."""
         rows, inputs = _embedding_rows(self.exported.graph), []
         for name, node in self.nodes.items():
             shape: Any = tuple(self.labels.get(term, term) for term in map(term_of, node.meta["val"].shape))
@@ -97,7 +97,7 @@ class FreeSizes:
         return bounds
 
     def _guards(self) -> Iterable[Guard]:
-        """Those that the bounds do not imply."""
+        """The guards that the bounds do not imply."""
         for env in {size.node.shape_env for size in self._sizes}:
             for guard in (*env.guards, *env.deferred_runtime_asserts.get(None, ())):
                 expr = env.replace(guard.expr)

@@ -89,7 +89,7 @@ def _rows_of(table: Tensor, indices: Tensor) -> Tensor:
 
 
 def _multiplied(x: Tensor, weight: Tensor) -> Tensor:
-    """Where the weight is. A GPU takes float64, since its user may have let float32 round to TF32."""
+    """Multiplies on the weight's device. A GPU takes float64, since its float32 may round to TF32."""
     if _sketches.get() and len(weight) > 4 * _SKETCH_RANK:
         x, weight = x @ _projection(len(weight)), weight[:_SKETCH_RANK]
     dtype = torch.float32 if weight.is_cpu else torch.float64

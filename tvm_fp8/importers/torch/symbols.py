@@ -42,7 +42,7 @@ _IN_RELAX: Mapping[str, Callable[..., Any]] = {
 
 
 def term_of(value: Any) -> Term:
-    """Of a number, symbolic or not, or of a sympy expression. Symbols keep torch's names."""
+    """The term of a number, symbolic or not, or of a sympy expression. Symbols keep torch's names."""
     expr = value.node.expr if isinstance(value, SYMBOLIC) else value
     if isinstance(expr, int | float):
         return expr

@@ -49,7 +49,7 @@ def _where(node: fx.Node) -> str:
 
 
 def _arguments(node: fx.Node) -> tuple[list[Any], dict[str, Any]]:
-    """Positional ones are complete, with the schema's defaults."""
+    """A node's arguments. The schema's defaults complete the positional ones."""
     args, kwargs = [], {name: each for name, each in node.kwargs.items() if each is not None}
     for index, each in enumerate(node.target._schema.arguments):
         if each.name in _PLACEMENT:
@@ -70,7 +70,7 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 
 def _symbols_in(value: Any) -> set[str]:
-    """Those of a number, or of the sizes of tensors."""
+    """The symbols in a number, or in the sizes of tensors."""
     numbers = [value] if isinstance(value, SYMBOLIC) else [n for each in _tensors(value) for n in each.shape]
     return set().union(*(sizes_in(term_of(each)) for each in numbers))
 

@@ -117,7 +117,7 @@ def _quantize(
 
 
 def _storable(codes: Tensor) -> Tensor:
-    """Integers of under 8 bits, which only a constant can hold, as int8."""
+    """Widens integers of under 8 bits, which only a constant can hold, to int8."""
     is_narrow = not codes.is_float and ml_dtypes.iinfo(codes.dtype).bits < 8
     return (
         codes.astype("int8") if is_narrow else codes.widened() if codes.dtype.startswith("float6_") else codes

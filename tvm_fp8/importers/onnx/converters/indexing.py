@@ -44,7 +44,7 @@ def clamped(indices: Tensor, size: Size) -> Tensor:
 
 
 def checked(indices: Tensor, size: Size, wraps: bool = True) -> Tensor:
-    """As int64, counted from the start. One that is out of range is an error, and reads no stray memory."""
+    """Counts indices from the start, in int64. One out of range is an error, and reads no stray memory."""
     indices, limit = indices.astype("int64"), of_size(size)
     if not is_same(indices.size, 0) and current().is_given_by_inputs(size):
         require(prim(size) >= 1, "an axis that is not empty")

@@ -47,7 +47,7 @@ converter("Hardmax", widens=True)(_along_axis(_hardmax))
 
 
 def _standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Also gives the mean and the standard deviation."""
+    """Gives the standardized tensor, the mean and the standard deviation."""
     centre = mean(x, axes)
     centred = x - centre
     deviation = sqrt(mean(centred * centred, axes) + epsilon)

@@ -64,7 +64,7 @@ class _Filter:
         return where(distance <= 1, near, where(distance < 2, far, 0))
 
     def apply(self, x: Tensor, axis: int, sources: Tensor, narrowing: float) -> Tensor:
-        """Against aliasing, the filter is as much wider as the axis gets narrower."""
+        """Resizes one axis. To prevent aliasing, the filter widens as much as the axis narrows."""
         size = x.shape[axis]
         if self.mode == "nearest":
             shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(self.nearest_mode, 0)

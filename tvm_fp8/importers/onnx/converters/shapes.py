@@ -196,7 +196,7 @@ def count_of(axes: Tensor) -> int:
 
 
 def chosen_axes(axes: Tensor, ndim: int) -> Tensor:
-    """For axes that may come from an input: a row for each axis of a tensor, true where `axes` names it."""
+    """Gives a row for each axis of a tensor, true where `axes`, which may be an input, names it."""
     axes = axes.astype("int64").reshape([count_of(axes)])
     is_named = equal(arange(ndim).along(0, 2), where(axes < 0, axes + ndim, axes))
     named = is_named.astype("int64").reduce("max", [1]).reduce("sum", [0])
@@ -330,7 +330,7 @@ def _depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = 
 
 @converter("SpaceToDepth")
 def _space_to_depth(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
-    """By reshapes, as ONNX defines it, LLVM would take minutes over the indices of free sizes."""
+    """This gathers. With ONNX's own reshapes, LLVM would take minutes over the indices of free sizes."""
     rows, columns = (arange(_divided(size, blocksize)) * blocksize for size in x.shape[2:])
     offsets = range(blocksize)
     moved = concat([x.take(rows + i, 2).take(columns + j, 3) for i in offsets for j in offsets], 1)

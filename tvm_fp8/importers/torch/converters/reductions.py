@@ -105,7 +105,7 @@ def exactly(c: Context, x: Tensor, extreme: Callable[[Tensor], Tensor], is_max: 
 
 
 def largest(c: Context, x: Tensor, axes: Sequence[int], keepdim: bool, is_max: bool = True) -> Tensor:
-    """Or the least."""
+    """The largest values along the axes, or without `is_max` the least."""
     return exactly(c, x, lambda x: _reduced(c, R.max if is_max else R.min, x, axes, keepdim), is_max)
 
 
@@ -166,7 +166,7 @@ def cumprod(c: Context, x: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
 def sort(
     c: Context, x: Tensor, dim: int = -1, descending: bool = False, *, stable: Any = None
 ) -> list[Tensor]:
-    """Always stable. A NaN sorts above infinity."""
+    """The sort is always stable, and a NaN sorts above infinity."""
     if not x.ty.ndim:
         return [x, c.cast(0, "int64")]
     axis, keys = axis_of(x, dim), c.cast(x, "float64" if is_float(x) else "int64")

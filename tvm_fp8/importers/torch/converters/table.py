@@ -82,7 +82,7 @@ class Context:
 
     @property
     def dtype(self) -> str:
-        """Of the first result, as torch worked it out."""
+        """The dtype of the first result, as torch worked it out."""
         return name_of(self.result.dtype)
 
     @property
@@ -99,7 +99,7 @@ class Context:
         return argument.meta["val"] if isinstance(argument, fx.Node) else argument
 
     def cast(self, x: Any, dtype: str) -> Tensor:
-        """Of a tensor, a size, or any number."""
+        """Casts a tensor, a size, or any number."""
         if isinstance(x, SYMBOLIC):
             x = self.symbols.tensor(term_of(x))
         if isinstance(x, int | float):
@@ -117,7 +117,7 @@ class Context:
         return self.emit(R.astype(x, dtype))
 
     def operands(self, *values: Any, dtype: str | None = None) -> list[Tensor]:
-        """Promoted to `dtype`, by default the result's, and then widened to compute in."""
+        """Promotes values to `dtype`, by default the result's, and then widens them for computing."""
         dtype = dtype or self.dtype
         promoted = (self.cast(each, dtype) if isinstance(each, ir.Expr) else each for each in values)
         return [self.cast(each, working(dtype)) for each in promoted]
@@ -169,7 +169,7 @@ class Context:
         return parts[0] if len(parts) == 1 else self.emit(R.concat(parts, axis))
 
     def with_a_zero(self, x: Tensor, axis: int) -> Tensor:
-        """Longer by a zero along `axis`, and so never empty there."""
+        """Appends a zero along `axis`, so that the tensor is never empty there."""
         shape = [*sizes(x)[:axis], 1, *sizes(x)[axis + 1 :]]
         return self.concat([x, self.full(shape, 0, dtype_of(x))], axis)
 
