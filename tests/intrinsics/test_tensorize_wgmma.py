@@ -1,3 +1,7 @@
+import re
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 import tvm
@@ -37,6 +41,12 @@ def test_small_integers_are_exact(cast, a, b, stages, instruction):
     inputs = [each.astype("f4").astype(fp8.get_format(name).name) for each, name in ((x, a), (w, b))]
     got = run_tir(compiled(cast, a, b, stages=stages), "cuda", inputs, (256, 384), "float32")
     np.testing.assert_array_equal(got, x @ w.T)
+
+
+def test_two_blocks_of_the_timed_schedule_share_an_sm(tmp_path):
+    by_hand = runpy.run_path(str(Path(__file__).parents[2] / "scripts/time_wgmma_intrinsic.py"))["by_hand"]
+    (code,) = kernels_of(fp8.compile(by_hand(HOPPER), HOPPER), "sm_90a", tmp_path)
+    assert max(map(int, re.findall(r"\bR(\d+)", code))) + 2 < 65536 // (2 * 256)  # ptxas reserves two
 
 
 @pytest.mark.parametrize(("depth", "stages"), [(128, 1), (256, 1), (512, 3)])

@@ -22,7 +22,7 @@ TargetName = Annotated[
 def show(*things: Any) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
-        console.width = 160
+        console.width = 240  # so that a pipe gets each row of a table on one line
     for thing in things:
         console.print(thing)
 

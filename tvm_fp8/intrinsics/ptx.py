@@ -14,6 +14,7 @@ WARPGROUP = 128
 PTX_TYPES = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "float16": "f16", "bfloat16": "bf16"}
 
 _PIN = '__device__ __forceinline__ void pin(float& r) { asm volatile("" : "+f"(r) :: "memory"); }'
+_KEEP_ORDER = '__device__ __forceinline__ void keep_order() { asm volatile("pmevent 0;"); }'
 
 
 def emit(instruction: str, *operands: Any) -> None:
@@ -81,6 +82,11 @@ def pin(value: ir.Expr) -> None:
     TVM's own `wgmma.noop_barrier` raises.
     """
     T.evaluate(T.cuda.func_call("pin", value, source_code=_PIN))
+
+
+def keep_order() -> None:
+    """ptxas moves no instruction across this one, which does nothing but count an event for a profiler."""
+    T.evaluate(T.cuda.func_call("keep_order", source_code=_KEEP_ORDER))
 
 
 def from_lane(value: ir.Expr, lane: Any) -> ir.Expr:

@@ -14,7 +14,7 @@ from tvm.script import tirx as T
 from . import wgmma
 from .layouts import SWIZZLE_BYTES, accumulator_owner, accumulator_position
 from .mma import CHUNK_BYTES
-from .ptx import PTX_TYPES, WARPGROUP, assign, emit, pin, register
+from .ptx import PTX_TYPES, WARPGROUP, assign, emit, keep_order, pin, register
 from .tensorize import matched, registered, set_words, words_of
 from .wgmma import ROWS
 from .widen import widen_pair
@@ -91,6 +91,10 @@ def _multiply(name: str, a: ir.Var, b: ir.Var, c: ir.Var) -> None:
         wgmma.wait(partial)
         for total, part in zip(sums[first // 2 :], partial, strict=False) if is_promoted else []:
             assign(total, total + part)
+            pin(total)
+        if first + columns < COLUMNS:
+            # Otherwise ptxas overlaps the halves, and takes too many registers for two blocks to share an SM.
+            keep_order()
 
 
 @functools.cache
