@@ -191,6 +191,12 @@ def kernels_of(executable, arch, folder):
     return re.split(r"\.section\s+\.text\.", listing.stdout)[1:]
 
 
+def blocks_per_sm(code, threads):
+    """As far as the registers allow. ptxas reserves two, and a thread gets them eight at a time."""
+    registers = max(map(int, re.findall(r"\bR(\d+)", code))) + 3
+    return 65536 // (-(-registers // 8) * 8 * threads)
+
+
 def sanitize(tool, script, *args):
     path = Path(__file__).parent / "schedules" / script
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, path, *args]

@@ -23,6 +23,7 @@ from .row_tile import LANES, RowTile, Team, Values, largest_of
 
 _MOST_THREADS, _MOST_VECTORS = 1024, 4
 _BEST_VECTORS = 3, 2, 4, 1
+_MOST_SHARING_THREADS = 512  # a larger block has the SM's registers to itself, so none loads while it stores
 _SEGMENT_THREADS = 128
 _WARP_TEAMS = 4  # in a block, since a GPU cannot start blocks as fast as a lone warp finishes a row
 _MOST_PREFETCHING_TEAMS = 128  # with more, the first ones bring the data for the rest
@@ -79,9 +80,10 @@ def variants(op: Problem, sm_count: int, dependent_launch: bool) -> list[Variant
     first, *others = configs(op)
     few = variant(op, first, dependent_launch).up_to(sm_count)
 
-    def rank(team: Team) -> tuple[int, bool, int]:
-        """Idle lanes cost most, once they are an eighth of all. Next comes a barrier."""
-        return -op.k % team.span * 8 // op.k, team.threads > WARP, _BEST_VECTORS.index(team.vectors)
+    def rank(team: Team) -> tuple[int, bool, bool, int]:
+        """Idle lanes cost most, once they are an eighth of all. Next come a lone block, and a barrier."""
+        idle, is_alone = -op.k % team.span * 8 // op.k, team.threads > _MOST_SHARING_THREADS
+        return idle, is_alone, team.threads > WARP, _BEST_VECTORS.index(team.vectors)
 
     many = min((first, *others), key=rank)
     return [few] * (many != first) + [variant(op, many, dependent_launch)]

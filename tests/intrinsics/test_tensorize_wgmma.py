@@ -1,4 +1,3 @@
-import re
 import runpy
 from pathlib import Path
 
@@ -6,7 +5,7 @@ import numpy as np
 import pytest
 import tvm
 from by_hand import on_wgmma
-from support import HOPPER, kernels_of, run_tir
+from support import HOPPER, blocks_per_sm, kernels_of, run_tir
 
 import tvm_fp8 as fp8
 
@@ -46,7 +45,7 @@ def test_small_integers_are_exact(cast, a, b, stages, instruction):
 def test_two_blocks_of_the_timed_schedule_share_an_sm(tmp_path):
     by_hand = runpy.run_path(str(Path(__file__).parents[2] / "scripts/time_wgmma_intrinsic.py"))["by_hand"]
     (code,) = kernels_of(fp8.compile(by_hand(HOPPER), HOPPER), "sm_90a", tmp_path)
-    assert max(map(int, re.findall(r"\bR(\d+)", code))) + 2 < 65536 // (2 * 256)  # ptxas reserves two
+    assert blocks_per_sm(code, threads=256) == 2
 
 
 @pytest.mark.parametrize(("depth", "stages"), [(128, 1), (256, 1), (512, 3)])

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from support import FORMATS, HOPPER, assert_same_floats, encoding, kernels_of, torch_quantize
+from support import FORMATS, HOPPER, assert_same_floats, blocks_per_sm, encoding, kernels_of, torch_quantize
 
 from tvm_fp8.lowering.pipeline import build
 from tvm_fp8.lowering.targets import resolve_target
@@ -16,6 +16,14 @@ def formula_of(write, k, dtype="float32"):
     draft = Draft()
     write(draft, draft.load(Source("x", dtype, k)))
     return draft.formula()
+
+
+@pytest.mark.parametrize("k", [11008, 14336, 16384])
+def test_two_blocks_of_long_rows_share_an_sm(k, tmp_path):
+    op, target = Quantize(k, "bfloat16", encoding()), resolve_target(HOPPER)
+    for_many_rows = op.variants(target)[-1]
+    (code,) = kernels_of(build(op.function([for_many_rows]), target), "sm_90a", tmp_path)
+    assert blocks_per_sm(code, for_many_rows.knobs["threads"]) >= 2
 
 
 def layer_norm(draft, x):

@@ -140,7 +140,7 @@ def clip(
 
 
 def _divisor(b: Tensor) -> tuple[Tensor, Tensor]:
-    """For integers: a divisor that cannot trap, and where it has 1 in place of -1."""
+    """Gives an integer divisor that cannot trap, and a mask of where it has 1 in place of -1."""
     is_zero = equal(b, 0)
     check(~is_zero, "divisors other than 0", "ZeroDivisionError")
     is_minus_one = constant(False) if b.dtype.startswith("u") else equal(b, -1)

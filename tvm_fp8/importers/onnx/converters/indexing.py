@@ -32,7 +32,7 @@ from ..tensors import (
     where,
     wrap,
 )
-from .shapes import axes_in, chosen_axes, count_of, lengths_in
+from .shapes import any_in_row, axes_in, chosen_axes, count_of, lengths_in
 
 Reduction = Literal["none", "add", "mul", "max", "min"]
 
@@ -93,7 +93,7 @@ def _element_offsets(x: Tensor, indices: Tensor, axis: int) -> Tensor:
 
 
 def _rows_and_offsets(x: Tensor, indices: Tensor, batch_dims: int = 0) -> tuple[Tensor, Tensor]:
-    """x with the axes that are indexed as one, and the indices into that."""
+    """Merges the indexed axes of x into one, and gives that with the indices into it."""
     if not indices.ndim or not isinstance(depth := indices.shape[-1], int):
         raise unsupported("the last size of its indices must be fixed")
     require(
@@ -158,7 +158,7 @@ def _one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int, opset
 
 
 def _end_of_slice(index: Size, size: Size, least: int, most: Size) -> Size:
-    """Counted from the start, and held within the axis."""
+    """Counts an end of a slice from the start, and holds it within the axis."""
     if isinstance(index, int):
         if abs(index) >= 2**31 - 1 and (not isinstance(size, int) or size < abs(index)):  # it means "all"
             return most if index > 0 else least
@@ -172,7 +172,7 @@ def _end_of_slice(index: Size, size: Size, least: int, most: Size) -> Size:
 
 def _slice_at_run_time(x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor, steps: Tensor) -> Tensor:
     is_named, sizes = chosen_axes(axes, x.ndim), of_sizes(x.shape)
-    is_cut = is_named.astype("int64").reduce("max", [1], False) > 0
+    is_cut = any_in_row(is_named)
     start, end, step = (
         where(is_cut, where(is_named, each.astype("int64"), 0).reduce("sum", [1], False), otherwise)
         for each, otherwise in ((starts, 0), (ends, sizes), (steps, 1))

@@ -210,14 +210,14 @@ def _places(is_skipped: Tensor) -> Tensor:
     return ((order < order.along(0, 2)) & ~is_skipped).astype("int64").reduce("sum", [1], False)
 
 
-def _any_in_row(matrix: Tensor) -> Tensor:
+def any_in_row(matrix: Tensor) -> Tensor:
     return matrix.astype("int64").reduce("max", [1], False) > 0
 
 
 @converter("Squeeze")
 def _squeeze(x: Tensor, given: Tensor | None = None, *, axes: list[int] | None = None) -> Tensor:
     if given and given.constant is None and count_of(given):
-        is_gone = _any_in_row(chosen_axes(given, x.ndim))
+        is_gone = any_in_row(chosen_axes(given, x.ndim))
         goes_to = equal(arange(x.ndim - count_of(given)).along(0, 2), _places(is_gone)) & ~is_gone
         check(~is_gone | equal(of_sizes(x.shape), 1), "the size 1 on the axes that it removes")
         shape = where(goes_to, of_sizes(x.shape), 0).reduce("sum", [1], False)
@@ -234,7 +234,7 @@ def _squeeze(x: Tensor, given: Tensor | None = None, *, axes: list[int] | None =
 def _unsqueeze(x: Tensor, given: Tensor | None = None, *, axes: list[int] | None = None) -> Tensor:
     ndim = x.ndim + (count_of(given) if given else len(axes or ()))
     if given and given.constant is None and count_of(given):
-        is_new = _any_in_row(chosen_axes(given, ndim))
+        is_new = any_in_row(chosen_axes(given, ndim))
         sizes = of_sizes([*x.shape, *[1] * (ndim - x.ndim)]).take(_places(is_new), 0)
         return reshape(x, where(is_new, 1, sizes), allowzero=True)
     added, own = axes_in(given, axes, ndim) or [], iter(x.shape)

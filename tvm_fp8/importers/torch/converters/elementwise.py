@@ -11,7 +11,7 @@ from tvm.relax import op as R
 from ....relax.graph import constant_value, dtype_of
 from ...signature import Check
 from ..symbols import SYMBOLIC
-from .table import Context, Converter, Tensor, converts, is_float, name_of, sizes, working
+from .table import Context, Converter, Tensor, converts, is_float, name_of, sizes
 
 _FUNCTIONS = (
     "abs", "sqrt", "rsqrt", "exp", "log", "erf", "sigmoid", "sin", "cos", "tan", "asin", "acos", "atan",
@@ -300,23 +300,19 @@ def bitwise_not(c: Context, x: Tensor) -> Tensor:
     return negation(c, x) if c.dtype == "bool" else c.op(R.bitwise_not, x)
 
 
-def _widened(c: Context, x: Tensor) -> Tensor:
-    return c.cast(x, working(dtype_of(x)))
-
-
 @converts("isnan")
 def isnan(c: Context, x: Tensor) -> Tensor:
-    return c.broadcast(c.is_nan(_widened(c, x)), c.shape)
+    return c.broadcast(c.is_nan(c.widened(x)), c.shape)
 
 
 @converts("isinf")
 def isinf(c: Context, x: Tensor) -> Tensor:
-    return c.op(R.equal, c.op(R.abs, _widened(c, x)), math.inf) if is_float(x) else c.full(c.shape, 0, "bool")
+    return c.op(R.equal, c.op(R.abs, c.widened(x)), math.inf) if is_float(x) else c.full(c.shape, 0, "bool")
 
 
 @converts("signbit")
 def signbit(c: Context, x: Tensor) -> Tensor:
-    x = _widened(c, x)
+    x = c.widened(x)
     return c.op(R.less, c.select(c.op(R.equal, x, 0), c.op(R.divide, 1, x), x) if is_float(x) else x, 0)
 
 

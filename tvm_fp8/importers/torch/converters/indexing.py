@@ -75,7 +75,7 @@ class _Indexed:
 
 
 def _masked(c: Context, x: Tensor, indices: Sequence[Tensor | None]) -> tuple[Tensor, int, Tensor] | None:
-    """If the only index is a mask: x with the mask's axes merged, that axis, and the flat mask."""
+    """If the only index is a mask, gives x with the mask's axes merged, that axis, and the flat mask."""
     (axis, mask), *others = ((axis, each) for axis, each in enumerate(indices) if each is not None)
     if others or dtype_of(mask) != "bool":
         return None

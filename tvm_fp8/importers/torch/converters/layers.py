@@ -7,7 +7,7 @@ from tvm.relax import op as R
 from ....relax.graph import dtype_of
 from .elementwise import promoted
 from .shapes import spread
-from .table import Context, Tensor, axis_of, converts, is_empty, sizes
+from .table import Context, Tensor, axis_of, converts, is_empty, name_of, sizes
 
 
 @promoted("mm", "bmm", operands=2)
@@ -80,7 +80,7 @@ def layer_norm(
         c.emit(R.mean(x, axes, True)),
         c.op(R.rsqrt, c.op(R.add, c.emit(R.variance(x, axes, True)), eps)),
     )
-    dtypes = (str(each.dtype).removeprefix("torch.") for each in c.node.meta["val"])
+    dtypes = (name_of(each.dtype) for each in c.node.meta["val"])
     return [c.cast(result, dtype) for result, dtype in zip(results, dtypes, strict=True)]
 
 

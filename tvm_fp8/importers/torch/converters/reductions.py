@@ -12,7 +12,7 @@ from tvm.relax import op as R
 from ....ops import TopK
 from ....relax import operators
 from ....relax.graph import dtype_of
-from .table import Context, Tensor, axis_of, converts, is_empty, is_float, sizes, working
+from .table import Context, Tensor, axis_of, converts, is_empty, is_float, sizes
 
 Dims = int | Sequence[int] | None
 
@@ -31,10 +31,6 @@ def _count(x: Tensor, axes: Sequence[int]) -> Any:
 
 def _reduced(c: Context, op: Callable[..., Tensor], x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
     return c.emit(op(x, list(axes), keepdim)) if axes else x
-
-
-def _widened(c: Context, x: Tensor) -> Tensor:
-    return c.cast(x, working(dtype_of(x)))
 
 
 def _summed(
@@ -118,7 +114,7 @@ def first_place(c: Context, x: Tensor, best: Tensor, places: Tensor, axes: Seque
 def _register_extremes(name: str, is_max: bool) -> None:
     @converts(f"a{name}", name)
     def value(c: Context, x: Tensor, dims: Dims = None, keepdim: bool = False) -> Tensor:
-        return c.cast(largest(c, _widened(c, x), _axes(x, dims), keepdim, is_max), c.dtype)
+        return c.cast(largest(c, c.widened(x), _axes(x, dims), keepdim, is_max), c.dtype)
 
     @converts(f"{name}.dim")
     def value_and_index(c: Context, x: Tensor, dim: int | None, keepdim: bool) -> list[Tensor]:
@@ -127,7 +123,7 @@ def _register_extremes(name: str, is_max: bool) -> None:
             x, dim = c.reshape(x, [math.prod(sizes(x))]), 0
         axis = axis_of(x, dim)
         places = c.iota(sizes(x)[axis], x.ty.ndim - axis - 1)
-        best = largest(c, x := _widened(c, x), [axis], True, is_max)
+        best = largest(c, x := c.widened(x), [axis], True, is_max)
         return [c.reshape(c.cast(best, dtype), c.shape), first_place(c, x, best, places, [axis])]
 
     converts(f"arg{name}")(lambda c, x, dim, keepdim: value_and_index(c, x, dim, keepdim)[1])
@@ -178,11 +174,8 @@ def sort(
 
 @converts("topk")
 def topk(c: Context, x: Tensor, k: Any, dim: int, is_largest: bool, is_sorted: bool) -> list[Tensor]:
-    if x.ty.ndim == 2 and (axis_of(x, dim), is_largest, dtype_of(x)) == (
-        1,
-        True,
-        "float32",
-    ):  # as in a router
+    """The form that a router uses has a kernel of its own. Any other is a sort."""
+    if x.ty.ndim == 2 and axis_of(x, dim) == 1 and is_largest and dtype_of(x) == "float32":
         columns, picks = sizes(x)[1], c.size(k)
         if isinstance(columns, int) and isinstance(picks, int) and (op := TopK(columns, picks)).has_kernel:
             pair = c.emit(operators.call_of(op, [x]))

@@ -116,6 +116,9 @@ class Context:
             return self.op(R.logical_or, self.op(R.not_equal, x, 0), self.op(R.isnan, x))
         return self.emit(R.astype(x, dtype))
 
+    def widened(self, x: Tensor) -> Tensor:
+        return self.cast(x, working(dtype_of(x)))
+
     def operands(self, *values: Any, dtype: str | None = None) -> list[Tensor]:
         """Promotes values to `dtype`, by default the result's, and then widens them for computing."""
         dtype = dtype or self.dtype
