@@ -67,11 +67,13 @@ def test_bench_times_us_beside_torch_compile(run, monkeypatch, flag, grid, size)
 )
 def test_bench_times_a_whole_model(run, monkeypatch, where):
     small = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1}
+    small["initializer_range"] = 0.1  # with the default, one layer loses less to FP8 than to bfloat16
     monkeypatch.setitem(NETWORKS, "bert-base", Network("BertModel", small, {where: [(2, 64)]}))
     code, out = run("bench", "bert-base", "--target", where, "--json")
+    assert code == 0
     (result,) = json.loads(out)["results"]
     ours, *peers = result["milliseconds"].values()
-    assert code == 0 and result["ratio"] == pytest.approx(min(peers) / ours) and 0.5 < result["error"] < 1.3
+    assert result["ratio"] == pytest.approx(min(peers) / ours) and 0.5 < result["error"] < 1.3
     if where == "cuda":
         assert len(peers) == 2 and 0 < sum(each["microseconds"] for each in result["kernels"]) < 1e4
 

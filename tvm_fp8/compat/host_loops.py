@@ -44,7 +44,7 @@ def _in_blocks(schedule: s_tir.Schedule, loops: list[Any]) -> list[Any]:
 
 
 def bind_host_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Makes a kernel of each such stage that is elementwise, with a thread for each element."""
+    """Makes a kernel of each such stage, with a thread for each element of its result."""
     stores = host_stores(func) if isinstance(func.body, s_tir.SBlockRealize) else []
     seen = set[ir.Var]()
     # Each new kernel brings more buffers to the device, and with them the stages that touch those.
@@ -52,6 +52,20 @@ def bind_host_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
         seen |= written
         stores = host_stores(func := _bound(func, set(stores)))
     return func
+
+
+def _loops_over_elements(schedule: s_tir.Schedule, block: Any) -> list[Any] | None:
+    """All of an elementwise stage's loops, or those around a reduction that is still as TE wrote it."""
+    loops, stage = schedule.get_loops(block), schedule.get(block)
+    kinds = [axis.iter_type for axis in stage.iter_vars]
+    if (count := kinds.count(tirx.IterVar.DataPar)) == len(kinds):
+        return loops
+    if stage.init is None or len(loops) != len(kinds) or set(kinds[count:]) != {tirx.IterVar.CommReduce}:
+        return None
+    realized = find(schedule.get(loops[0]), s_tir.SBlockRealize)
+    pairs = zip(loops, realized[0].iter_values, strict=False)
+    is_plain = len(realized) == 1 and all(schedule.get(loop).loop_var.same_as(value) for loop, value in pairs)
+    return loops[:count] if is_plain else None
 
 
 def _bound(func: tirx.PrimFunc, stores: set[tirx.BufferStore]) -> tirx.PrimFunc:
@@ -63,8 +77,7 @@ def _bound(func: tirx.PrimFunc, stores: set[tirx.BufferStore]) -> tirx.PrimFunc:
         return stage.body in stores or bool(stage.iter_vars and set(find(stage, tirx.BufferStore)) <= stores)
 
     for block in [each for each in stages if is_on_host(schedule.get(each))]:
-        loops = schedule.get_loops(block)
-        if all(axis.iter_type == axis.DataPar for axis in schedule.get(block).iter_vars):
+        if (loops := _loops_over_elements(schedule, block)) is not None:
             blocks, threads = _in_blocks(schedule, loops or [schedule.add_unit_loop(block)])
             schedule.bind(blocks, "blockIdx.x")
             schedule.bind(threads, "threadIdx.x")
