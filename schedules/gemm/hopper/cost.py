@@ -17,6 +17,8 @@ Config = swapped.Config | wide.Config | transposed.Config
 
 # Nanoseconds for a block to do one K tile: by its width, by its tokens, or by its tokens and rows.
 _WIDE = dict(zip(wide.WIDTHS, (253, 321, 353, 379, 429, 459, 501, 532, 618, 646, 729), strict=True))
+# For Llama's gated layer at M = 2048, a width of 256 took 339 microseconds, and one of 160 took 412.
+_WIDE_GATED = _WIDE | {256: 690}
 _TRANSPOSED = dict(
     zip(transposed.TOKENS, (302, 336, 374, 417, 449, 496, 536, 560, 648, 689, 779), strict=True)
 )
@@ -43,7 +45,7 @@ def sms_in_reach(split: int, sm_count: int) -> int:
 def _k_tile(gemm: Gemm, config: Config) -> int:
     has_scales = is_promoted(gemm.a.scales)
     if isinstance(config, wide.Config):
-        return _WIDE[config.tile_n] + _WIDE_SCALES * has_scales
+        return (_WIDE_GATED if gemm.is_gated else _WIDE)[config.tile_n] + _WIDE_SCALES * has_scales
     if parts.is_mixed(gemm):
         return _MIXED[config.tile]
     if isinstance(config, transposed.Config):

@@ -12,6 +12,7 @@ from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.ops import Linear
 from tvm_fp8.runtime.linear import plan_linear
 from tvm_fp8.schedules.core.formula import Draft, Step
+from tvm_fp8.schedules.core.variant import variant_for
 from tvm_fp8.schedules.gemm.hopper import heuristics, swapped, transposed, wide
 
 
@@ -87,3 +88,10 @@ def test_it_passes_the_cuda_compiler(tmp_path):
     configs = wide.Config(256), swapped.Config(64, 16, 2, 2, 2)
     variants = [heuristics.variant(op.gemm, each, 132).up_to(99 + nth) for nth, each in enumerate(configs)]
     assert len(kernels_of(build(op.function(variants), resolve_target(HOPPER)), "sm_90a", tmp_path)) == 2
+
+
+@pytest.mark.parametrize(("n", "k"), [(28672, 4096), (37888, 3584)])
+def test_a_large_layer_gets_the_widest_tile_for_a_long_prompt(n, k):
+    op = with_gate(Linear(n, k, encoding(), encoding(), None, "bfloat16"))
+    variants = op.variants(resolve_target(HOPPER))
+    assert {variant_for([m], variants).config for m in (1024, 2048, 8192)} == {"hopper_wide tile_n=256"}
