@@ -12,7 +12,7 @@ from . import cost, heuristics, parts, swapped, transposed, wide
 # For each tile of tokens, the average at which groups of random sizes begin to need a second tile.
 _MOST_AVERAGE = {16: 8, 32: 22, 64: 48}
 _AREAS = [128 * side for side in (128, 192, 256)]
-# Beside the search for a group, a tile of 192 tokens with narrow weights spills registers.
+# With narrow weights, only these two sizes have been timed.
 _MIXED_AREAS = _AREAS[::2]
 
 

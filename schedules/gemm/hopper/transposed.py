@@ -144,7 +144,9 @@ class _Kernel:
         gemm, stages, pipeline = self.gemm, self.stages, self.pipeline
         instruction = _instruction(gemm, self.config)
         accumulator = Accumulator(self.config.tokens, instruction, parts.promotes(gemm), self.thread)
-        epilogue = TransposedEpilogue(parts.output(gemm, self.tensors), self.config.tile, self.thread)
+        # With groups, the warp's number would be spilled unless it comes from a uniform register.
+        thread = self.warp * WARP + self.thread % WARP if gemm.groups else self.thread
+        epilogue = TransposedEpilogue(parts.output(gemm, self.tensors), self.config.tile, thread)
         stages.begin(epilogue.rows, self.thread)
 
         def batches(k_tile: ir.Expr) -> Batches:

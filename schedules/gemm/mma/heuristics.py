@@ -19,7 +19,7 @@ _SMALL_IN_MORE_WARPS = Config(64, 64, 4, 2)  # where decoding needs the register
 _LARGE = Config(128, 128, 2, 2)
 # With a second set of sums, or with more work on the way in, a warp has room for half as many.
 _LARGE_IN_MORE_WARPS = Config(128, 128, 2, 4)
-_TALL = Config(128, 64, 4, 2)  # for a convolution with few filters
+_TALL = Config(128, 64, 4, 2)  # for a convolution with few filters, or with no registers to spare
 
 
 def _pipelined(plan: Plan, config: Config) -> Variant:
@@ -78,7 +78,8 @@ def _configs(plan: Plan) -> list[Config]:
     if any(plan.terms(matrix) > 1 or matrix.alignment < 4 for matrix in plan.matrices):
         return [_SMALL]
     if plan.gemm.image_rows:  # finding each pixel takes registers too
-        return [_SMALL, _TALL if plan.gemm.n <= _TALL.tile_n else _LARGE_IN_MORE_WARPS]
+        is_crowded = plan.period or any(map(plan.is_decoded, plan.matrices))
+        return [_SMALL, _TALL if is_crowded or plan.gemm.n <= _TALL.tile_n else _LARGE_IN_MORE_WARPS]
     is_lean = plan.period is None and all(
         matrix.alignment >= 8 and (plan.is_copied_as_is(matrix) or _is_lean_to_cast(plan))
         for matrix in plan.matrices
