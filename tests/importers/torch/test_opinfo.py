@@ -124,4 +124,6 @@ def test_every_sample(opinfo):
     assert not failed
     used = sum((count for (is_used, _), count in counts.items() if is_used), collections.Counter())
     assert used[opinfo.RIGHT] >= 0.9 * used.total()
-    assert set(CONVERTERS) - tested <= WITHOUT_SAMPLES.keys()
+    # torch has no samples of our own operators for experts, which tests/model/test_experts.py covers.
+    of_torch = {name for name in CONVERTERS if not name.startswith("tvm_fp8_import.")}
+    assert of_torch - tested <= WITHOUT_SAMPLES.keys()
