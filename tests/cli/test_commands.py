@@ -216,6 +216,7 @@ def test_mistakes_get_one_line_and_write_nothing(run, args, message, tmp_path, m
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_distilgpt2_keeps_its_perplexity(run, tmp_path):
     code, out = run("compile", "distilbert/distilgpt2", "-o", tmp_path, "--json")

@@ -56,7 +56,9 @@ def test_wide_experts_in_16_bits():
     assert kl_divergence(exact, got) < 1.5 * kl_divergence(exact, theirs)
 
 
-@pytest.mark.parametrize(("recipe", "quantizers"), [(None, ["quantize"]), ("weight-only", [])])
+@pytest.mark.parametrize(
+    ("recipe", "quantizers"), [(None, ["quantize"]), pytest.param("weight-only", [], marks=pytest.mark.slow)]
+)
 def test_a_step_on_hopper_is_one_graph_with_few_kernels_for_the_experts(recipe, quantizers):
     original, target = decoder("qwen3_moe", num_hidden_layers=1).bfloat16(), resolve_target(HOPPER)
     recipe = fp8.Recipe(activations=None) if recipe else None
