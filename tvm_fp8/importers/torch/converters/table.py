@@ -112,7 +112,7 @@ class Context:
         if dtype_of(x) == dtype:
             return x
         if dtype == "bool" and is_float(x):
-            x = self.cast(x, working(dtype_of(x)))
+            x = self.widened(x)
             return self.op(R.logical_or, self.op(R.not_equal, x, 0), self.op(R.isnan, x))
         return self.emit(R.astype(x, dtype))
 
