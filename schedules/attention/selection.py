@@ -46,7 +46,7 @@ def _without_wgmma(problem: AttentionProblem, target: Target) -> str:
 def variants(problem: AttentionProblem, target: Target) -> list[Variant]:
     if not is_cuda(target):
         return cpu.variants(problem, vectors_of(target))
-    general = mma.variant(problem, mma.Config(), compute_capability(target), sm_count())
+    general = mma.variant(problem, mma.Config(), target, sm_count())
     if declined := _without_wgmma(problem, target):
         return [general.after_declining(declined)]
     prefill = hopper.variant(problem, configs(problem)[0], sm_count())
@@ -63,7 +63,6 @@ def candidates(problem: AttentionProblem, target: Target) -> list[Variant]:
         return cpu.candidates(problem, vectors_of(target))
     own = [] if _without_wgmma(problem, target) or problem.page_tokens else configs(problem)
     general = [
-        mma.variant(problem, config, compute_capability(target), sm_count())
-        for config in mma.configs(compute_capability(target))
+        mma.variant(problem, config, target, sm_count()) for config in mma.configs(compute_capability(target))
     ]
     return [*(hopper.variant(problem, config, sm_count()) for config in own), *general]

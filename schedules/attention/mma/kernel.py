@@ -13,12 +13,14 @@ from typing import Any
 from tvm import ir, tirx
 from tvm.backend.cuda.lang.alloc_pool import SMEMPool
 from tvm.script import tirx as T
+from tvm.target import Target
 
 from ....intrinsics import mma, ptx
 from ....intrinsics.floats import exp2, reciprocal
 from ....intrinsics.mma import ROWS
 from ....intrinsics.ptx import WARP, assign, bind, emit, named, register, when
 from ....intrinsics.tma import SHARED_MEMORY_BYTES
+from ....lowering.targets import compute_capability, has_dependent_launch
 from ....numerics.scaling import MIN_SCALE
 from ...core.loads import gpu_load
 from ...core.tensors import Tensors
@@ -52,13 +54,15 @@ def configs(capability: int) -> Iterator[Config]:
     return (Config(*shape, stages) for shape in shapes for stages in (3, 5))
 
 
-def variant(problem: AttentionProblem, config: Config, capability: int, sm_count: int) -> Variant:
+def variant(problem: AttentionProblem, config: Config, target: Target, sm_count: int) -> Variant:
+    capability, dependent_launch = compute_capability(target), has_dependent_launch(target)
+
     def build(tensors: Tensors) -> tirx.PrimFunc:
         kernel = _Kernel(problem, config, capability, tensors)
         splits = kernel.splits(sm_count)
-        merge = function(lambda: kernel.tiles.emit_merge(splits, capability >= 90))
-        steps = [function(lambda: kernel.emit(splits)).body, tirx.IfThenElse(splits > 1, merge.body, None)]
-        return tirx.PrimFunc([], tirx.SeqStmt(steps))
+        merge = function(lambda: kernel.tiles.emit_merge(splits, dependent_launch))
+        attend = function(lambda: kernel.emit(splits, dependent_launch))
+        return tirx.PrimFunc([], tirx.SeqStmt([attend.body, tirx.IfThenElse(splits > 1, merge.body, None)]))
 
     dtype = Operand(problem.format("k"), problem.width, capability).dtype
     return Variant(
@@ -67,7 +71,7 @@ def variant(problem: AttentionProblem, config: Config, capability: int, sm_count
         build,
         family="attention_mma",
         knobs=asdict(config),
-        dependent_launch=capability >= 90,
+        dependent_launch=dependent_launch,
     )
 
 
@@ -102,7 +106,7 @@ class _Kernel:
         room = T.truncdiv(min(MOST_SPLIT_BLOCKS, sm_count * self.config.blocks_per_sm), self.tiles.count)
         return T.max(T.min(T.min(room, keys // (self.config.warps * KEYS)), MOST_SPLITS), 1)
 
-    def emit(self, splits: ir.Expr) -> None:
+    def emit(self, splits: ir.Expr, dependent_launch: bool) -> None:
         is_lean = self.stages and self.k.terms == self.v.terms == 1
         ptx.enter_device(self.config.blocks_per_sm if is_lean and self.problem.width <= 128 else 1)
         self.index, self.split = map(named, ("tile", "split"), T.cta_id([self.tiles.count, splits]))
@@ -118,7 +122,7 @@ class _Kernel:
         self.shares = pool.alloc((self.config.warps, ROWS, self.columns + QUAD), "float32", align=16)
         pool.commit()
         turn, stride = bind(self.split * self.config.warps + self.warp), splits * self.config.warps
-        if self.capability >= 90:
+        if dependent_launch:
             if self.problem.page_tokens:
                 self._warm_l2(turn, stride)
             emit("griddepcontrol.wait")
