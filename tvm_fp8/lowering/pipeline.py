@@ -9,6 +9,7 @@ from tvm import ir, tirx, transform
 from tvm.runtime import Executable
 from tvm.target import Target
 
+from ..compat.async_pipeline import check_async_pipelines
 from ..compat.bool_vectors import without_bool_vectors
 from ..compat.cuda_doubles import with_exact_doubles
 from ..compat.cuda_without_driver import check_kernels
@@ -45,6 +46,7 @@ def _pipeline(marks_every_kernel: bool) -> tuple[transform.Pass, Callable, Calla
     _, finalize_host, finalize_device = tirx.get_tir_pipeline("s_tir")
 
     def mended(func: tirx.PrimFunc) -> tirx.PrimFunc:
+        check_async_pipelines(func)
         return without_bool_vectors(func) if is_cuda(func.attrs["target"]) else func
 
     def before(func: tirx.PrimFunc) -> tirx.PrimFunc:
