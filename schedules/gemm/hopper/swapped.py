@@ -101,7 +101,9 @@ class Config:
         registers -= 16 * (parts.is_mixed(gemm) and self.has_few_registers)
         if self.tokens in HALF_TILES:  # which only just fit, and only in the plainest kernel
             is_fp8 = gemm.b.item_bytes == 1 and not parts.is_mixed(gemm)
-            if not (is_fp8 and gemm.epilogue.is_affine) or parts.has_block_scales(gemm):
+            # With no promotion they would get a second team, which leaves the widest too few registers.
+            is_plain = is_fp8 and parts.promotes(gemm) and gemm.epilogue.is_affine
+            if not is_plain or parts.has_block_scales(gemm):
                 return False
             registers -= 8
         # Each of an SM's four schedulers has its own 512 registers for each lane.

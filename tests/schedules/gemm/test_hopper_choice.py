@@ -1,6 +1,7 @@
 """Which of Hopper's kernels the cost model picks. It needs no GPU."""
 
 import itertools
+import re
 
 import pytest
 from references import E2M5, NF4, POSIT8
@@ -12,11 +13,14 @@ from tvm_fp8.lowering.targets import resolve_target
 from tvm_fp8.ops import Linear
 from tvm_fp8.schedules.core.variant import variant_for
 
+ROW, BLOCKS = (encoding(), encoding()), (encoding("e4m3", (1, 128)), encoding("e4m3", (128, 128)))
+REAL_LAYERS = sorted({shape[1:] for shape in SEEDED_SHAPES} | {(3584, 18944)})
+
 
 @pytest.mark.parametrize("x", [encoding(), "bfloat16"], ids=["rowwise", "weight-only"])
 def test_long_inputs_get_a_persistent_kernel(x):
     """The swapped kernel reads all of A again for each column of tiles, so a large A would not stay in L2."""
-    for n, k in {shape[1:] for shape in SEEDED_SHAPES}:
+    for n, k in REAL_LAYERS:
         variants = Linear(n, k, x, encoding(), None, "bfloat16").variants(resolve_target(HOPPER))
         chosen = {variant_for([m], variants).family for m in (*range(1100, 20000, 863), 5914, 6063)}
         assert chosen <= {"hopper_wide", "hopper_transposed"}, (n, k)
@@ -30,6 +34,41 @@ def test_any_operands_get_a_kernel_for_any_m(fmt):
         w = encoding(fmt, scaling, packed=fmt in ("e2m1fn", NF4))
         variants = Linear(n, k, x, w, "float32", "float32").variants(resolve_target(HOPPER))
         assert all(variant_for([m], variants).takes([(m, m)]) for m in (1, 17, 33, 64, 65, 5000))
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "accumulate", "families"),
+    [
+        (*ROW, "fast", "hopper_swapped"),
+        *(
+            pytest.param(*each, "hopper", marks=pytest.mark.slow)
+            for each in [
+                (*ROW, "float32"),
+                (*ROW, "fast"),
+                (*BLOCKS, "float32"),
+                ("bfloat16", "bfloat16", "float32"),
+                ("bfloat16", encoding(), "float32"),
+                ("float32", encoding(), "float32"),
+                ("bfloat16", BLOCKS[1], "float32"),
+                ("bfloat16", encoding("e2m1fn", "nvfp4", packed=True), "float32"),
+                (encoding("e4m3", "mx"), encoding("e4m3", "mx"), "float32"),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_each_config_that_a_real_layer_gets_fits_the_registers(x, w, accumulate, families, tmp_path):
+    """One config that ptxas refuses would fail its layer at every M."""
+    target, found = resolve_target(HOPPER), {}
+    for n, k in REAL_LAYERS:
+        op = Linear(n, k, x, w, None, "bfloat16", accumulate)
+        for variant in op.variants(target):
+            if variant.family.startswith(families):
+                found[re.sub(r" split=\d", "", variant.config)] = op, variant
+    assert len(found) >= 5
+    for op, variant in found.values():
+        (code,) = kernels_of(build(op.function([variant]), target), "sm_90a", tmp_path)
+        assert "GMMA" in code, variant.config
 
 
 def test_operands_of_three_terms_each_fit_the_registers(tmp_path):
