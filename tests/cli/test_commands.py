@@ -224,6 +224,7 @@ def test_distilgpt2_keeps_its_perplexity(run, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_minilm_keeps_its_embeddings(run, tmp_path):
     code, out = run("compile", "sentence-transformers/all-MiniLM-L6-v2", "-o", tmp_path, "--json")
     assert code == 0 and json.loads(out)["comparison"]["cosine_min"] >= 0.99

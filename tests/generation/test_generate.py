@@ -199,6 +199,7 @@ def test_ctrl_c_and_a_dropped_stream_free_their_pages(model, monkeypatch):
     assert model.generate(["abc"], 30)[0].tokens == expected[0].tokens
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_2000_requests(saved, target):
     model = fp8.load_model(saved, target, cache_tokens=1024)
 

@@ -22,7 +22,14 @@ RELEASED = Path(__file__).with_name("four_bits_version_2")
 
 
 @pytest.mark.parametrize(
-    ("kind", "recipe"), [*(("llama", x) for x in NARROW), ("mixtral", "nvfp4"), ("mixtral", "mxfp4")]
+    ("kind", "recipe"),
+    [
+        ("llama", "mxfp8"),
+        ("llama", "nvfp4"),
+        ("mixtral", "mxfp4"),
+        pytest.param("llama", "mxfp4", marks=pytest.mark.slow),
+        pytest.param("mixtral", "nvfp4", marks=pytest.mark.slow),
+    ],
 )
 @torch.no_grad()
 def test_each_entry_point_gives_the_emulation(kind, recipe, device, target, tmp_path):

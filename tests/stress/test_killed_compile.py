@@ -3,6 +3,7 @@
 import signal
 
 import numpy as np
+import pytest
 import torch
 from support import python
 from tiny_models import saved_with_tokenizer
@@ -32,6 +33,7 @@ def contents(*folders):
     return {path: path.read_bytes() for folder in folders for path in folder.iterdir()}
 
 
+@pytest.mark.slow
 def test_nothing_is_lost_and_the_next_run_tidies_up(tmp_path, monkeypatch):
     monkeypatch.setenv("TVM_FP8_CACHE_DIR", str(cache := tmp_path / "cache"))
     source, out = saved_with_tokenizer("square", tmp_path / "source"), tmp_path / "out"

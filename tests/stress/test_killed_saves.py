@@ -100,6 +100,7 @@ def test_saves_that_meet_in_one_folder_leave_a_whole_model(programs, tmp_path):
             assert all("another save is writing" in str(error) for error in filter(None, errors))
 
 
+@pytest.mark.slow
 def test_a_killed_checkpoint_leaves_one_output_or_the_other(tmp_path):
     source, versions = saved_with_tokenizer("square", tmp_path / "source"), []
     for recipe in ("rowwise", "per-tensor"):

@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 import psutil
+import pytest
 import torch
 import tvm
 from support import unscaled
@@ -20,6 +21,7 @@ def resident_mib():
     return psutil.Process().memory_info().rss / 2**20
 
 
+@pytest.mark.slow
 def test_ten_thousand_calls(device):
     values = torch.randint(-8, 9, (600, K), device=device).float()
     values[:, 0] = 448  # every scale is then 1, and every value exact

@@ -70,6 +70,7 @@ def test_every_kind_of_layer_is_tuned_on_a_gpu(x_scaling, tmp_path, monkeypatch)
     assert_linear(call(records=tmp_path), x, w)
 
 
+@pytest.mark.slow
 def test_a_killed_run_keeps_its_trials_and_the_next_resumes(target, tmp_path):
     command = ["tune", "--shape", "8,96,256", "--work-dir", str(tmp_path), "--target", target]
     with subprocess.Popen([sys.executable, "-m", "tvm_fp8", *command], stderr=subprocess.DEVNULL) as first:
